@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.18)
+project(paddle_ext LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(OpenMP REQUIRED)
+include_directories(${PROJECT_SOURCE_DIR})
+
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import paddle; print(paddle.__path__[0], paddle.__version__, sep=';')"
+  OUTPUT_VARIABLE paddle_facts OUTPUT_STRIP_TRAILING_WHITESPACE
+  ERROR_VARIABLE paddle_error RESULT_VARIABLE paddle_missing)
+if(paddle_missing)
+  message(FATAL_ERROR "paddle-ext builds against Paddle: pip install paddlepaddle\n${paddle_error}")
+endif()
+list(GET paddle_facts 0 paddle_dir)
+list(GET paddle_facts 1 paddle_version)
+message(STATUS "Building against Paddle ${paddle_version} in ${paddle_dir}")
+
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(GLOB_RECURSE generator_sources CONFIGURE_DEPENDS codegen/*.py codegen/*.j2)
+file(GLOB kernel_headers CONFIGURE_DEPENDS phi_kernels/impl/*.h phi_kernels/infermeta/*.h)
+add_custom_command(
+  OUTPUT ${generated}/kernels.h ${generated}/register_cpu.cc ${generated}/glue.cc
+         ${generated}/paddle_ext/_ops.py
+  COMMAND ${Python_EXECUTABLE} -B -m codegen ops.yaml ${generated}
+  DEPENDS ops.yaml ${generator_sources} ${kernel_headers}
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+file(WRITE ${generated}/paddle_ext/_built_against.py
+     "PADDLE_VERSION = \"${paddle_version}\"\n")
+
+add_library(paddle_ext MODULE
+  ${generated}/register_cpu.cc ${generated}/glue.cc
+  phi_kernels/glue/op.cc phi_kernels/glue/gloo_timeout.cc
+  phi_kernels/cpu/launch.cc phi_kernels/cpu/runtime.cc)
+target_compile_definitions(paddle_ext PRIVATE PADDLE_WITH_CUSTOM_KERNEL)
+target_compile_options(paddle_ext PRIVATE -O2 -Wall -ffp-contract=off)
+target_include_directories(paddle_ext SYSTEM PRIVATE ${paddle_dir}/include)
+target_link_directories(paddle_ext PRIVATE ${paddle_dir}/libs)
+target_link_libraries(paddle_ext PRIVATE phi_core common OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+# Paddle is imported first, so its libraries are already loaded, wherever it is installed.
+set_target_properties(paddle_ext PROPERTIES SKIP_BUILD_RPATH ON)
+
+function(add_loops name lanes)
+  add_library(loops_${name} OBJECT phi_kernels/cpu/loops.cc)
+  target_compile_definitions(loops_${name} PRIVATE
+    PADDLE_EXT_LOOPS=k${name}Loops PADDLE_EXT_LANES=${lanes})
+  # Without contraction, every instruction set rounds alike and replicas stay identical.
+  target_compile_options(loops_${name} PRIVATE
+    -O2 -Wall -Wno-psabi -ffp-contract=off -fno-strict-aliasing ${ARGN})
+  target_link_libraries(paddle_ext PRIVATE loops_${name})
+endfunction()
+
+add_loops(Baseline 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_loops(Avx2 8 -mavx2 -mf16c)
+  add_loops(Avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -Wno-uninitialized)
+endif()
+
+install(TARGETS paddle_ext DESTINATION paddle_ext)
+install(FILES ${generated}/paddle_ext/_ops.py ${generated}/paddle_ext/_built_against.py
+        DESTINATION paddle_ext)

@@ -1,0 +1,83 @@
+# Each target works alone on a machine that has Python 3.10+ and a C++17 compiler.
+PYTHON ?= python3
+VENV ?= .venv
+PADDLE ?= 3.3.1
+OLDEST_PADDLE := 3.0.0
+BUILD ?= build/cmake
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+PIP := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
+CXX_SOURCES := $(shell find phi_kernels test benchmarks -name '*.h' -o -name '*.cc')
+BUILD_SOURCES := ops.yaml CMakeLists.txt pyproject.toml $(filter phi_kernels/%,$(CXX_SOURCES)) \
+	$(shell find codegen -name '*.py' -o -name '*.j2')
+
+.PHONY: demo test lint format build wheel test-oldest test-install clean \
+	bench bench-accuracy bench-traffic bench-network
+
+demo: build
+	paddle-ext train $(ARGS)
+
+test: lint
+	pytest -n 2 $(ARGS)
+
+lint: build $(VENV)/.dev
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.dev
+	ruff check --fix-only .
+	ruff format .
+	clang-format -i $(CXX_SOURCES)
+
+build: $(VENV)/.built
+
+wheel: $(VENV)/.tools
+	rm -rf dist
+	python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist .
+
+# The wheel, built against $(PADDLE), under the oldest Paddle that it supports.
+test-oldest: wheel
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet paddlepaddle==$(OLDEST_PADDLE) scikit-learn hypothesis \
+		pytest pytest-xdist dist/*.whl
+	.venv-oldest/bin/pip install --quiet --force-reinstall --no-deps dist/*.whl
+	.venv-oldest/bin/pytest -n 2 test/legacy_test $(ARGS)
+
+# Installs the last commit and a wheel into empty environments, and runs the demo from each.
+test-install: wheel
+	PYTHON=$(PYTHON) bash test/install.sh
+
+bench: build $(VENV)/.bench
+	python -m benchmarks.step_time $(ARGS)
+
+bench-accuracy: build $(VENV)/.bench
+	python -m benchmarks.history_accuracy $(ARGS)
+
+bench-traffic: build $(VENV)/.bench
+	python -m benchmarks.traffic $(ARGS)
+
+bench-network: build $(VENV)/.bench
+	python -m benchmarks.network $(ARGS)
+
+clean:
+	rm -rf build dist .venv .venv-oldest
+
+$(VENV)/.tools: requirements-build.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) paddlepaddle==$(PADDLE) -r requirements-build.txt
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools $(BUILD_SOURCES)
+	$(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD) --editable '.[demo]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.tools requirements-dev.txt
+	$(PIP) -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.tools benchmarks/requirements.txt
+	$(PIP) -r benchmarks/requirements.txt
+	touch $@

@@ -1,0 +1,247 @@
+// The codec on one block, held as 16 x 16. Every sum is taken in an order that does not depend on
+// the vector width, so all instruction sets give the same bits.
+#pragma once
+
+#include "phi_kernels/cpu/simd.h"
+#include "phi_kernels/funcs/codec.h"
+
+namespace paddle_ext::cpu {
+namespace {
+
+// A row of the block is this many vectors, and a strip is one such vector from each row.
+constexpr int kStrips = 16 / kLanes;
+
+struct Block {
+  Floats rows[16][kStrips];
+
+  PADDLE_EXT_INLINE float* Data() { return reinterpret_cast<float*>(rows); }
+};
+
+PADDLE_EXT_INLINE constexpr int IndexOf(int row, int strip) { return row * 16 + strip * kLanes; }
+
+// The random diagonal D.
+class Signs {
+ public:
+  PADDLE_EXT_INLINE Signs(uint32_t key, int64_t block) {
+    static constexpr uint32_t kColumns[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    PADDLE_EXT_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) {
+      bits_[strip] = ColumnSigns(key, block, Load<Bits>(kColumns + strip * kLanes));
+    }
+  }
+
+  PADDLE_EXT_INLINE Floats Apply(Floats x, int row, int strip) const {
+    return Negate(x, bits_[strip] << row);
+  }
+
+ private:
+  Bits bits_[kStrips];
+};
+
+// The Hadamard transform of order 16, across 16 vectors.
+template <typename V>
+PADDLE_EXT_INLINE void Butterflies(V (&v)[16]) {
+  PADDLE_EXT_UNROLL
+  for (int stage = 0; stage < 4; ++stage) {
+    const int distance = 1 << stage;
+    PADDLE_EXT_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      if (i & distance) continue;
+      const V a = v[i], b = v[i + distance];
+      v[i] = a + b;
+      v[i + distance] = a - b;
+    }
+  }
+}
+
+// H times the block that read(row, strip) gives. write(value, row, strip) gets it transposed.
+template <typename Read, typename Write>
+PADDLE_EXT_INLINE void Hadamard(Read read, Write write) {
+  Block halfway;
+  Floats v[16];
+  for (int strip = 0; strip < kStrips; ++strip) {
+    PADDLE_EXT_UNROLL
+    for (int row = 0; row < 16; ++row) v[row] = read(row, strip);
+    Butterflies(v);
+    PADDLE_EXT_UNROLL
+    for (int tile = 0; tile < kStrips; ++tile) {
+      Transpose(v + tile * kLanes);
+      PADDLE_EXT_UNROLL
+      for (int i = 0; i < kLanes; ++i)
+        halfway.rows[strip * kLanes + i][tile] = v[tile * kLanes + i];
+    }
+  }
+  for (int strip = 0; strip < kStrips; ++strip) {
+    PADDLE_EXT_UNROLL
+    for (int row = 0; row < 16; ++row) v[row] = halfway.rows[row][strip];
+    Butterflies(v);
+    PADDLE_EXT_UNROLL
+    for (int row = 0; row < 16; ++row) write(v[row], row, strip);
+  }
+}
+
+// Sums a block: even and odd rows apart, for two short dependency chains, then the lanes as a tree.
+class BlockSum {
+ public:
+  PADDLE_EXT_INLINE void Add(Floats x, int row, int strip) {
+    Floats& sum = sums_[row % 2][strip];
+    sum = row < 2 ? x : sum + x;
+  }
+
+  PADDLE_EXT_INLINE float Total() const {
+    Floats columns[kStrips];
+    PADDLE_EXT_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip)
+      columns[strip] = sums_[0][strip] + sums_[1][strip];
+    Vector<float, 4> quads[4];
+    __builtin_memcpy(quads, columns, sizeof(quads));
+    const auto quad = (quads[0] + quads[2]) + (quads[1] + quads[3]);
+    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+  }
+
+ private:
+  Floats sums_[2][kStrips];
+};
+
+// Fills a packet from z = H D x, transposed, whose lanes then collect the packet's 16-bit words.
+// Returns false where the scale is zero.
+template <int kPlanes>
+PADDLE_EXT_INLINE bool Quantise(const Block& z, float l1, uint8_t* packet) {
+  const float normaliser = Normaliser(l1);
+  const float threshold = l1 * (kTernaryThreshold / kBlock);
+  BlockSum energy, kept;
+  for (int strip = 0; strip < kStrips; ++strip) {
+    Ints words[kPlanes] = {};
+    PADDLE_EXT_UNROLL
+    for (int row = 0; row < 16; ++row) {
+      const Floats v = z.rows[row][strip], scaled = v * normaliser;
+      energy.Add(scaled * scaled, row, strip);
+      if constexpr (kPlanes == 1) {
+        words[0] |= (v < 0) & (1 << row);
+      } else {
+        words[0] |= (v <= threshold) & (1 << row);
+        words[1] |= (v < -threshold) & (1 << row);
+        kept.Add(Abs(v) > threshold ? Abs(v) : 0, row, strip);
+      }
+    }
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      Store(packet + plane * kPlaneBytes + 2 * kLanes * strip,
+            __builtin_convertvector(words[plane], Vector<uint16_t>));
+    }
+  }
+  const uint16_t scale = BlockScale(energy.Total(), kPlanes == 1 ? l1 : kept.Total(), normaliser);
+  Store(packet + kPlanes * kPlaneBytes, scale);
+  return scale != 0;
+}
+
+// H times the 8 signs of a byte, for the low and the high byte of a row's word.
+struct ByteTransforms {
+  alignas(64) int16_t of[2][256][16] = {};
+
+  constexpr ByteTransforms() {
+    for (int byte = 0; byte < 256; ++byte) {
+      for (int out = 0; out < 16; ++out) {
+        int sum = 0;
+        for (int bit = 0; bit < 8; ++bit) {
+          sum += (byte >> bit ^ __builtin_popcount(bit & out)) & 1 ? -1 : 1;
+        }
+        of[0][byte][out] = static_cast<int16_t>(sum);
+        of[1][byte][out] = static_cast<int16_t>(out < 8 ? sum : -sum);
+      }
+    }
+  }
+};
+constexpr ByteTransforms kByteTransforms;
+
+// Gives write(value, row, strip) the decoded block. H q is small integers, so the transform runs
+// in 16 bits: a table look-up along the rows, and butterflies across them.
+template <int kPlanes, typename Write>
+PADDLE_EXT_INLINE void Decode(const uint8_t* packet, const Signs& signs, Write write) {
+  constexpr int kWidth = Min(2 * kLanes, 16);
+  using Shorts = Vector<int16_t, kWidth>;
+  alignas(64) int16_t transformed[16][16];
+  for (int column = 0; column < 16; column += kWidth) {
+    Shorts v[16] = {};
+    PADDLE_EXT_UNROLL
+    for (int row = 0; row < 16; ++row) {
+      PADDLE_EXT_UNROLL
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        const uint8_t* word = packet + plane * kPlaneBytes + 2 * row;
+        v[row] += Load<Shorts>(kByteTransforms.of[0][word[0]] + column) +
+                  Load<Shorts>(kByteTransforms.of[1][word[1]] + column);
+      }
+    }
+    Butterflies(v);
+    PADDLE_EXT_UNROLL
+    for (int row = 0; row < 16; ++row) Store(transformed[row] + column, v[row]);
+  }
+  const float unit = DecodeUnit(packet, kPlanes);
+  for (int strip = 0; strip < kStrips; ++strip) {
+    PADDLE_EXT_UNROLL
+    for (int row = 0; row < 16; ++row) {
+      const Ints whole = Extend<int16_t>(Load<Vector<int16_t>>(transformed[row] + strip * kLanes));
+      write(signs.Apply(__builtin_convertvector(whole, Floats) * unit, row, strip), row, strip);
+    }
+  }
+}
+
+// packet = Q(x + residual), and the residual keeps what the packet lost. Both arrays hold a whole
+// block. tick(n) is called for each n below 32, spread over the work, for the caller to prefetch.
+template <int kPlanes, typename Tick>
+PADDLE_EXT_INLINE void EncodeWithFeedback(const float* x, float* residual, const Signs& signs,
+                                          uint8_t* packet, Tick tick) {
+  Block z;
+  BlockSum l1;
+  Hadamard(
+      [&](int row, int strip) PADDLE_EXT_LAMBDA {
+        const int i = IndexOf(row, strip);
+        const Floats total = Load<Floats>(x + i) + Load<Floats>(residual + i);
+        Store(residual + i, total);
+        if (row < kLanes) tick(strip * kLanes + row);
+        return signs.Apply(total, row, strip);
+      },
+      [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
+        z.rows[row][strip] = v;
+        l1.Add(Abs(v), row, strip);
+      });
+  if (!Quantise<kPlanes>(z, l1.Total(), packet)) {
+    __builtin_memset(residual, 0, sizeof(Block));
+    return;
+  }
+  Decode<kPlanes>(packet, signs, [&](Floats sent, int row, int strip) PADDLE_EXT_LAMBDA {
+    const int i = IndexOf(row, strip);
+    Store(residual + i, Load<Floats>(residual + i) - sent);
+    if (row < kLanes) tick(16 + strip * kLanes + row);
+  });
+}
+
+// The mean of `count` packets, `stride` bytes apart. They share D, so one transform serves all.
+template <int kPlanes>
+PADDLE_EXT_INLINE void DecodeMean(const uint8_t* packets, int64_t stride, int64_t count,
+                                  const Signs& signs, Block& mean) {
+  Block rotated{};
+  const float share = 1.0f / static_cast<float>(count);
+  for (int strip = 0; strip < kStrips; ++strip) {
+    for (int64_t source = 0; source < count; ++source) {
+      const uint8_t* packet = packets + source * stride;
+      const Floats unit = Floats{} + DecodeUnit(packet, kPlanes) * share;
+      Bits words[kPlanes];
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        const uint8_t* from = packet + plane * kPlaneBytes + 2 * kLanes * strip;
+        words[plane] = BitCast<Bits>(Extend<uint16_t>(Load<Vector<uint16_t>>(from)));
+      }
+      PADDLE_EXT_UNROLL
+      for (int row = 0; row < 16; ++row) {
+        Floats value = Negate(unit, words[0] << (31 - row));
+        if constexpr (kPlanes == 2) value += Negate(unit, words[1] << (31 - row));
+        rotated.rows[row][strip] += value;
+      }
+    }
+  }
+  Hadamard([&](int row, int strip) PADDLE_EXT_LAMBDA { return rotated.rows[row][strip]; },
+           [&](Floats v, int row, int strip)
+               PADDLE_EXT_LAMBDA { mean.rows[row][strip] = signs.Apply(v, row, strip); });
+}
+
+}  // namespace
+}  // namespace paddle_ext::cpu

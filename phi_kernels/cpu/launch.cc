@@ -1,0 +1,88 @@
+#include "phi_kernels/cpu/launch.h"
+
+#include <atomic>
+#include <cinttypes>
+#include <cstdio>
+
+#include "phi_kernels/cpu/runtime.h"
+
+namespace paddle_ext {
+namespace {
+
+template <typename Options>
+bool Skips(const Options& options) {
+  return options.skip_update && *options.skip_update;
+}
+
+template <typename Tensor, typename Measure>
+auto ForEach(const std::vector<Tensor>& tensors, Measure measure) {
+  std::vector<decltype(measure(tensors[0]))> results;
+  results.reserve(tensors.size());
+  for (const Tensor& t : tensors) results.push_back(measure(t));
+  return results;
+}
+
+// Runs a stage of the exchange, whose unit of work is `blocks_per_unit` blocks.
+template <typename Tensor, typename Options>
+void RunStage(cpu::Loop<Tensor, Options> loop, const std::vector<Tensor>& tensors,
+              const Options& options, int64_t blocks_per_unit = 1) {
+  if (Skips(options)) return;
+  cpu::ParallelFor(
+      ForEach(tensors, [&](const Tensor& t) { return CeilDiv(t.span.Blocks(), blocks_per_unit); }),
+      kBlock, [&](size_t i, int64_t begin, int64_t end) { loop(tensors[i], options, begin, end); });
+}
+
+}  // namespace
+
+template <typename T>
+void Launch(Cpu, const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>& options) {
+  if (Skips(options)) return;
+  const cpu::UpdateLoops<T>& loops = cpu::ActiveLoops();
+  const auto steps = ForEach(tensors, [&](const auto& t) { return BeginAsgdStep(t, options); });
+  cpu::ParallelFor(
+      ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, kAsgdChunk); }), kAsgdChunk,
+      [&](size_t i, int64_t begin, int64_t end) { loops.asgd(tensors[i], steps[i], begin, end); });
+}
+
+template <typename T>
+void Launch(Cpu, const std::vector<MomentumTensor<T>>& tensors, const MomentumOptions<T>& options) {
+  if (Skips(options)) return;
+  const cpu::UpdateLoops<T>& loops = cpu::ActiveLoops();
+  RunStage(loops.momentum, tensors, options);
+  for (const auto& t : tensors) ++*t.span.step;
+}
+
+template void Launch(Cpu, const std::vector<AsgdTensor<float>>&, const AsgdOptions<float>&);
+template void Launch(Cpu, const std::vector<AsgdTensor<double>>&, const AsgdOptions<double>&);
+template void Launch(Cpu, const std::vector<MomentumTensor<float>>&, const MomentumOptions<float>&);
+template void Launch(Cpu, const std::vector<MomentumTensor<double>>&,
+                     const MomentumOptions<double>&);
+
+void Launch(Cpu, const std::vector<EncodeTensor>& tensors, const EncodeOptions& options) {
+  RunStage(cpu::ActiveLoops().encode, tensors, options);
+}
+
+void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& options) {
+  RunStage(cpu::ActiveLoops().reduce, tensors, options, options.world_size);
+}
+
+void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, bool* found) {
+  std::atomic<bool> unfit{*found};
+  cpu::ParallelFor(ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, kBlock); }), kBlock,
+                   [&](size_t i, int64_t begin, int64_t end) {
+                     if (cpu::ActiveLoops().has_unfit_value(tensors[i], begin, end)) unfit = true;
+                   });
+  *found = unfit;
+}
+
+void LaunchCount(Cpu, int64_t* counters, const bool* skip_update, int64_t warn_every) {
+  const int64_t run = CountStep(counters, *skip_update);
+  if (warn_every > 0 && run > 0 && run % warn_every == 0) {
+    std::fprintf(stderr,
+                 "paddle_ext: the last %" PRId64
+                 " steps were all skipped: some rank's gradient is not finite, or is above 1e32.\n",
+                 run);
+  }
+}
+
+}  // namespace paddle_ext

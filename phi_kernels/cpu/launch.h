@@ -1,0 +1,22 @@
+// Runs an op on a table of tensors. The device is the first argument, for overloads to tell apart.
+#pragma once
+
+#include <vector>
+
+#include "phi_kernels/funcs/asgd.h"
+#include "phi_kernels/funcs/momentum.h"
+
+namespace paddle_ext {
+
+struct Cpu {};
+
+template <typename T>
+void Launch(Cpu, const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>& options);
+template <typename T>
+void Launch(Cpu, const std::vector<MomentumTensor<T>>& tensors, const MomentumOptions<T>& options);
+void Launch(Cpu, const std::vector<EncodeTensor>& tensors, const EncodeOptions& options);
+void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& options);
+void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, bool* found);
+void LaunchCount(Cpu, int64_t* counters, const bool* skip_update, int64_t warn_every);
+
+}  // namespace paddle_ext

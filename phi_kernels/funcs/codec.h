@@ -1,0 +1,76 @@
+// The wire format of a block, and the math that every device must do alike.
+// docs/compression.md derives it.
+#pragma once
+
+#include "phi_kernels/funcs/types.h"
+
+namespace paddle_ext {
+
+inline constexpr int kBlock = 256;
+inline constexpr int kPlaneBytes = kBlock / 8;
+
+// The value is the number of sign planes in a packet. A block's q is the mean of its planes.
+enum class Codec : uint8_t { kDense = 0, kBinary = 1, kTernary = 2 };
+
+#define PADDLE_EXT_FOR_EACH_CODEC(define, stage) \
+  define(Dense, stage) define(Binary, stage) define(Ternary, stage)
+
+// Up is towards a block's owner, down is from it.
+enum class Leg : uint8_t { kUp, kDown };
+
+// Leaves room for a residual hundreds of times the gradient, under the transform's gain of 4096.
+inline constexpr float kLargestGradient = 1e32f;
+// Below this, decoding would make denormals.
+inline constexpr float kSmallestScale = 0x1p-120f;
+inline constexpr float kTernaryThreshold = 0.75f;
+
+PADDLE_EXT_INLINE constexpr int Planes(Codec codec) { return static_cast<int>(codec); }
+
+PADDLE_EXT_INLINE constexpr int PacketBytes(Codec codec) {
+  return codec == Codec::kDense ? kBlock * 4 : Planes(codec) * kPlaneBytes + 2;
+}
+
+PADDLE_EXT_INLINE uint64_t Mix64(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ull;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EBull;
+  return x ^ (x >> 31);
+}
+
+PADDLE_EXT_INLINE uint32_t RotationKey(int64_t seed, int64_t step, Leg leg) {
+  const uint64_t stream = Mix64(static_cast<uint64_t>(seed) + 0x9E3779B97F4A7C15ull);
+  return static_cast<uint32_t>(
+      Mix64(stream + 2 * static_cast<uint64_t>(step) + static_cast<uint64_t>(leg)));
+}
+
+// With a block as 16 x 16, bit 31 - r of the result says whether D negates row r of `column`.
+template <typename Bits>
+PADDLE_EXT_INLINE Bits ColumnSigns(uint32_t key, int64_t block, Bits column) {
+  Bits x = (column + static_cast<uint32_t>(block) * 16u) * 0x9E3779B1u + key;
+  x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
+  x = (x ^ (x >> 13)) * 0xC2B2AE35u;
+  return x ^ (x >> 16);
+}
+
+// The power of two that brings a block's L1 norm near 1, so that no square under- or overflows.
+PADDLE_EXT_INLINE float Normaliser(float l1) {
+  const uint32_t exponent = Min(BitCast<uint32_t>(l1) >> 23, 253u);
+  return BitCast<float>((254u - exponent) << 23);
+}
+
+// s = |y|^2 / <y, q> as bfloat16, from sums over z = 16 y. `energy` sums (z * normaliser)^2.
+PADDLE_EXT_INLINE uint16_t BlockScale(float energy, float alignment, float normaliser) {
+  const float scale = energy / (alignment * normaliser) / normaliser * (1.0f / 16);
+  // A block of zeros gives NaN, which fails the test too.
+  return scale >= kSmallestScale ? RoundToBfloat16(BitCast<uint32_t>(scale)) >> 16 : 0;
+}
+
+// What one unit of H * (the sum of a packet's planes) is worth. The product is exact in float,
+// so every device decodes to the same bits.
+PADDLE_EXT_INLINE float DecodeUnit(const uint8_t* packet, int planes) {
+  const uint8_t* scale = packet + planes * kPlaneBytes;
+  const uint32_t bits = static_cast<uint32_t>(scale[0]) << 16 | static_cast<uint32_t>(scale[1])
+                                                                    << 24;
+  return BitCast<float>(bits) * (1.0f / (16 * planes));
+}
+
+}  // namespace paddle_ext

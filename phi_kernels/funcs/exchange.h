@@ -1,0 +1,91 @@
+// Where a block's packet lies, and what the encode and reduce stages work on.
+#pragma once
+
+#include "phi_kernels/funcs/codec.h"
+
+namespace paddle_ext {
+
+// A bucket's packets, [rows, columns, bytes]. Slots are dealt to the rows in turn, and each row
+// has one owner, so a block keeps its owner whatever the bucket size.
+struct Packets {
+  uint8_t* data;
+  int64_t rows;
+  int64_t columns;
+  Codec codec;
+
+  PADDLE_EXT_INLINE uint8_t* At(int64_t row, int64_t column) const {
+    return data + (row * columns + column) * PacketBytes(codec);
+  }
+};
+
+// Walks consecutive slots without dividing for each.
+struct SlotCursor {
+  int64_t row;
+  int64_t column;
+
+  PADDLE_EXT_INLINE SlotCursor(int64_t slot, int64_t rows)
+      : row(slot % rows), column(slot / rows) {}
+
+  PADDLE_EXT_INLINE uint8_t* Next(const Packets& packets) {
+    uint8_t* packet = packets.At(row, column);
+    if (++row == packets.rows) row = 0, ++column;
+    return packet;
+  }
+};
+
+// A tensor's place in a bucket.
+struct Span {
+  int64_t numel;
+  int64_t first_slot;
+  int64_t* step;
+
+  PADDLE_EXT_INLINE int64_t Blocks() const { return CeilDiv(numel, kBlock); }
+  PADDLE_EXT_INLINE int Valid(int64_t block) const {
+    return static_cast<int>(Min<int64_t>(numel - block * kBlock, kBlock));
+  }
+};
+
+struct GradientView {
+  Array grad;
+  int64_t numel;
+};
+
+struct EncodeTensor {
+  Span span;
+  Array grad;
+  float* residual;  // [numel]; null for the dense codec
+};
+
+struct EncodeOptions {
+  Packets packets;
+  const bool* skip_update;
+  int64_t seed;
+};
+
+struct ReduceTensor {
+  Span span;
+  float* residual;  // [rows, ceil(blocks / world_size), 256]; null for the dense codec
+};
+
+struct ReduceOptions {
+  Packets received;  // `sources` times the rows of `packets`, one source after the other
+  Packets packets;   // the rows of the bucket from `first_row` on
+  const bool* skip_update;
+  int64_t sources;
+  int64_t first_row;
+  int64_t world_size;
+  int64_t seed;
+
+  // The mean of dense packets is a node's gradient, which still has to go up to its owner.
+  PADDLE_EXT_INLINE Leg OutgoingLeg() const {
+    return received.codec == Codec::kDense ? Leg::kUp : Leg::kDown;
+  }
+};
+
+// Counts a step as taken or skipped, and returns the length of the current run of skips.
+PADDLE_EXT_INLINE int64_t CountStep(int64_t* counters, bool skipped) {
+  ++counters[skipped];
+  return counters[2] = skipped ? counters[2] + 1 : 0;
+}
+
+}  // namespace paddle_ext

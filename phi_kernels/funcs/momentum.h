@@ -1,0 +1,41 @@
+// Momentum's update, as paddle.optimizer.Momentum defines it, on a gradient that comes in packets.
+#pragma once
+
+#include "phi_kernels/funcs/exchange.h"
+
+namespace paddle_ext {
+
+template <typename T>
+struct MomentumTensor {
+  Span span;
+  Weights weights;
+  T* velocity;
+};
+
+template <typename T>
+struct MomentumRule {
+  T mu;
+  T weight_decay;
+  T rescale_grad;
+  bool use_nesterov;
+
+  template <typename V>
+  PADDLE_EXT_INLINE void Apply(V grad, T rate, V& weight, V& velocity) const {
+    grad = Decayed(grad * rescale_grad, weight, weight_decay);
+    velocity = mu * velocity + grad;
+    weight = weight - rate * (use_nesterov ? grad + mu * velocity : velocity);
+  }
+};
+
+template <typename T>
+struct MomentumOptions {
+  Packets packets;
+  const T* learning_rate;
+  const bool* skip_update;
+  T lr_scale;
+  MomentumRule<T> rule;
+  int64_t seed;
+  Leg leg;
+};
+
+}  // namespace paddle_ext

@@ -1,0 +1,57 @@
+// What every kernel's math stands on. Nothing in funcs/ includes a Paddle header.
+#pragma once
+
+#include <cstdint>
+
+// Forced, so that no out-of-line copy built for one instruction set is linked into another.
+#ifdef __CUDACC__
+#define PADDLE_EXT_INLINE __host__ __device__ __forceinline__
+#else
+#define PADDLE_EXT_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace paddle_ext {
+
+enum class DType : uint8_t { kFloat32, kFloat64, kFloat16, kBfloat16, kInt8 };
+
+// A tensor's storage. The math runs in float or double, whatever is stored.
+struct Array {
+  void* data;
+  DType dtype;
+};
+
+// A parameter, and the copy that the update reads: its master weight, or else itself.
+struct Weights {
+  Array param;
+  Array exact;
+};
+
+PADDLE_EXT_INLINE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <typename T>
+PADDLE_EXT_INLINE constexpr T Min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename To, typename From>
+PADDLE_EXT_INLINE To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// A float's bits, rounded to the nearest bfloat16 (ties to even) in their upper half.
+template <typename Bits>
+PADDLE_EXT_INLINE Bits RoundToBfloat16(Bits bits) {
+  const Bits rounded = bits + 0x7FFFu + ((bits >> 16) & 1u);
+  return (bits & 0x7FFFFFFFu) > 0x7F800000u ? bits | 0x00400000u : rounded;
+}
+
+// Adds L2 decay. The test keeps a non-finite weight out of a gradient that has no decay.
+template <typename V, typename T>
+PADDLE_EXT_INLINE V Decayed(V grad, V weight, T weight_decay) {
+  return weight_decay == 0 ? grad : grad + weight_decay * weight;
+}
+
+}  // namespace paddle_ext

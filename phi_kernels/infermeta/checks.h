@@ -1,0 +1,112 @@
+// The checks that InferMeta functions are made of. Each error names the op, argument and value.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "paddle/phi/core/kernel_registry.h"
+#include "paddle/phi/core/meta_tensor.h"
+
+#define PADDLE_EXT_REQUIRE(condition, ...)                                     \
+  do {                                                                         \
+    if (!(condition)) PADDLE_THROW(phi::errors::InvalidArgument(__VA_ARGS__)); \
+  } while (false)
+
+namespace paddle_ext {
+
+using phi::DataType;
+
+// Half types compute in float32.
+inline DataType MathType(DataType dtype) {
+  return dtype == DataType::FLOAT64 ? dtype : DataType::FLOAT32;
+}
+
+inline bool IsHalf(DataType dtype) {
+  return dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16;
+}
+
+struct Meta {
+  const char* op;
+  const char* name;
+  int index;  // in its list, or -1
+  phi::MetaTensor tensor;
+
+  explicit operator bool() const { return tensor.initialized(); }
+
+  std::string Label() const {
+    return std::string(op) + ": " + name + (index < 0 ? "" : "[" + std::to_string(index) + "]");
+  }
+
+  const Meta& Is(std::initializer_list<DataType> allowed) const {
+    const DataType dtype = tensor.dtype();
+    if (std::find(allowed.begin(), allowed.end(), dtype) != allowed.end()) return *this;
+    std::string names;
+    for (DataType one : allowed) {
+      const std::string spelled = phi::DataTypeToString(one);
+      if (names.find(" " + spelled) == std::string::npos) names += " or " + spelled;
+    }
+    PADDLE_THROW(phi::errors::InvalidArgument("%s must be %s, but is %s.", Label(), names.substr(4),
+                                              phi::DataTypeToString(dtype)));
+  }
+
+  const Meta& IsFloating() const {
+    return Is({DataType::FLOAT32, DataType::FLOAT64, DataType::FLOAT16, DataType::BFLOAT16});
+  }
+
+  const Meta& Holds(int64_t numel) const {
+    PADDLE_EXT_REQUIRE(tensor.numel() == numel, "%s must hold %d elements, but has the shape [%s].",
+                       Label(), numel, tensor.dims());
+    return *this;
+  }
+
+  const Meta& Shaped(const phi::DDim& dims) const {
+    PADDLE_EXT_REQUIRE(tensor.dims() == dims, "%s must have the shape [%s], but has [%s].", Label(),
+                       dims, tensor.dims());
+    return *this;
+  }
+
+  // Passes where an optional argument is absent.
+  void IsScalar(DataType dtype) const {
+    if (*this) Is({dtype}).Holds(1);
+  }
+};
+
+struct MetaList {
+  const char* op;
+  const char* name;
+  std::vector<Meta> items;
+
+  explicit operator bool() const { return !items.empty(); }
+  size_t size() const { return items.size(); }
+  const Meta& operator[](size_t i) const { return items[i]; }
+
+  // `lists` must be as long as this one, or absent.
+  void Leads(std::initializer_list<const MetaList*> lists) const {
+    for (const MetaList* list : lists) {
+      if (*list) Counts(list->name, list->size());
+    }
+  }
+
+  void Counts(const char* other, size_t count) const {
+    PADDLE_EXT_REQUIRE(count == size(), "%s: %s has %d items, but %s has %d.", op, other, count,
+                       name, size());
+  }
+};
+
+// The arguments that every update op has.
+template <typename Args>
+void CheckUpdate(const Args& a) {
+  a.param.Leads({&a.master_param});
+  const DataType dtype = a.param[0].tensor.dtype();
+  a.learning_rate.IsScalar(MathType(dtype));
+  a.skip_update.IsScalar(DataType::BOOL);
+  PADDLE_EXT_REQUIRE(!a.master_param || IsHalf(dtype),
+                     "%s: master_param is for half types, but param is %s.", a.param.op,
+                     phi::DataTypeToString(dtype));
+  for (size_t i = 0; i < a.param.size(); ++i) {
+    a.param[i].Is({dtype});
+    if (a.master_param) a.master_param[i].Is({DataType::FLOAT32}).Holds(a.param[i].tensor.numel());
+  }
+}
+
+}  // namespace paddle_ext

@@ -1,0 +1,105 @@
+#pragma once
+
+#include "phi_kernels/funcs/exchange.h"
+#include "phi_kernels/infermeta/checks.h"
+
+namespace paddle_ext {
+
+template <typename Args>
+void CheckRangeInferMeta(const Args& a) {
+  for (const Meta& grad : a.grad.items) grad.IsFloating();
+  a.found.IsScalar(DataType::BOOL);
+}
+
+template <typename Args>
+void CountStepInferMeta(const Args& a) {
+  a.counters.Is({DataType::INT64}).Holds(3);
+  a.skip_update.IsScalar(DataType::BOOL);
+}
+
+// Returns the shape of the packets, once it is known to be [rows, columns, bytes].
+inline phi::DDim CheckPackets(const Meta& packets, Codec codec) {
+  const phi::DDim dims = packets.Is({DataType::UINT8}).tensor.dims();
+  PADDLE_EXT_REQUIRE(dims.size() == 3 && dims[0] > 0 && dims[2] == PacketBytes(codec),
+                     "%s must have the shape [rows, columns, %d], but has [%s].", packets.Label(),
+                     PacketBytes(codec), dims);
+  return dims;
+}
+
+// The tensors' slots must rise without overlap, and end within the bucket's.
+template <typename Args, typename Numel>
+void CheckSpans(const Args& a, int64_t slots, Numel numel_of) {
+  a.step.Counts("first_slot", a.first_slot.size());
+  a.skip_update.IsScalar(DataType::BOOL);
+  int64_t free_slot = 0;
+  for (size_t i = 0; i < a.step.size(); ++i) {
+    a.step[i].IsScalar(DataType::INT64);
+    const int64_t blocks = CeilDiv(numel_of(i), kBlock), first = a.first_slot[i];
+    PADDLE_EXT_REQUIRE(numel_of(i) >= 0 && first >= free_slot && first <= slots - blocks,
+                       "%s: first_slot[%d] is %d, but its %d blocks must lie in [%d, %d).",
+                       a.step.op, i, first, blocks, free_slot, slots);
+    free_slot = first + blocks;
+  }
+}
+
+inline void CheckResidualIsGiven(const MetaList& residual, Codec codec) {
+  const bool wanted = codec != Codec::kDense;
+  PADDLE_EXT_REQUIRE(static_cast<bool>(residual) == wanted, "%s: residual %s.", residual.op,
+                     wanted ? "is required" : "has no use");
+}
+
+template <typename Args>
+void EncodeInferMeta(Codec codec, const Args& a) {
+  a.grad.Leads({&a.residual, &a.step});
+  CheckResidualIsGiven(a.residual, codec);
+  const phi::DDim dims = CheckPackets(a.packets, codec);
+  CheckSpans(a, dims[0] * dims[1], [&](size_t i) { return a.grad[i].tensor.numel(); });
+  for (size_t i = 0; i < a.grad.size(); ++i) {
+    a.grad[i].IsFloating();
+    if (a.residual) a.residual[i].Is({DataType::FLOAT32}).Holds(a.grad[i].tensor.numel());
+  }
+}
+
+template <typename Args>
+void ReduceInferMeta(Codec codec, const Args& a) {
+  a.step.Leads({&a.residual});
+  a.step.Counts("numel", a.numel.size());
+  CheckResidualIsGiven(a.residual, codec);
+  const phi::DDim out = CheckPackets(a.packets, codec), given = a.received.tensor.dims();
+  const bool dense = given.size() == 3 && given[2] == PacketBytes(Codec::kDense);
+  const phi::DDim in = CheckPackets(a.received, dense ? Codec::kDense : codec);
+  PADDLE_EXT_REQUIRE(in[0] % out[0] == 0 && in[1] == out[1],
+                     "%s has the shape [%s], which is not whole copies of packets, [%s].",
+                     a.received.Label(), in, out);
+  PADDLE_EXT_REQUIRE(a.first_row >= 0 && a.first_row + out[0] <= a.world_size,
+                     "%s: first_row is %d, but its %d rows must lie within world_size, %d.",
+                     a.step.op, a.first_row, out[0], a.world_size);
+  CheckSpans(a, a.world_size * out[1], [&](size_t i) { return a.numel[i]; });
+  for (size_t i = 0; i < a.residual.size(); ++i) {
+    const int64_t turns = CeilDiv(CeilDiv(a.numel[i], kBlock), a.world_size);
+    a.residual[i].Is({DataType::FLOAT32}).Holds(out[0] * turns * kBlock);
+  }
+}
+
+template <typename Args>
+void SgdInferMeta(Codec codec, const Args& a) {
+  CheckUpdate(a);
+  a.param.Leads({&a.velocity, &a.step});
+  const phi::DDim dims = CheckPackets(a.packets, codec);
+  CheckSpans(a, dims[0] * dims[1], [&](size_t i) { return a.param[i].tensor.numel(); });
+  const DataType math_type = MathType(a.param[0].tensor.dtype());
+  for (size_t i = 0; i < a.param.size(); ++i) {
+    a.velocity[i].Is({math_type}).Holds(a.param[i].tensor.numel());
+  }
+}
+
+#define PADDLE_EXT_INFER_META(Name, Stage)        \
+  template <typename Args>                        \
+  void Name##Stage##InferMeta(const Args& args) { \
+    Stage##InferMeta(Codec::k##Name, args);       \
+  }
+PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Encode)
+PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Reduce)
+PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Sgd)
+
+}  // namespace paddle_ext

@@ -1,0 +1,64 @@
+"""Loads the compiled library into Paddle, and chooses its instruction set and threads."""
+
+import ctypes
+import itertools
+import os
+from pathlib import Path
+
+from paddle_ext import _built_against
+
+PATH = Path(_built_against.__file__).with_name("libpaddle_ext.so")
+
+try:
+    import paddle
+except ModuleNotFoundError as error:
+    if error.name != "paddle":
+        raise
+    raise ImportError(
+        f"paddle-ext needs PaddlePaddle: pip install paddlepaddle=={_built_against.PADDLE_VERSION}"
+        " (or paddlepaddle-gpu)."
+    ) from None
+
+
+def _load() -> ctypes.CDLL:
+    built, found = _built_against.PADDLE_VERSION, paddle.__version__
+    mismatch = ImportError(
+        f"paddle-ext was built for Paddle {built} and can't run on Paddle {found}: install "
+        f"paddlepaddle=={built}, or reinstall paddle-ext with pip install --no-build-isolation."
+    )
+    # The headers of 3.0 to 3.3 agree on all that the library inlines.
+    alike = {"3.0", "3.1", "3.2", "3.3"}
+    series = {".".join(version.split(".")[:2]) for version in (built, found)}
+    if len(series) > 1 and not series <= alike:
+        raise mismatch
+    try:
+        library = ctypes.CDLL(str(PATH), os.RTLD_NOW)
+    except OSError as error:
+        raise mismatch from error
+    paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(PATH))
+    library.paddle_ext_instruction_set.restype = ctypes.c_char_p
+    library.paddle_ext_set_gloo_timeout.argtypes = (ctypes.c_char_p, ctypes.c_int64)
+    library.paddle_ext_set_gloo_timeout.restype = ctypes.c_bool
+    return library
+
+
+_library = _load()
+
+INSTRUCTION_SETS: list[str] = [
+    name.decode()
+    for name in itertools.takewhile(
+        bool, map(_library.paddle_ext_instruction_set, itertools.count())
+    )
+]
+INSTRUCTION_SET = os.environ.get("PADDLE_EXT_ISA", "").lower() or INSTRUCTION_SETS[0]
+if INSTRUCTION_SET not in INSTRUCTION_SETS:
+    raise ImportError(
+        f"PADDLE_EXT_ISA is {INSTRUCTION_SET!r}, but this CPU has {', '.join(INSTRUCTION_SETS)}."
+    )
+# Importing Paddle has set the variable to a whole number, 1 by default.
+THREADS = max(1, int(os.environ.get("OMP_NUM_THREADS", "1")))
+_library.paddle_ext_configure(INSTRUCTION_SETS.index(INSTRUCTION_SET), THREADS)
+
+
+def set_gloo_timeout(group_id: int, seconds: int) -> bool:
+    return _library.paddle_ext_set_gloo_timeout(str(group_id).encode(), seconds * 1000)

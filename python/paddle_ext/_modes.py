@@ -1,0 +1,245 @@
+"""The one module that knows how dynamic mode, PIR and the legacy IR differ."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import _C_ops
+from paddle.base import core, framework, unique_name
+from paddle.base.data_feeder import convert_dtype
+from paddle.base.layer_helper import LayerHelper
+
+# A paddle.Tensor, a PIR value or a legacy variable.
+Tensor: TypeAlias = Any
+Array: TypeAlias = NDArray[Any]
+TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, framework.Variable)
+
+is_dynamic = paddle.in_dynamic_mode
+
+
+def is_legacy() -> bool:
+    return not framework.in_dynamic_or_pir_mode()
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    is_list: bool
+    optional: bool
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    name: str
+    inputs: tuple[Slot, ...]
+    attrs: tuple[str, ...]
+    # Each output's name, and the index of the input that it overwrites.
+    outputs: tuple[tuple[str, int], ...]
+
+
+def run_op(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> Any:
+    """Runs or appends an op, and returns what later ops should read its outputs from."""
+    for slot, given in zip(op.inputs, inputs, strict=True):
+        # Paddle aborts the process on an empty list.
+        if (given is None and not slot.optional) or (slot.is_list and given in ([], ())):
+            raise ValueError(f"{op.name}: {slot.name} must hold a tensor, but is {given!r}.")
+    if is_dynamic():
+        _C_ops._run_custom_op(f"{op.name}_dynamic", *inputs, *attrs)
+    elif is_legacy():
+        _append_legacy(op, inputs, attrs)
+    else:
+        return _append_pir(op, inputs, attrs)
+    return tuple(inputs[index] for _, index in op.outputs)
+
+
+def _append_pir(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> tuple[Any, ...]:
+    # The results come as one flat list, which leaves out the optional ones that are absent.
+    flat = iter(_C_ops._run_custom_op(op.name, *inputs, *attrs))
+    outputs: list[Any] = []
+    for _, index in op.outputs:
+        if inputs[index] is None:
+            outputs.append(None)
+        else:
+            is_list = op.inputs[index].is_list
+            outputs.append([next(flat) for _ in inputs[index]] if is_list else next(flat))
+    return tuple(outputs)
+
+
+def _append_legacy(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> None:
+    """Appends one op for each item of the lists."""
+    given = {i: tensors for i, tensors in enumerate(inputs) if tensors is not None}
+    count = max(len(tensors) if op.inputs[i].is_list else 1 for i, tensors in given.items())
+
+    def named(name: str, index: int) -> str:
+        return f"{name}@OPTIONAL" if op.inputs[index].optional else name
+
+    for item in range(count):
+        one = {
+            i: tensors[item] if op.inputs[i].is_list else tensors for i, tensors in given.items()
+        }
+        LayerHelper(op.name).append_op(
+            type=f"{op.name}_legacy",
+            inputs={named(op.inputs[i].name, i): tensor for i, tensor in one.items()},
+            outputs={named(name, i): one[i] for name, i in op.outputs if i in one},
+            attrs={
+                name: [value[item]] if isinstance(value, list) else value
+                for name, value in zip(op.attrs, attrs, strict=True)
+            },
+            stop_gradient=True,
+        )
+
+
+def dtype_of(tensor: Tensor | Array) -> str:
+    name = str(tensor.dtype) if isinstance(tensor, np.ndarray) else convert_dtype(tensor.dtype)
+    # NumPy has no bfloat16, so Paddle spells it uint16.
+    return "bfloat16" if name == "uint16" else name
+
+
+def program() -> Any:
+    """The program being built, or None in dynamic mode."""
+    return None if is_dynamic() else paddle.static.default_main_program()
+
+
+@contextlib.contextmanager
+def optimizer_ops(loss: Tensor | None, startup_program: Any) -> Iterator[list[Any]]:
+    """Marks the ops made inside as the optimizer's, and lists them on leaving."""
+    ops: list[Any] = []
+    if is_dynamic():
+        yield ops
+        return
+    main = loss.block.program if is_legacy() and loss is not None else program()
+    block = main.global_block()
+    last = block.ops[-1] if len(block.ops) else None
+    role = main._optimized_guard([]) if is_legacy() else contextlib.nullcontext()
+    with paddle.static.program_guard(main, startup_program if is_legacy() else None), role:
+        yield ops
+    ops += block.ops[0 if last is None else block.ops.index(last) + 1 :]
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Runs ops at once, even while a program is being built."""
+    with contextlib.nullcontext() if is_dynamic() else paddle.base.dygraph.guard():
+        yield
+
+
+def new_state(name: str, shape: Sequence[int], dtype: str, values: Sequence[int] = ()) -> Tensor:
+    """A tensor that lasts from step to step. It starts as `values`, or as zeros."""
+    if is_dynamic():
+        tensor = paddle.to_tensor(values, dtype) if values else paddle.zeros(shape, dtype)
+        tensor.name = f"{name}_0"
+        return tensor
+    initializers = paddle.nn.initializer
+    initializer = (
+        initializers.Assign(np.array(values, dtype)) if values else initializers.Constant()
+    )
+    name = unique_name.generate(name)
+    if not is_legacy():
+        return paddle.pir.core.create_persistable_value(
+            dtype, list(shape), name, initializer=initializer
+        )
+    helper = LayerHelper("state")
+    variable = helper.create_global_variable(
+        name=name, persistable=True, dtype=dtype, shape=shape, belong_to_optimizer=True
+    )
+    helper.set_variable_initializer(variable, initializer)
+    return variable
+
+
+def scratch(shape: Sequence[int], dtype: str) -> Tensor:
+    """Zeros that last for one step."""
+    if is_dynamic():
+        return _C_ops.full(shape, 0, core.DataType.__members__[dtype.upper()], place())
+    return paddle.zeros(shape, dtype)
+
+
+def place() -> Any:
+    return framework._current_expected_place_()
+
+
+def _storage(state: Tensor) -> Any:
+    if isinstance(state, paddle.Tensor):
+        return state.get_tensor()
+    variable = paddle.static.global_scope().find_var(state.name)
+    if variable is None:
+        raise RuntimeError(f"{state.name} has no value yet: run the startup program first.")
+    return variable.get_tensor()
+
+
+def read(state: Tensor) -> Array:
+    return state.numpy() if isinstance(state, paddle.Tensor) else np.array(_storage(state))
+
+
+def write(state: Tensor, value: Array) -> None:
+    storage = _storage(state)
+    if value.size:
+        at = storage._place()
+        # `set` takes a place only as its concrete class.
+        concrete = paddle.CUDAPlace(at.gpu_device_id()) if at.is_gpu_place() else paddle.CPUPlace()
+        storage.set(np.asarray(value, order="C"), concrete)
+
+
+def exported(state: Tensor) -> Tensor | Array:
+    """What a state_dict holds: the tensor itself, or a copy of a program's variable."""
+    return state if isinstance(state, paddle.Tensor) else read(state)
+
+
+def gradients(params: list[Tensor]) -> list[Tensor | None]:
+    """In dynamic mode: Fleet's float32 `main_grad` where there is one, else the gradient."""
+    grads = core.eager.get_all_grads(params)
+    for i, param in enumerate(params):
+        if "main_grad" in param.__dict__ and param.main_grad is not None:
+            grads[i] = param.main_grad
+    return grads
+
+
+def densified(params: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
+    """Turns the gradients of sparse embeddings into dense ones."""
+    if is_dynamic():
+        sparse = list(map(paddle.Tensor.is_selected_rows, grads))
+    elif is_legacy():
+        sparse = [grad.type == core.VarDesc.VarType.SELECTED_ROWS for grad in grads]
+    else:
+        sparse = [grad.is_selected_row_type() for grad in grads]
+    if not any(sparse):
+        return grads
+    return [
+        paddle.add_n([paddle.zeros(param.shape, param.dtype), grad]) if is_sparse else grad
+        for param, grad, is_sparse in zip(params, grads, sparse, strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def writable(params: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Paddle hands an op a copy of a non-contiguous tensor, so the update is copied back."""
+    if not is_dynamic() or all(map(paddle.Tensor.is_contiguous, params)):
+        yield params
+        return
+    copies = [param if param.is_contiguous() else param.detach().clone() for param in params]
+    yield copies
+    for param, copy in zip(params, copies, strict=True):
+        if copy is not param:
+            param.detach()[...] = copy
+
+
+def clip_by_attribute(pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """Legacy programs can also ask for clipping on each parameter."""
+    return paddle.nn.clip.append_gradient_clip_ops(pairs) if is_legacy() else pairs
+
+
+def broadcast_at_startup(params: Sequence[Tensor], group_id: int) -> None:
+    """Makes a PIR startup program end with the first rank's values in `params`."""
+    startup = paddle.static.default_startup_program()
+    names = {param.name for param in params}
+    with paddle.static.program_guard(startup):
+        for op in startup.global_block().ops:
+            if op.name() == "builtin.set_parameter" and op.attrs()["parameter_name"] in names:
+                value = op.operand_source(0)
+                if 0 not in value.shape:
+                    _C_ops.broadcast_(value, group_id, 0)

@@ -1,0 +1,3 @@
+"""Buckets and the exchange of packets, on Paddle's collectives."""
+
+__all__: list[str] = []

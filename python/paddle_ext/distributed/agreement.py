@@ -1,0 +1,96 @@
+"""How ranks make sure that they train the same thing, and take each step together."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_ext import _modes
+from paddle_ext._modes import Array, Tensor
+from paddle_ext.distributed.topology import Team
+
+# The flags that open a control message, before one bit for each parameter.
+_SKIP, _CHANGED, _FLAGS = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Verdict:
+    skip: bool
+    # Some rank has new parameters or has loaded a checkpoint, so `present` means nothing yet.
+    changed: bool
+    present: Array
+
+
+class Agreement:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._rows = team.replica_rows()
+        self._bits = _FLAGS
+
+    @property
+    def message_bytes(self) -> int:
+        """What one vote sends from this rank."""
+        voters = self._team.voters
+        return (voters.size - 1) * -(-self._bits // 8) if voters else 0
+
+    def compare(self, facts: Mapping[str, Any], param_count: int) -> None:
+        """Collective. Raises on every voter if any replicas differ in a fact."""
+        replicas, voters = self._team.replicas, self._team.voters
+        if voters is None:
+            return
+        difference = None
+        # Digests first, so that agreeing costs a few bytes a rank however large the model is.
+        if replicas and len(set(replicas.gather_json(zlib.crc32(repr(facts).encode())))) > 1:
+            difference = _first_difference(replicas.gather_json(facts), replicas.group.ranks)
+        reports = voters.gather_json([difference, param_count])
+        for report, _ in reports:
+            if report:
+                raise ValueError(report)
+        self._bits = _FLAGS + max(count for _, count in reports)
+
+    def adopt_first_replica(self, tensors: Sequence[Tensor]) -> None:
+        """Collective. Only the tensors that differ somewhere travel."""
+        replicas = self._team.replicas
+        if replicas is None:
+            return
+        digests = replicas.gather_json([zlib.crc32(tensor.numpy().tobytes()) for tensor in tensors])
+        for tensor, *copies in zip(tensors, *digests, strict=True):
+            if len(set(copies)) > 1:
+                first = paddle.to_tensor(replicas.broadcast(tensor.numpy()))
+                with _modes.writable([tensor]) as (target,):
+                    paddle.assign(first, target.detach())
+
+    def vote(self, skip: bool, changed: bool, present: Array) -> Verdict:
+        """The one control message of a step."""
+        voters = self._team.voters
+        if voters is None:
+            return Verdict(skip, changed, present)
+        bits = np.zeros(self._bits, bool)
+        bits[_SKIP], bits[_CHANGED] = skip, changed
+        if not changed:
+            bits[_FLAGS : _FLAGS + present.size] = present
+        votes = np.unpackbits(voters.gather_bytes(np.packbits(bits)), axis=1)
+        anywhere = votes[self._rows, _FLAGS : _FLAGS + present.size].any(axis=0)
+        return Verdict(bool(votes[:, _SKIP].any()), bool(votes[:, _CHANGED].any()), anywhere)
+
+    def vote_in_program(self, skip: Tensor) -> Tensor:
+        if self._team.voters is None:
+            return skip
+        votes = self._team.voters.in_program().all_gather(paddle.cast(skip, "int32"))()
+        return paddle.cast(votes.max(keepdim=True), "bool")
+
+
+def _first_difference(facts: list[dict[str, Any]], ranks: list[int]) -> str | None:
+    for rank, theirs in zip(ranks, facts, strict=True):
+        for name in facts[0] | theirs:
+            if facts[0].get(name) != theirs.get(name):
+                return (
+                    f"The ranks disagree on {name}: rank {ranks[0]} has {facts[0].get(name)}, "
+                    f"but rank {rank} has {theirs.get(name)}."
+                )
+    return None

@@ -1,0 +1,144 @@
+"""Which ranks exchange gradients, and how they sit on nodes."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import socket
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import paddle.distributed as dist
+from paddle.base import core
+from paddle.distributed import collective
+from paddle.distributed.communication.group import Group
+
+from paddle_ext.distributed import fleet
+from paddle_ext.distributed.channel import TIMEOUT_SECONDS, Channel, open_channel
+from paddle_ext.distributed.layout import Share
+
+# Far above the ids that Paddle hands out, whose count must stay equal on all ranks.
+_group_ids = itertools.count(1 << 20)
+_stores: list[Any] = []
+
+
+@dataclass(frozen=True)
+class Route:
+    """The channels that packets take. With neither, they stay on this rank."""
+
+    # Compressed. On one node, it joins all ranks.
+    across: Channel | None = None
+    # Dense, among the ranks of one node out of several.
+    within: Channel | None = None
+
+    @property
+    def nodes(self) -> int:
+        return self.across.size if self.across else 1
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.within.size if self.within else 1
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def node_share(self) -> Share:
+        """What this rank encodes on its node's behalf."""
+        return Share(
+            self.nodes * (self.within.rank if self.within else 0), self.nodes, self.world_size
+        )
+
+    @property
+    def own_share(self) -> Share:
+        row = self.node_share.first_row + (self.across.rank if self.across else 0)
+        return Share(row, 1, self.world_size)
+
+
+@dataclass(frozen=True)
+class Team:
+    """The ranks around this one."""
+
+    # The ranks that hold the same parameters, if there are others.
+    replicas: Channel | None
+    # The ranks that take or skip a step together: in a hybrid job, all of them.
+    voters: Channel | None
+
+    def replica_rows(self) -> list[int]:
+        """Where the replicas stand among the voters."""
+        if self.voters is None:
+            return [0]
+        ranks = self.replicas.group.ranks if self.replicas else [dist.get_rank()]
+        return [self.voters.group.ranks.index(rank) for rank in ranks]
+
+
+def check_group(group: Any) -> None:
+    if group is not None and not isinstance(group, Group):
+        raise TypeError(f"group must be a paddle.distributed Group, but is {group!r}.")
+    if group is not None and dist.get_rank() not in group.ranks:
+        raise ValueError(f"group has the ranks {group.ranks}, but this is rank {dist.get_rank()}.")
+
+
+def find_team(group: Any) -> Team:
+    if dist.get_world_size() == 1:
+        return Team(None, None)
+    if not dist.is_initialized():
+        dist.init_parallel_env()
+    world, hybrid = collective._get_default_group(), fleet.data_parallel_group()
+    if hybrid is not None and hybrid.nranks == world.nranks:
+        hybrid = None
+    group = group or hybrid or world
+    replicas = open_channel(group) if group.nranks > 1 else None
+    return Team(
+        replicas, open_channel(world) if hybrid and group.ranks == hybrid.ranks else replicas
+    )
+
+
+def find_route(replicas: Channel | None, ranks_per_node: int | None) -> Route:
+    """Collective, and the replicas must already agree on `ranks_per_node`."""
+    if replicas is None:
+        return Route()
+    host = dist.ParallelEnv().current_endpoint.rpartition(":")[0]
+    node = f"{host} {dist.get_rank() - int(os.environ.get('PADDLE_LOCAL_RANK', dist.get_rank()))}"
+    if ranks_per_node is not None:
+        if replicas.size % ranks_per_node:
+            raise ValueError(
+                f"ranks_per_node is {ranks_per_node}, which does not divide the group's "
+                f"{replicas.size} ranks."
+            )
+        node = str(replicas.rank // ranks_per_node)
+    members: dict[str, list[int]] = {}
+    for rank, name in enumerate(replicas.gather_json(node)):
+        members.setdefault(name, []).append(rank)
+    sizes = {len(ranks) for ranks in members.values()}
+    if len(sizes) > 1:
+        warnings.warn(
+            f"The nodes have unequal numbers of ranks ({sorted(sizes)}), so every rank sends its "
+            "own packets between nodes.",
+            stacklevel=2,
+        )
+    if len(sizes) > 1 or len(members) in (1, replicas.size):
+        return Route(replicas)
+    local_rank = members[node].index(replicas.rank)
+    counterparts = [ranks[local_rank] for ranks in members.values()]
+    within = _subgroup(replicas, members[node], host)
+    return Route(_subgroup(replicas, counterparts, host), within)
+
+
+def _subgroup(parent: Channel, members: list[int], host: str) -> Channel:
+    """Paddle's new_group needs every rank of the job, and on Gloo reads stale addresses from the
+    shared store. A store for each group has neither fault."""
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        addresses = parent.gather_json(probe.getsockname())
+    rank, group_id = members.index(parent.rank), next(_group_ids)
+    leader_host, port = addresses[members[0]]
+    _stores.append(core.TCPStore(leader_host, port, rank == 0, len(members), TIMEOUT_SECONDS))
+    name = f"paddle_ext_{group_id}"
+    process_group = collective._new_process_group_impl(
+        parent.group.backend.lower(), _stores[-1], rank, len(members), name, None, group_id
+    )
+    ranks = [parent.group.ranks[member] for member in members]
+    return open_channel(Group(rank, group_id, ranks, process_group, name))

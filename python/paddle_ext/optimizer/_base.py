@@ -1,0 +1,415 @@
+"""What all our optimizers share: Paddle's ways in, parameter groups, and checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import paddle
+from paddle.base.layer_helper import LayerHelper
+from paddle.optimizer.lr import LambdaDecay, LRScheduler
+from paddle.regularizer import L2Decay
+
+from paddle_ext import _modes
+from paddle_ext._modes import Tensor
+from paddle_ext.optimizer import _arguments, _checkpoint
+from paddle_ext.optimizer._state import HALF_TYPES, State, StateSpec, converted
+
+Group = Mapping[str, Any]
+Pairs = list[tuple[Tensor, Tensor]]
+
+_FLOAT_TYPES = ("float32", "float64", *HALF_TYPES)
+
+
+@dataclass
+class Batch:
+    """Parameters that one op can update: they share their group, type and options."""
+
+    group: Group
+    lr_scale: float
+    weight_decay: float
+    # Where each parameter stands in the list that was split.
+    positions: list[int] = field(default_factory=list)
+    params: list[Tensor] = field(default_factory=list)
+    masters: list[Tensor] = field(default_factory=list)
+    state: dict[str, list[Tensor]] = field(default_factory=dict)
+
+
+class KernelOptimizer(paddle.optimizer.Optimizer):
+    """A subclass describes its state, and implements `_update`."""
+
+    # All state that a checkpoint may hold. The first has its parameter's shape.
+    _state_names: ClassVar[tuple[str, ...]]
+    # The step count, which is all that a checkpoint holds for a frozen parameter with no state.
+    _counter: ClassVar[str]
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        parameters: Any,
+        weight_decay: Any,
+        grad_clip: Any,
+        multi_precision: bool,
+        name: str | None,
+    ) -> None:
+        learning_rate = _arguments.learning_rate(learning_rate)
+        if isinstance(parameters, Iterable) and not isinstance(parameters, paddle.Tensor | dict):
+            parameters = list(parameters)
+            if not parameters:
+                raise ValueError("parameters must not be empty.")
+            for group in parameters if isinstance(parameters[0], dict) else ():
+                self._check_group(group)
+        self._roster: dict[str, Tensor] = {}
+        self._group_of: dict[str, Group] = {}
+        super().__init__(0.0, parameters, _arguments.regularizer(weight_decay), grad_clip, name)
+        self._learning_rate = learning_rate
+        self._multi_precision = multi_precision
+        self._state = State(self)
+        self._program: Any = None
+        self._rate: tuple[float, Tensor] = (-1.0, None)
+        self._found_inf: Any = None
+        self._waiting_groups: list[Pairs] = []
+        self._signature: Any = None
+        self._cached_plan: Any = None
+        if not self._group_of:
+            self._enrol(self._parameter_list or ())
+
+    # What a subclass provides.
+
+    def _state_specs(self, param: Tensor) -> list[StateSpec]:
+        raise NotImplementedError
+
+    def _make_plan(self, params: list[Tensor]) -> Any:
+        """All that can be worked out once for a set of parameters."""
+        raise NotImplementedError
+
+    def _update(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
+        """Steps on the parameters that have a gradient. Returns whether it skipped the step."""
+        raise NotImplementedError
+
+    def _check_group(self, group: Group) -> None:
+        _arguments.non_negative("A group's learning_rate", group.get("learning_rate", 1.0))
+        _arguments.regularizer(group.get("weight_decay"))
+
+    # Parameters and their options.
+
+    def _add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._check_group(param_group)
+        params = param_group["params"]
+        if isinstance(params, set):
+            raise TypeError("A group's params must be in order, so not a set.")
+        params = [params] if isinstance(params, _modes.TENSOR_TYPES) else list(params)
+        for param in params:
+            if param.name in self._group_of:
+                raise ValueError(f"{param.name} appears in more than one parameter group.")
+        self._enrol(params)
+        group = self._default_dict | param_group | {"params": params}
+        for param in params:
+            # As in stock, a group's options replace those of a ParamAttr.
+            param.regularizer = _arguments.regularizer(group["weight_decay"])
+            param.optimize_attr = (getattr(param, "optimize_attr", None) or {}) | {
+                "learning_rate": group.get("learning_rate", 1.0)
+            }
+            self._group_of[param.name] = group
+        self._param_groups.append(group)
+
+    def _enrol(self, params: Iterable[Tensor]) -> None:
+        """The roster lists every parameter met so far, in the order that checkpoints use."""
+        for param in params:
+            if isinstance(param, str):
+                continue
+            known = self._roster.get(param.name, param)
+            if _modes.is_dynamic() and known is not param:
+                raise ValueError(f"Two parameters are both named {param.name!r}.")
+            self._roster[param.name] = param
+
+    def _all_params(self) -> list[Tensor]:
+        groups = self._param_groups or []
+        if groups and isinstance(groups[0], dict):
+            return [param for group in groups for param in group["params"]]
+        return groups
+
+    def _group(self, param: Tensor) -> Group:
+        return self._group_of.get(param.name, self._default_dict)
+
+    def _regularizer(self, param: Tensor) -> Any:
+        return getattr(param, "regularizer", None) or self.regularization
+
+    def _plan(self, params: list[Tensor]) -> Any:
+        """`_make_plan`, again only when the parameters or their options have changed."""
+        if not _modes.is_dynamic():
+            return self._make_plan(params)
+        signature: list[Any] = [self._multi_precision, _coefficient(self.regularization)]
+        for param in params:
+            options = param.__dict__
+            regularizer = options.get("regularizer")
+            signature += (
+                id(param),
+                param.dtype,
+                (options.get("optimize_attr") or options).get("learning_rate"),
+                regularizer and _coefficient(regularizer),
+            )
+        if signature != self._signature:
+            self._enrol(params)
+            self._cached_plan, self._signature = self._make_plan(params), signature
+        return self._cached_plan
+
+    def _create_state(self, params: Sequence[Tensor]) -> None:
+        for param in params:
+            if _modes.dtype_of(param) not in _FLOAT_TYPES:
+                raise TypeError(
+                    f"{param.name} is {_modes.dtype_of(param)}, but must be one of {_FLOAT_TYPES}."
+                )
+        for param in params:
+            self._state.create(param, self._state_specs(param))
+
+    def _batches(self, params: Sequence[Tensor]) -> list[Batch]:
+        """Splits parameters, whose state exists, by what an op needs to be alike."""
+        batches: dict[tuple[Any, ...], Batch] = {}
+        seen: set[str] = set()
+        for position, param in enumerate(params):
+            # A shared weight that is listed twice still takes one step.
+            if param.name in seen:
+                continue
+            seen.add(param.name)
+            group, regularizer = self._group(param), self._regularizer(param)
+            lr_scale = _arguments.non_negative(
+                f"The learning_rate of {param.name}",
+                (getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0),
+            )
+            decay = float(regularizer._coeff) if type(regularizer) is L2Decay else 0.0
+            state = self._state.of(param)
+            key = (id(group), _modes.dtype_of(param), lr_scale, decay, frozenset(state))
+            batch = batches.setdefault(key, Batch(group, lr_scale, decay))
+            batch.positions.append(position)
+            batch.params.append(param)
+            for name, tensor in state.items():
+                batch.state.setdefault(name, []).append(tensor)
+            if self._state.wants_master(param):
+                self._state.settle_master(param)
+                batch.masters.append(self._state.master(param))
+        return list(batches.values())
+
+    def _unfused(self, params: Sequence[Tensor]) -> list[int]:
+        """The positions of parameters whose regularizer is not the kernels' own L2 decay."""
+        return [
+            position
+            for position, param in enumerate(params)
+            if type(self._regularizer(param)) not in (L2Decay, type(None))
+        ]
+
+    # The parts of a step.
+
+    def _prepared(self, params: list[Tensor], grads: list[Tensor], unfused: list[int]) -> list[Any]:
+        """Clips each group's gradients, then adds the regularizers that no kernel applies."""
+        if self._group_of or self._grad_clip is not None or _modes.is_legacy():
+            grads = self._clipped(params, grads)
+        if unfused:
+            grads = list(grads)
+        for i in unfused:
+            grads[i] = self._create_regularization_of_grad(params[i], grads[i], self.regularization)
+        return grads
+
+    def _clipped(self, params: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
+        groups = self._param_groups if self._group_of else [{"grad_clip": self._grad_clip}]
+        if _modes.is_dynamic() and not any(group["grad_clip"] for group in groups):
+            return grads
+        pairs = {param.name: (param, grad) for param, grad in zip(params, grads, strict=True)}
+        for group in groups:
+            names = [param.name for param in group["params"]] if self._group_of else list(pairs)
+            clip = group["grad_clip"] or _modes.clip_by_attribute
+            for param, grad in clip([pairs[name] for name in names if name in pairs]):
+                pairs[param.name] = (param, grad)
+        return [pairs[param.name][1] for param in params]
+
+    def _rate_tensor(self) -> Tensor:
+        if not _modes.is_dynamic():
+            if isinstance(self._learning_rate, _modes.TENSOR_TYPES):
+                return self._learning_rate
+            self._create_global_learning_rate()
+            return self._global_learning_rate()
+        # A schedule that ends at zero may round to just below it.
+        rate = _arguments.non_negative("learning_rate", self.get_lr(), slack=1e-12)
+        if rate != self._rate[0]:
+            self._rate = (rate, paddle.full([], rate, "float64"))
+        return self._rate[1]
+
+    def get_lr(self) -> float:
+        if isinstance(self._learning_rate, paddle.Tensor):
+            return float(self._learning_rate.item())
+        return super().get_lr()
+
+    def set_lr(self, value: float) -> None:
+        super().set_lr(_arguments.non_negative("learning_rate", value))
+
+    def _set_auxiliary_var(self, key: str, val: Any) -> None:
+        super()._set_auxiliary_var(key, val)
+        # GradScaler asks before each step, and then reads the answer from the same variable.
+        if key == "found_inf":
+            self._found_inf = val
+
+    def _optimize(self, params: list[Tensor], grads: list[Tensor]) -> None:
+        found_inf, self._found_inf = self._found_inf, None
+        skipped = self._update(params, _modes.densified(params, grads), found_inf)
+        if _modes.is_dynamic():
+            self._auxiliary_vars["found_inf"] = skipped
+
+    # Paddle's ways in.
+
+    @paddle.no_grad()
+    @paddle.base.framework.non_static_only
+    def step(self) -> None:
+        """Updates the parameters from their gradients, in dynamic mode."""
+        if not _modes.is_dynamic():
+            super().step()
+            return
+        params = [param for param in self._all_params() if not param.stop_gradient]
+        grads = _modes.gradients(params)
+        present = [grad for grad in grads if grad is not None]
+        if len(present) < len(grads):
+            params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+        self._optimize(params, present)
+
+    def backward(
+        self,
+        loss: Tensor,
+        startup_program: Any = None,
+        parameters: Any = None,
+        no_grad_set: Any = None,
+        callbacks: Any = None,
+    ) -> Pairs:
+        # Stock's `minimize` hands its parameter groups on as if they were parameters.
+        if self._group_of and (not parameters or isinstance(parameters[0], dict)):
+            parameters = self._all_params()
+        return super().backward(loss, startup_program, parameters, no_grad_set, callbacks)
+
+    def apply_gradients(self, params_grads: Pairs) -> list[Any]:
+        return self._apply_optimize(None, None, params_grads)
+
+    @paddle.no_grad()
+    def _apply_optimize(
+        self, loss: Tensor, startup_program: Any, params_grads: Any, param_group_idx: int = 0
+    ) -> list[Any]:
+        if isinstance(params_grads, dict):
+            # Fleet's wrappers call once for each group, but a step is taken or skipped as a whole.
+            self._waiting_groups.append(params_grads.get("params", []))
+            if len(self._waiting_groups) < len(self._param_groups):
+                return []
+            params_grads = [pair for pairs in self._waiting_groups for pair in pairs]
+            self._waiting_groups = []
+        pairs = [(p, grad) for p, grad in params_grads if grad is not None and not p.stop_gradient]
+        params = [param for param, _ in pairs]
+        with _modes.optimizer_ops(loss, startup_program) as ops:
+            if not _modes.is_dynamic():
+                self._enter_program(params)
+            self._optimize(params, [grad for _, grad in pairs])
+        return ops
+
+    def _enter_program(self, params: list[Tensor]) -> None:
+        if self._program not in (None, _modes.program()):
+            raise RuntimeError(
+                "This optimizer's state is in another program: make a new optimizer."
+            )
+        self._program = _modes.program()
+        self.helper = LayerHelper(type(self).__name__)
+        self._enrol(params)
+
+    # Checkpoints.
+
+    def _checkpoint_params(self) -> list[Tensor]:
+        if _modes.is_dynamic():
+            self._enrol(self._all_params())
+            return list(self._roster.values())
+        if self._program is None:
+            raise RuntimeError("A static optimizer has no state until `minimize` is called.")
+        return [param for param in self._roster.values() if self._state.of(param)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, under stock's keys. In static mode it is copied from the global scope."""
+        params = self._checkpoint_params()
+        if _modes.is_dynamic():
+            self._create_state([param for param in params if not param.stop_gradient])
+        result: dict[str, Any] = {}
+        for name in self._state_names:
+            for param in params:
+                result |= self._export(param, name)
+        masters = {param.name: self._state.master(param) for param in params}
+        if masters := {name: _modes.exported(m) for name, m in masters.items() if m is not None}:
+            result["master_weights"] = masters
+        if isinstance(self._learning_rate, LRScheduler):
+            result["LR_Scheduler"] = self._learning_rate.state_dict()
+        return result
+
+    def _export(self, param: Tensor, name: str) -> dict[str, Any]:
+        state, key, dtype = (
+            self._state.of(param),
+            self._state.key(param, name),
+            _modes.dtype_of(param),
+        )
+        if name not in state:
+            # Listing frozen parameters too lets a model with other names be matched by position.
+            return {key: paddle.zeros([1], "int64")} if name == self._counter else {}
+        value = _modes.exported(state[name])
+        if name != self._state_names[0] or dtype not in HALF_TYPES or self._multi_precision:
+            return {key: value}
+        narrow = value.astype(dtype) if _modes.is_dynamic() else converted(value, dtype)
+        return {key: narrow, self._state.key(param, name + _checkpoint.EXACT): value}
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads our own or the stock twin's state, whole or not at all.
+
+        The model may have been built again under other parameter names. In static mode, run the
+        startup program first.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, but is {type(state_dict)}.")
+        params = self._checkpoint_params()
+        saved = _checkpoint.read(state_dict, params, self._state_names, self._name)
+        for name, entry in list(saved.items()):
+            count = entry.values.get(self._counter)
+            if len(entry.values) == 1 and count is not None and not np.any(np.asarray(count)):
+                del saved[name]
+        scheduler = self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
+        if scheduler and "LR_Scheduler" not in state_dict:
+            # A static program's file has none, and neither need LambdaDecay's in stock.
+            if _modes.is_dynamic() and not isinstance(scheduler, LambdaDecay):
+                raise ValueError("The checkpoint lacks the key 'LR_Scheduler'.")
+            scheduler = None
+        specs = self._specs_to_load(state_dict, saved)
+        for name, entry in saved.items():
+            param = self._roster[name]
+            entry.check(specs[name], param, self._state.wants_master(param))
+
+        self._create_state([self._roster[name] for name in saved])
+        for param in params:
+            self._load(param, saved.get(param.name, _checkpoint.Saved()), specs.get(param.name, []))
+        if scheduler:
+            scheduler.set_state_dict(state_dict["LR_Scheduler"])
+        self._signature = None
+
+    load_state_dict = set_state_dict
+
+    def _specs_to_load(
+        self, state_dict: Mapping[str, Any], saved: dict[str, _checkpoint.Saved]
+    ) -> dict[str, list[StateSpec]]:
+        """What each saved parameter must hold. A subclass may first rewrite the entries."""
+        return {name: self._state_specs(self._roster[name]) for name in saved}
+
+    def _load(self, param: Tensor, entry: _checkpoint.Saved, specs: list[StateSpec]) -> None:
+        if specs:
+            self._state.create(param, specs)
+        for name, tensor in self._state.of(param).items():
+            value = entry.value(name)
+            array = (
+                np.zeros(tensor.shape, np.int8) if value is None else _checkpoint.as_array(value)
+            )
+            _modes.write(tensor, converted(array, _modes.dtype_of(tensor)))
+        if self._state.master(param) is not None:
+            master = None if entry.master is None else _checkpoint.as_array(entry.master)
+            self._state.load_master(param, master)
+
+
+def _coefficient(regularizer: Any) -> Any:
+    return regularizer._coeff if type(regularizer) is L2Decay else regularizer

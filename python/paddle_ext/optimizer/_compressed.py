@@ -1,0 +1,376 @@
+"""What the compressed optimizers share: agreeing on a step, and exchanging its gradients."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from paddle_ext import _modes, _ops
+from paddle_ext._modes import Tensor
+from paddle_ext.distributed import exchange, fleet, layout, topology
+from paddle_ext.distributed.agreement import Agreement
+from paddle_ext.distributed.exchange import DENSE, Codec, Shipment, Traffic
+from paddle_ext.distributed.topology import Route
+from paddle_ext.optimizer import _arguments, _residuals
+from paddle_ext.optimizer._base import Batch, Group, KernelOptimizer
+from paddle_ext.optimizer._checkpoint import Saved
+from paddle_ext.optimizer._residuals import Lane
+from paddle_ext.optimizer._state import StateSpec
+from paddle_ext.optimizer._stats import Ledger, Stats
+
+
+@dataclass(frozen=True)
+class _Load:
+    """A shipment, whose gradients it is, and the ops that apply what arrives."""
+
+    shipment: Shipment
+    positions: list[int]
+    batches: list[tuple[Batch, list[int]]]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    loads: list[_Load]
+    unfused: list[int]
+    traffic: Traffic
+
+
+class CompressedOptimizer(KernelOptimizer):
+    """A subclass names its codec, adds its own state, and implements `_apply`."""
+
+    _codec: ClassVar[Codec]
+    _counter = "step"
+
+    def __init__(
+        self,
+        *stock_arguments: Any,
+        group: Any,
+        ranks_per_node: int | None,
+        bucket_numel: int,
+        seed: int,
+    ) -> None:
+        topology.check_group(group)
+        if ranks_per_node is not None:
+            ranks_per_node = _arguments.integer("ranks_per_node", ranks_per_node, 1, 2**31)
+        self._comm_group, self._ranks_per_node = group, ranks_per_node
+        self._bucket_numel = _arguments.integer("bucket_numel", bucket_numel, 1, 2**62)
+        self._seed = _arguments.integer("seed", seed, 0, 2**63 - 1)
+        super().__init__(*stock_arguments)
+        self._ledger = Ledger()
+        self._team: topology.Team | None = None
+        self._lanes: dict[str, Lane] = {}
+        self._taken_over: list[Any] = []
+        # How long the roster was when the ranks last compared it; None asks for a new comparison.
+        self._agreed_on: int | None = None
+        self._places: dict[int, int] = {}
+        self._order: list[Tensor] = []
+        self._shared_count = 0
+        self._warned = False
+        if _modes.is_dynamic() and dist.is_initialized():
+            self._connect()
+
+    def _apply(
+        self, batch: Batch, first_slots: list[int], shipment: Shipment, **op_inputs: Tensor
+    ) -> None:
+        """Updates a batch, given the op's `param`, `packets`, `learning_rate` and `skip_update`."""
+        raise NotImplementedError
+
+    def _group_facts(self, group: Group) -> dict[str, Any]:
+        """The options of the update that must be equal on all ranks."""
+        raise NotImplementedError
+
+    @property
+    def stats(self) -> Stats:
+        """This rank's steps and traffic since the optimizer was made."""
+        return self._ledger.stats()
+
+    def take_over(self, model: Any) -> Any:
+        """Stops a ``DataParallel``, Fleet or ``paddle.Model`` job's own all-reduce.
+
+        Otherwise the dense gradients still travel, and nothing is saved. Returns the model.
+        """
+        network = model.network if isinstance(model, paddle.Model) else model
+        if not isinstance(network, paddle.nn.Layer):
+            raise TypeError(f"model must be a Layer or a paddle.Model, but is {type(model)}.")
+        if not _modes.is_dynamic():
+            return model
+        ours = set(map(id, self._all_params()))
+        trainable = [param for param in network.parameters() if not param.stop_gradient]
+        others = [p.name for p in trainable if id(p) not in ours and not _is_local(p)]
+        if others and ours.isdisjoint(map(id, trainable)):
+            raise ValueError(
+                f"model ({type(network).__name__}) has none of this optimizer's parameters."
+            )
+        if others:
+            warnings.warn(
+                f"{len(others)} of the model's parameters ({others[0]}, ...) are not this "
+                "optimizer's. Their gradients are no longer averaged, unless another compressed "
+                "optimizer has them.",
+                stacklevel=2,
+            )
+        self._connect()
+        # Holding the model also avoids a crash: DataParallel's hooks outlive a dropped wrapper.
+        self._taken_over.append(model)
+        self._review_wrappers()
+        return model
+
+    # Joining the other ranks.
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        _arguments.boolean("A group's compress", group.get("compress", True))
+
+    def _connect(self) -> topology.Team:
+        """Collective, the first time."""
+        if self._team is None:
+            with _modes.eagerly():
+                team = topology.find_team(self._comm_group)
+                self._agreement = Agreement(team)
+                self._agreement.compare(self._facts(), len(self._roster))
+                self._route = topology.find_route(team.replicas, self._ranks_per_node)
+            self._team = team
+            self._adopt_first_replica()
+        return self._team
+
+    def _shared(self) -> list[Tensor]:
+        return [param for param in self._roster.values() if not _is_local(param)]
+
+    def _facts(self) -> dict[str, Any]:
+        shared = self._shared()
+        facts: dict[str, Any] = {
+            "the codec": self._codec.name,
+            "seed": self._seed,
+            "bucket_numel": self._bucket_numel,
+            "ranks_per_node": self._ranks_per_node,
+            "multi_precision": bool(self._multi_precision),
+            "the number of parameters": len(shared),
+        }
+        for i, param in enumerate(shared):
+            group, step = self._group(param), self._state.of(param).get("step")
+            options = self._group_facts(group) | {
+                "shape": list(param.shape),
+                "dtype": _modes.dtype_of(param),
+                "compress": bool(group.get("compress", True)),
+                "weight_decay": getattr(self._regularizer(param), "_coeff", 0.0),
+                "step count": step.item() if isinstance(step, paddle.Tensor) else 0,
+            }
+            facts |= {f"the {name} of parameter {i}": value for name, value in options.items()}
+        return facts
+
+    def _adopt_first_replica(self) -> None:
+        assert self._team is not None
+        if self._team.replicas is None:
+            return
+        if not _modes.is_dynamic():
+            _modes.broadcast_at_startup(self._shared(), self._team.replicas.group.id)
+            return
+        with paddle.no_grad():
+            self._agreement.adopt_first_replica(self._shared())
+
+    def _review_wrappers(self) -> None:
+        assert self._team is not None
+        if self._team.replicas is None:
+            return
+        wrappers = fleet.averaging_wrappers(self, self._all_params())
+        if self._taken_over:
+            fleet.stop_averaging(wrappers, list(self._team.replicas.group.ranks))
+            self._taken_over += wrappers
+        elif wrappers and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{type(wrappers[0]).__name__} still all-reduces the dense gradients, so "
+                f"{type(self).__name__} saves no traffic. Call optimizer.take_over(model).",
+                stacklevel=2,
+            )
+
+    def _agree(self, params: list[Tensor], skip: bool) -> tuple[bool, list[Tensor]]:
+        """Returns whether any rank skips, and the parameters that any replica has a gradient for."""
+        while True:
+            if not self._places.keys() >= set(map(id, params)):
+                self._enrol(params)
+            changed = self._agreed_on != len(self._roster)
+            present = np.zeros(len(self._places), bool)
+            if not changed:
+                present[[self._places[id(param)] for param in params]] = True
+            shared = self._shared_count
+            verdict = self._agreement.vote(skip, changed, present[:shared])
+            if not verdict.changed:
+                present[:shared] = verdict.present
+                return verdict.skip, [self._order[i] for i in np.flatnonzero(present).tolist()]
+            # Weights and types may have changed since the constructor, as well as the roster.
+            self._agreement.compare(self._facts(), len(self._roster))
+            self._adopt_first_replica()
+            self._review_wrappers()
+            self._order = sorted(self._roster.values(), key=_is_local)
+            self._shared_count = len(self._shared())
+            self._places = {id(param): place for place, param in enumerate(self._order)}
+            self._agreed_on = len(self._roster)
+
+    # A step.
+
+    def _lane(self, param: Tensor) -> Lane:
+        """A tensor's first row follows from the tensors before it, so owners get equal shares."""
+        if param.name not in self._lanes:
+            self._connect()
+            slots: dict[tuple[Codec, Route], int] = {}
+            for member in self._roster.values():
+                route = Route() if _is_local(member) else self._route
+                compress = self._group(member).get("compress", True) and not _is_local(member)
+                codec = self._codec if compress else DENSE
+                slot = slots.get((codec, route), 0)
+                lane = Lane(codec, route, slot % route.world_size, tuple(member.shape))
+                self._lanes[member.name] = lane
+                slots[codec, route] = slot + layout.blocks_of(lane.numel)
+        return self._lanes[param.name]
+
+    def _state_specs(self, param: Tensor) -> list[StateSpec]:
+        return [StateSpec("step", (1,), "int64"), *self._lane(param).residual_specs()]
+
+    def _make_plan(self, params: list[Tensor]) -> _Plan:
+        self._create_state(params)
+        kinds: dict[tuple[Codec, Route], list[int]] = {}
+        for position, lane in enumerate(map(self._lane, params)):
+            kinds.setdefault((lane.codec, lane.route), []).append(position)
+        loads = []
+        for (codec, route), positions in kinds.items():
+            lanes = [self._lane(params[position]) for position in positions]
+            numels, rows = [lane.numel for lane in lanes], [lane.first_row for lane in lanes]
+            for bucket in layout.split(numels, rows, route.world_size, self._bucket_numel):
+                members = [positions[i] for i in bucket.positions]
+                loads.append(self._make_load(params, members, bucket, codec, route))
+        traffic = sum((load.shipment.traffic() for load in loads), Traffic())
+        return _Plan(loads, self._unfused(params), traffic)
+
+    def _make_load(
+        self,
+        params: list[Tensor],
+        members: list[int],
+        bucket: layout.Bucket,
+        codec: Codec,
+        route: Route,
+    ) -> _Load:
+        states = [self._state.of(params[position]) for position in members]
+        up, down = (
+            [state[name] for state in states] if name in states[0] else None
+            for name in _residuals.NAMES
+        )
+        steps = [state["step"] for state in states]
+        batches = [
+            (batch, [bucket.first_slots[i] for i in batch.positions])
+            for batch in self._batches([params[position] for position in members])
+        ]
+        return _Load(Shipment(bucket, codec, route, self._seed, steps, up, down), members, batches)
+
+    def _update(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
+        if _modes.is_legacy() and dist.get_world_size() > 1:
+            raise NotImplementedError(
+                f"{type(self).__name__} on {dist.get_world_size()} ranks needs dynamic mode or PIR: "
+                "the legacy IR has no collectives for it."
+            )
+        learning_rate = self._rate_tensor()
+        self._connect()
+        from_scaler = isinstance(found_inf, _modes.TENSOR_TYPES)
+        unfit = paddle.assign(found_inf) if from_scaler else _modes.scratch([1], "bool")
+        # Before clipping, which can hide an infinity.
+        if grads:
+            (unfit,) = _ops.check_range_(grad=grads, found=unfit)
+        if _modes.is_dynamic():
+            skipped, stepping = self._agree(params, found_inf is True or bool(unfit))
+            self._ledger.count(skipped, Traffic(across=self._agreement.message_bytes))
+            if skipped:
+                return True
+            skip = None
+        else:
+            stepping, skip = self._agree_in_program(params, unfit)
+        own = dict(zip(map(id, params), grads, strict=True))
+        grads = [own[id(p)] if id(p) in own else paddle.zeros(p.shape, p.dtype) for p in stepping]
+        plan = self._plan(stepping)
+        grads = self._prepared(stepping, grads, plan.unfused)
+        exchange.interleave(self._journey(load, grads, learning_rate, skip) for load in plan.loads)
+        self._ledger.add(plan.traffic)
+        return False
+
+    def _agree_in_program(self, params: list[Tensor], unfit: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Which parameters have gradients is settled now; whether to skip, in every run."""
+        names = {param.name for param in params}
+        shared = self._shared()
+        with _modes.eagerly():
+            present = np.array([param.name in names for param in shared], bool)
+            anywhere = self._agreement.vote(False, False, present).present
+        names |= {param.name for param, has in zip(shared, anywhere, strict=True) if has}
+        skip = self._agreement.vote_in_program(unfit)
+        self._ledger.count_in_program(skip)
+        self._layout_variable = _modes.new_state(
+            _residuals.LAYOUT, [len(self._layout())], "int32", self._layout()
+        )
+        return [param for param in self._roster.values() if param.name in names], skip
+
+    def _journey(
+        self, load: _Load, grads: list[Tensor], learning_rate: Tensor, skip: Tensor | None
+    ) -> exchange.Journey:
+        packets = yield from load.shipment.travel([grads[i] for i in load.positions], skip)
+        for batch, first_slots in load.batches:
+            with _modes.writable(batch.params) as targets:
+                self._apply(
+                    batch,
+                    first_slots,
+                    load.shipment,
+                    param=targets,
+                    packets=packets,
+                    learning_rate=learning_rate,
+                    skip_update=skip,
+                )
+
+    # Checkpoints.
+
+    def _layout(self) -> _residuals.Layout:
+        self._connect()
+        return _residuals.layout_of(self._route, [self._lane(p) for p in self._roster.values()])
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state, which resumes bit-exactly on the same rank of a like job."""
+        return super().state_dict() | _residuals.entry(self._layout())
+
+    def consolidated_state_dict(self) -> dict[str, Any]:
+        """The state of the whole group, which loads at any world size. Every rank must call it.
+
+        The ranks' residuals are merged into one, so no part of a gradient is lost.
+        """
+        result = self.state_dict() | _residuals.entry(_residuals.CONSOLIDATED)
+        replicas = self._connect().replicas
+        for param in self._checkpoint_params():
+            lane, state = self._lane(param), self._state.of(param)
+            up, down = (self._state.key(param, name) for name in _residuals.NAMES)
+            result.pop(down, None)
+            if lane.codec is not DENSE and replicas is not None:
+                part = lane.own_part(state)
+                with _modes.eagerly():
+                    total = replicas.total(part)
+                if state:
+                    result[up] = paddle.to_tensor(total) if _modes.is_dynamic() else total
+        return result
+
+    def _specs_to_load(
+        self, state_dict: Mapping[str, Any], saved: dict[str, Saved]
+    ) -> dict[str, list[StateSpec]]:
+        specs = super()._specs_to_load(state_dict, saved)
+        lanes = {name: self._lane(self._roster[name]) for name in saved}
+        return _residuals.fit(state_dict, self._layout(), saved, lanes, specs)
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads a ``state_dict``, a ``consolidated_state_dict`` or the stock twin's state."""
+        super().set_state_dict(state_dict)
+        self._agreed_on = None
+
+    load_state_dict = set_state_dict
+
+
+def _is_local(param: Tensor) -> bool:
+    """An expert of a mixture, which each rank has its own of."""
+    return bool(getattr(param, "no_sync", False))

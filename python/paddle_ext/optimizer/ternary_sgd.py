@@ -1,0 +1,24 @@
+"""Momentum with two bits an element on the wire."""
+
+from paddle_ext.distributed.exchange import TERNARY
+from paddle_ext.optimizer._compressed_sgd import CompressedSGD
+
+
+class TernarySGD(CompressedSGD):
+    """``BinarySGD`` with the values −1, 0 and +1: a fifteenth of the bytes, and half the residual.
+
+    It takes the same arguments as :class:`BinarySGD`. ``TrinarySGD`` is another name for it.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_ext.optimizer import TernarySGD
+        >>> model = paddle.nn.Linear(4, 1)
+        >>> optimizer = TernarySGD(0.01, momentum=0.9, parameters=model.parameters())
+        >>> model(paddle.randn([8, 4])).square().mean().backward()
+        >>> optimizer.step()
+    """
+
+    _codec = TERNARY
+
+
+TrinarySGD = TernarySGD

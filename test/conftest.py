@@ -1,0 +1,21 @@
+import pytest
+
+from flows import MODES, OPTIMIZERS, in_mode
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    with in_mode(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def dynamic():
+    with in_mode("dynamic"):
+        yield
+
+
+@pytest.fixture(params=OPTIMIZERS)
+def kind(request):
+    """An optimizer's class, and its reference."""
+    return OPTIMIZERS[request.param]

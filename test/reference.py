@@ -1,0 +1,145 @@
+"""The algorithms in plain float64 NumPy, written from docs/ and sharing nothing with the kernels."""
+
+import functools
+
+import numpy as np
+
+BLOCK = 256
+HADAMARD = functools.reduce(np.kron, [np.array([[1.0, 1.0], [1.0, -1.0]])] * 8)
+UP, DOWN = 0, 1
+
+
+def to_bfloat16(x):
+    mantissa, exponent = np.frexp(np.asarray(x, np.float64))
+    return np.ldexp(np.rint(mantissa * 256), exponent - 8)
+
+
+def rounded(x, dtype):
+    return to_bfloat16(x) if dtype == "bfloat16" else np.asarray(x).astype(dtype).astype(np.float64)
+
+
+def blocks(x):
+    flat = np.asarray(x, np.float64).reshape(-1)
+    return np.pad(flat, (0, -flat.size % BLOCK)).reshape(-1, BLOCK)
+
+
+def unblock(x, like):
+    return x.reshape(-1)[: like.size].reshape(like.shape)
+
+
+def to_int8(x):
+    x_blocks = blocks(x)
+    scale = np.abs(x_blocks).max(axis=1, keepdims=True, initial=0) / 127
+    return unblock(np.rint(x_blocks / np.where(scale, scale, 1)) * scale, x)
+
+
+def _mix(x):
+    x %= 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def diagonal(seed, step, leg, count):
+    key = _mix(_mix(seed + 0x9E3779B97F4A7C15) + 2 * step + leg) % 2**32
+    x = np.arange(16 * count, dtype=np.uint32) * np.uint32(0x9E3779B1) + np.uint32(key)
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    x ^= x >> 16
+    bits = x.reshape(count, 1, 16) >> (31 - np.arange(16)).reshape(1, 16, 1) & 1
+    return 1.0 - 2.0 * bits.reshape(count, BLOCK)
+
+
+def quantise(codec, x, seed, step, leg):
+    """Returns each block's q and scale."""
+    x = blocks(x)
+    y = (x * diagonal(seed, step, leg, len(x))) @ HADAMARD / 16
+    q = np.where(y < 0, -1.0, 1.0)
+    if codec == "ternary":
+        q *= np.abs(y) > 0.75 * np.abs(y).mean(axis=1, keepdims=True)
+    alignment = (y * q).sum(axis=1)
+    scale = (y * y).sum(axis=1) / np.where(alignment, alignment, 1)
+    return q, np.where(scale < 2.0**-120, 0, to_bfloat16(scale))
+
+
+def decode(q, scale, seed, step, leg):
+    return (q * scale[:, None]) @ HADAMARD / 16 * diagonal(seed, step, leg, len(q))
+
+
+def unpack(packets):
+    """Reads q and the scale from [blocks, 34 or 66] bytes."""
+    bits = np.unpackbits(packets[:, :-2], axis=1, bitorder="little").reshape(
+        len(packets), -1, BLOCK
+    )
+    scale = (packets[:, -2:].copy().view("<u2").astype(np.uint32) << 16).view(np.float32)
+    return (1.0 - 2.0 * bits).mean(axis=1), scale[:, 0].astype(np.float64)
+
+
+def send(codec, x, seed, step, leg):
+    """Returns what arrives, and the residual."""
+    if codec == "dense":
+        return x, np.zeros_like(x)
+    q, scale = quantise(codec, x, seed, step, leg)
+    sent = decode(q, scale, seed, step, leg)
+    return unblock(sent, x), unblock((blocks(x) - sent) * (scale > 0)[:, None], x)
+
+
+class Sag:
+    """One parameter. It keeps no running sum, so it can't drift."""
+
+    def __init__(self, x, batch_num, weight_decay=0.0, store=lambda g: g):
+        self.x = np.array(x, np.float64)
+        self.history, self.steps = {}, 0
+        self.batch_num, self.weight_decay, self.store = batch_num, weight_decay, store
+
+    def step(self, grad, rate, slot=None):
+        if grad is None:
+            return
+        slot = self.steps % self.batch_num if slot is None else slot
+        self.history[slot] = self.store(grad + self.weight_decay * self.x)
+        self.steps += 1
+        self.x = self.x - rate * np.mean(list(self.history.values()), axis=0)
+
+
+class CompressedMomentum:
+    """One parameter, on all ranks of a job."""
+
+    def __init__(
+        self,
+        x,
+        codec,
+        momentum=0.9,
+        weight_decay=0.0,
+        use_nesterov=False,
+        rescale_grad=1.0,
+        seed=0,
+        ranks_per_node=1,
+    ):
+        self.x = np.array(x, np.float64)
+        self.codec, self.seed, self.ranks_per_node = codec, seed, ranks_per_node
+        self.momentum, self.weight_decay = momentum, weight_decay
+        self.use_nesterov, self.rescale_grad = use_nesterov, rescale_grad
+        self.velocity = self.down = np.zeros_like(self.x)
+        self.up, self.steps = {}, 0
+
+    def step(self, grad, rate):
+        self.step_ranks([grad], rate)
+
+    def step_ranks(self, grads, rate):
+        if all(grad is None for grad in grads):
+            return
+        grads = np.array([np.zeros_like(self.x) if g is None else g for g in grads], np.float64)
+        nodes = grads.reshape(len(grads) // self.ranks_per_node, self.ranks_per_node, *self.x.shape)
+        arrived = []
+        for node, grad in enumerate(nodes.mean(axis=1)):
+            owed = grad + self.up.get(node, 0)
+            sent, self.up[node] = send(self.codec, owed, self.seed, self.steps, UP)
+            arrived.append(sent)
+        mean = np.mean(arrived, axis=0)
+        if len(arrived) > 1:
+            mean, self.down = send(self.codec, mean + self.down, self.seed, self.steps, DOWN)
+        grad = mean * self.rescale_grad + self.weight_decay * self.x
+        self.velocity = self.momentum * self.velocity + grad
+        direction = grad + self.momentum * self.velocity if self.use_nesterov else self.velocity
+        self.x = self.x - rate * direction
+        self.steps += 1
