@@ -34,7 +34,7 @@ file(WRITE ${generated}/paddle_ext/_built_against.py
 
 add_library(paddle_ext MODULE
   ${generated}/register_cpu.cc ${generated}/glue.cc
-  phi_kernels/glue/op.cc phi_kernels/glue/gloo_timeout.cc
+  phi_kernels/glue/op.cc phi_kernels/glue/gloo.cc
   phi_kernels/cpu/launch.cc phi_kernels/cpu/runtime.cc)
 target_compile_definitions(paddle_ext PRIVATE PADDLE_WITH_CUSTOM_KERNEL)
 target_compile_options(paddle_ext PRIVATE -O2 -Wall -ffp-contract=off)
@@ -50,7 +50,7 @@ function(add_loops name lanes)
     PADDLE_EXT_LOOPS=k${name}Loops PADDLE_EXT_LANES=${lanes})
   # Without contraction, every instruction set rounds alike and replicas stay identical.
   target_compile_options(loops_${name} PRIVATE
-    -O2 -Wall -Wno-psabi -ffp-contract=off -fno-strict-aliasing ${ARGN})
+    -O3 -Wall -Wno-psabi -ffp-contract=off -fno-strict-aliasing ${ARGN})
   target_link_libraries(paddle_ext PRIVATE loops_${name})
 endfunction()
 

@@ -69,17 +69,13 @@ class HistoryChunk {
     });
   }
 
-  // Compares bits, so that a NaN wins and stays visible in the history.
   static float Largest(const T* values, int size) {
     Ints largest{};
     ForEachVector<kLanes>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
       const Floats v = __builtin_convertvector(Load<Vector<T>>(values + i, count), Floats);
-      const Ints magnitude = BitCast<Ints>(Abs(v));
-      largest = magnitude > largest ? magnitude : largest;
+      largest = LargerMagnitude(largest, v);
     });
-    int32_t bits = 0;
-    for (int lane = 0; lane < kLanes; ++lane) bits = largest[lane] > bits ? largest[lane] : bits;
-    return BitCast<float>(bits);
+    return LargestLane(largest);
   }
 
   const AsgdTensor<T>& t_;

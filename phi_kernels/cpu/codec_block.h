@@ -17,7 +17,9 @@ struct Block {
   PADDLE_EXT_INLINE float* Data() { return reinterpret_cast<float*>(rows); }
 };
 
-PADDLE_EXT_INLINE constexpr int IndexOf(int row, int strip) { return row * 16 + strip * kLanes; }
+PADDLE_EXT_INLINE constexpr int64_t IndexOf(int64_t row, int64_t strip) {
+  return row * 16 + strip * kLanes;
+}
 
 // The random diagonal D.
 class Signs {
@@ -113,15 +115,16 @@ PADDLE_EXT_INLINE bool Quantise(const Block& z, float l1, uint8_t* packet) {
   for (int strip = 0; strip < kStrips; ++strip) {
     Ints words[kPlanes] = {};
     PADDLE_EXT_UNROLL
-    for (int row = 0; row < 16; ++row) {
-      const Floats v = z.rows[row][strip], scaled = v * normaliser;
-      energy.Add(scaled * scaled, row, strip);
+    for (int turn = 0; turn < 16; ++turn) {
+      const Floats v = z.rows[15 - turn][strip], scaled = v * normaliser;
+      energy.Add(scaled * scaled, turn, strip);
+      // A comparison gives -1, so this shifts its bit in.
       if constexpr (kPlanes == 1) {
-        words[0] |= (v < 0) & (1 << row);
+        words[0] += words[0] - (v < 0);
       } else {
-        words[0] |= (v <= threshold) & (1 << row);
-        words[1] |= (v < -threshold) & (1 << row);
-        kept.Add(Abs(v) > threshold ? Abs(v) : 0, row, strip);
+        words[0] += words[0] - (v <= threshold);
+        words[1] += words[1] - (v < -threshold);
+        kept.Add(Abs(v) > threshold ? Abs(v) : 0, turn, strip);
       }
     }
     for (int plane = 0; plane < kPlanes; ++plane) {
@@ -194,7 +197,7 @@ PADDLE_EXT_INLINE void EncodeWithFeedback(const float* x, float* residual, const
   BlockSum l1;
   Hadamard(
       [&](int row, int strip) PADDLE_EXT_LAMBDA {
-        const int i = IndexOf(row, strip);
+        const int64_t i = IndexOf(row, strip);
         const Floats total = Load<Floats>(x + i) + Load<Floats>(residual + i);
         Store(residual + i, total);
         if (row < kLanes) tick(strip * kLanes + row);
@@ -209,7 +212,7 @@ PADDLE_EXT_INLINE void EncodeWithFeedback(const float* x, float* residual, const
     return;
   }
   Decode<kPlanes>(packet, signs, [&](Floats sent, int row, int strip) PADDLE_EXT_LAMBDA {
-    const int i = IndexOf(row, strip);
+    const int64_t i = IndexOf(row, strip);
     Store(residual + i, Load<Floats>(residual + i) - sent);
     if (row < kLanes) tick(16 + strip * kLanes + row);
   });

@@ -12,7 +12,8 @@ namespace {
 constexpr int64_t kPrefetchAhead = 2 * kBlock;
 
 // Prefetches one of the 16 parts of the block that comes kPrefetchAhead after `offset`.
-PADDLE_EXT_INLINE void PrefetchPart(const void* data, int element_size, int64_t offset, int part) {
+PADDLE_EXT_INLINE void PrefetchPart(const void* data, int element_size, int64_t offset,
+                                    int64_t part) {
   Prefetch(data, (offset + kPrefetchAhead + 16 * part) * element_size);
 }
 
@@ -27,21 +28,28 @@ PADDLE_EXT_INLINE void ZeroPadding(float* block, int valid) {
   if (valid < kBlock) __builtin_memset(block + valid, 0, (kBlock - valid) * sizeof(float));
 }
 
+PADDLE_EXT_INLINE const float* WholeBlock(Array array, int64_t offset, int valid, Block& scratch) {
+  if (valid == kBlock) return Widen(array, offset, kBlock, scratch.Data());
+  WidenInto(array, offset, valid, scratch.Data());
+  ZeroPadding(scratch.Data(), valid);
+  return scratch.Data();
+}
+
 bool HasUnfitValue(const GradientView& t, int64_t begin, int64_t end) {
   Block scratch;
-  Ints unfit{};
+  Ints largest{};
   for (int64_t offset = begin * kBlock; offset < end * kBlock; offset += kBlock) {
-    const int valid = static_cast<int>(Min<int64_t>(t.numel - offset, kBlock));
-    const float* grad = Widen(t.grad, offset, valid, scratch.Data());
-    ForEachVector<kLanes>(valid, [&](int i, int count) PADDLE_EXT_LAMBDA {
-      // As integers, NaN and infinity are above every finite magnitude.
-      unfit |=
-          BitCast<Ints>(Abs(Load<Floats>(grad + i, count))) > BitCast<int32_t>(kLargestGradient);
-    });
+    const float* grad = WholeBlock(t.grad, offset, Min<int64_t>(t.numel - offset, kBlock), scratch);
+    PADDLE_EXT_UNROLL
+    for (int row = 0; row < 16; ++row) {
+      PrefetchPart(t.grad.data, SizeOf(t.grad.dtype), offset, row);
+      PADDLE_EXT_UNROLL
+      for (int strip = 0; strip < kStrips; ++strip) {
+        largest = LargerMagnitude(largest, Load<Floats>(grad + IndexOf(row, strip)));
+      }
+    }
   }
-  int32_t any = 0;
-  for (int lane = 0; lane < kLanes; ++lane) any |= unfit[lane];
-  return any != 0;
+  return !(LargestLane(largest) <= kLargestGradient);
 }
 
 template <int kPlanes>
@@ -55,13 +63,7 @@ void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t
     const int64_t offset = block * kBlock;
     const int valid = t.span.Valid(block);
     uint8_t* packet = cursor.Next(options.packets);
-    const float* grad = grad_scratch.Data();
-    if (valid == kBlock) {
-      grad = Widen(t.grad, offset, kBlock, grad_scratch.Data());
-    } else {
-      WidenInto(t.grad, offset, valid, grad_scratch.Data());
-      ZeroPadding(grad_scratch.Data(), valid);
-    }
+    const float* grad = WholeBlock(t.grad, offset, valid, grad_scratch);
     if constexpr (kPlanes == 0) {
       __builtin_memcpy(packet, grad, sizeof(Block));
     } else {

@@ -69,6 +69,18 @@ PADDLE_EXT_INLINE void Prefetch(const void* base, int64_t bytes_ahead) {
 
 PADDLE_EXT_INLINE Floats Abs(Floats x) { return BitCast<Floats>(BitCast<Bits>(x) & ~kSignBit); }
 
+// Magnitudes are compared as integers, so that a NaN is the largest and is never lost.
+PADDLE_EXT_INLINE Ints LargerMagnitude(Ints largest, Floats x) {
+  const Ints magnitude = BitCast<Ints>(Abs(x));
+  return magnitude > largest ? magnitude : largest;
+}
+
+PADDLE_EXT_INLINE float LargestLane(Ints largest) {
+  int32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits = largest[lane] > bits ? largest[lane] : bits;
+  return BitCast<float>(bits);
+}
+
 // Negates the lanes whose top bit is set in `signs`.
 PADDLE_EXT_INLINE Floats Negate(Floats x, Bits signs) {
   return BitCast<Floats>(BitCast<Bits>(x) ^ (signs & kSignBit));

@@ -13,11 +13,12 @@ void AsgdInferMeta(const Args& a) {
   PADDLE_EXT_REQUIRE(!a.batch_index || a.filled, "asgd_: batch_index needs filled.");
   const DataType dtype = a.param[0].tensor.dtype();
   for (size_t i = 0; i < a.param.size(); ++i) {
-    const phi::DDim dims = a.param[i].tensor.dims(), history = a.y[i].tensor.dims();
-    const int64_t numel = phi::product(dims), batch_num = history.size() > 0 ? history[0] : 0;
+    const phi::DDim history = a.y[i].tensor.dims();
+    const int64_t numel = a.param[i].tensor.numel(),
+                  batch_num = history.size() > 0 ? history[0] : 0;
     PADDLE_EXT_REQUIRE(batch_num > 0, "%s needs at least one slot, but has the shape [%s].",
                        a.y[i].Label(), history);
-    a.grad[i].Is({dtype, MathType(dtype)}).Shaped(dims);
+    a.grad[i].Is({dtype, MathType(dtype)}).Holds(numel);
     a.d[i].Is({MathType(dtype)}).Holds(numel);
     a.m[i].IsScalar(DataType::INT64);
     a.y[i].Holds(batch_num * numel);

@@ -59,12 +59,6 @@ struct Meta {
     return *this;
   }
 
-  const Meta& Shaped(const phi::DDim& dims) const {
-    PADDLE_EXT_REQUIRE(tensor.dims() == dims, "%s must have the shape [%s], but has [%s].", Label(),
-                       dims, tensor.dims());
-    return *this;
-  }
-
   // Passes where an optional argument is absent.
   void IsScalar(DataType dtype) const {
     if (*this) Is({dtype}).Holds(1);

@@ -37,8 +37,8 @@ def _load() -> ctypes.CDLL:
         raise mismatch from error
     paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(PATH))
     library.paddle_ext_instruction_set.restype = ctypes.c_char_p
-    library.paddle_ext_set_gloo_timeout.argtypes = (ctypes.c_char_p, ctypes.c_int64)
-    library.paddle_ext_set_gloo_timeout.restype = ctypes.c_bool
+    library.paddle_ext_set_gloo_timeout.argtypes = (ctypes.c_int64, ctypes.c_int64)
+    library.paddle_ext_set_gloo_timeout.restype = None
     return library
 
 
@@ -60,5 +60,5 @@ THREADS = max(1, int(os.environ.get("OMP_NUM_THREADS", "1")))
 _library.paddle_ext_configure(INSTRUCTION_SETS.index(INSTRUCTION_SET), THREADS)
 
 
-def set_gloo_timeout(group_id: int, seconds: int) -> bool:
-    return _library.paddle_ext_set_gloo_timeout(str(group_id).encode(), seconds * 1000)
+def set_gloo_timeout(group_id: int, seconds: int) -> None:
+    _library.paddle_ext_set_gloo_timeout(group_id, seconds)

@@ -231,15 +231,3 @@ def writable(params: list[Tensor]) -> Iterator[list[Tensor]]:
 def clip_by_attribute(pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
     """Legacy programs can also ask for clipping on each parameter."""
     return paddle.nn.clip.append_gradient_clip_ops(pairs) if is_legacy() else pairs
-
-
-def broadcast_at_startup(params: Sequence[Tensor], group_id: int) -> None:
-    """Makes a PIR startup program end with the first rank's values in `params`."""
-    startup = paddle.static.default_startup_program()
-    names = {param.name for param in params}
-    with paddle.static.program_guard(startup):
-        for op in startup.global_block().ops:
-            if op.name() == "builtin.set_parameter" and op.attrs()["parameter_name"] in names:
-                value = op.operand_source(0)
-                if 0 not in value.shape:
-                    _C_ops.broadcast_(value, group_id, 0)

@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from paddle.amp.auto_cast import amp_global_state
 from paddle.nn import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from paddle.regularizer import L1Decay, L2Decay
 
@@ -219,8 +220,9 @@ def test_a_step_that_the_scaler_skips_changes_nothing(kind, mode):
     assert_close(replay.values(), [one.x for one in expected])
 
 
-def test_a_real_grad_scaler_backs_off_and_resumes(kind, dynamic):
+def test_a_real_grad_scaler_backs_off_and_resumes(kind, dynamic, monkeypatch):
     make, make_reference = kind
+    monkeypatch.setattr(amp_global_state(), "amp_dtype", "float16")
     # GradScaler turns itself off on a CPU, though its kernels are there.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paddle.base.libpaddle.CPUPlace, "is_gpu_place", lambda _: True, raising=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,11 @@ import paddle
 
 from paddle_ext import _modes
 from paddle_ext._modes import Array, Tensor
+from paddle_ext.distributed.program_channel import ProgramChannel
 from paddle_ext.distributed.topology import Team
 
-# The flags that open a control message, before one bit for each parameter.
+# A control message is the learning rate, these flags, and one bit for each parameter.
+_RATE_BYTES = 8
 _SKIP, _CHANGED, _FLAGS = 0, 1, 2
 
 
@@ -24,6 +27,8 @@ class Verdict:
     # Some rank has new parameters or has loaded a checkpoint, so `present` means nothing yet.
     changed: bool
     present: Array
+    # The first replica's, so that a schedule which rounds otherwise elsewhere parts no replicas.
+    rate: float
 
 
 class Agreement:
@@ -36,7 +41,7 @@ class Agreement:
     def message_bytes(self) -> int:
         """What one vote sends from this rank."""
         voters = self._team.voters
-        return (voters.size - 1) * -(-self._bits // 8) if voters else 0
+        return (voters.size - 1) * (_RATE_BYTES + -(-self._bits // 8)) if voters else 0
 
     def compare(self, facts: Mapping[str, Any], param_count: int) -> None:
         """Collective. Raises on every voter if any replicas differ in a fact."""
@@ -53,10 +58,14 @@ class Agreement:
                 raise ValueError(report)
         self._bits = _FLAGS + max(count for _, count in reports)
 
+    @paddle.no_grad()
     def adopt_first_replica(self, tensors: Sequence[Tensor]) -> None:
-        """Collective. Only the tensors that differ somewhere travel."""
+        """Collective. In dynamic mode, only the tensors that differ somewhere travel."""
         replicas = self._team.replicas
         if replicas is None:
+            return
+        if not _modes.is_dynamic():
+            ProgramChannel(replicas).broadcast_at_startup(tensors)
             return
         digests = replicas.gather_json([zlib.crc32(tensor.numpy().tobytes()) for tensor in tensors])
         for tensor, *copies in zip(tensors, *digests, strict=True):
@@ -65,23 +74,31 @@ class Agreement:
                 with _modes.writable([tensor]) as (target,):
                     paddle.assign(first, target.detach())
 
-    def vote(self, skip: bool, changed: bool, present: Array) -> Verdict:
+    def vote(self, skip: bool, changed: bool, present: Array, rate: float = 0.0) -> Verdict:
         """The one control message of a step."""
         voters = self._team.voters
         if voters is None:
-            return Verdict(skip, changed, present)
+            return Verdict(skip, changed, present, rate)
         bits = np.zeros(self._bits, bool)
         bits[_SKIP], bits[_CHANGED] = skip, changed
         if not changed:
             bits[_FLAGS : _FLAGS + present.size] = present
-        votes = np.unpackbits(voters.gather_bytes(np.packbits(bits)), axis=1)
+        message = np.concatenate([np.array([rate], "<f8").view(np.uint8), np.packbits(bits)])
+        messages = voters.gather_bytes(message)
+        votes = np.unpackbits(messages[:, _RATE_BYTES:], axis=1)
+        rates = messages[self._rows, :_RATE_BYTES].view("<f8")[:, 0].tolist()
+        if not math.isclose(min(rates), max(rates), rel_tol=1e-9, abs_tol=1e-12):
+            ranks = [voters.group.ranks[row] for row in self._rows]
+            raise ValueError(_first_difference([{"the learning rate": r} for r in rates], ranks))
         anywhere = votes[self._rows, _FLAGS : _FLAGS + present.size].any(axis=0)
-        return Verdict(bool(votes[:, _SKIP].any()), bool(votes[:, _CHANGED].any()), anywhere)
+        return Verdict(
+            bool(votes[:, _SKIP].any()), bool(votes[:, _CHANGED].any()), anywhere, rates[0]
+        )
 
     def vote_in_program(self, skip: Tensor) -> Tensor:
         if self._team.voters is None:
             return skip
-        votes = self._team.voters.in_program().all_gather(paddle.cast(skip, "int32"))()
+        votes = ProgramChannel(self._team.voters).all_gather(paddle.cast(skip, "int32"))()
         return paddle.cast(votes.max(keepdim=True), "bool")
 
 

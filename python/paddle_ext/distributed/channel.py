@@ -1,9 +1,8 @@
-"""The seam between the exchange and Paddle's collectives: Gloo, NCCL and static programs."""
+"""The seam between the exchange and Paddle's collectives: Gloo and NCCL."""
 
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from paddle import _C_ops
 
 from paddle_ext import _library
 from paddle_ext._modes import Array, Tensor
@@ -27,7 +25,7 @@ _courier = ThreadPoolExecutor(1, "paddle_ext_gloo")
 
 
 def open_channel(group: Any) -> Channel:
-    """A channel that runs its collectives at once. It stays valid while a program is built."""
+    """A channel that runs its collectives at once."""
     return GlooChannel(group) if group.backend.lower() == "gloo" else Channel(group)
 
 
@@ -82,15 +80,11 @@ class Channel:
         dist.all_reduce(tensor, group=self.group)
         return tensor.numpy()
 
-    def in_program(self) -> ProgramChannel:
-        return ProgramChannel(self.group)
-
 
 class GlooChannel(Channel):
     def __init__(self, group: Any) -> None:
         super().__init__(group)
-        if not _library.set_gloo_timeout(group.id, TIMEOUT_SECONDS):
-            warnings.warn("With this Paddle, a rank that is 30 s late ends the job.", stacklevel=2)
+        _library.set_gloo_timeout(group.id, TIMEOUT_SECONDS)
 
     def all_gather(self, tensor: Tensor) -> Pending:
         out = self._room_to_gather(tensor)
@@ -130,29 +124,6 @@ class GlooChannel(Channel):
                 getattr(self.group.process_group, method)(*arguments, True)
 
         return _after(_courier.submit(run).result, out)
-
-
-class ProgramChannel:
-    """Appends the collectives to a PIR program."""
-
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self.size: int = group.nranks
-        # Static Gloo has no all-to-all, so there every rank gathers all and keeps its part.
-        self.gathers_all: bool = group.backend.lower() == "gloo"
-
-    def all_gather(self, tensor: Tensor) -> Pending:
-        out = _C_ops.all_gather(tensor, self._group.id, self.size)
-        return lambda: out
-
-    def all_to_all(self, tensor: Tensor) -> Pending:
-        if not self.gathers_all:
-            out = _C_ops.all_to_all(tensor, self._group.id)
-            return lambda: out
-        everything = self.all_gather(tensor)().reshape([self.size, self.size, -1])
-        rank = self._group.rank
-        mine = paddle.slice(everything, [1], [rank], [rank + 1]).reshape(tensor.shape)
-        return lambda: mine
 
 
 def _after(wait: Callable[[], Any], out: Tensor, *in_flight: Tensor) -> Pending:

@@ -8,8 +8,9 @@ from typing import Any
 
 from paddle_ext import _modes, _ops
 from paddle_ext._modes import Tensor
-from paddle_ext.distributed.channel import Channel, Pending
+from paddle_ext.distributed.channel import Pending
 from paddle_ext.distributed.layout import Bucket, Share
+from paddle_ext.distributed.program_channel import ProgramChannel
 from paddle_ext.distributed.topology import Route
 
 
@@ -66,23 +67,18 @@ class Shipment:
 
     def traffic(self) -> Traffic:
         nodes, per_node = self.route.nodes, self.route.ranks_per_node
-
-        def parts_up(channel: Channel | None) -> int:
-            whole = channel and not _modes.is_dynamic() and channel.in_program().gathers_all
-            return channel.size if channel and whole else 1
-
         row = self._columns * self.codec.packet_bytes
         dense_row = self._columns * DENSE.packet_bytes
         return Traffic(
-            across=(nodes - 1) * row * (parts_up(self.route.across) + 1),
-            within=(per_node - 1) * nodes * (dense_row * parts_up(self.route.within) + row),
+            across=2 * (nodes - 1) * row,
+            within=(per_node - 1) * nodes * (dense_row + row),
             dense=2 * (nodes - 1) * 4 * self.bucket.numel // self.route.world_size,
         )
 
     def travel(self, grads: list[Tensor], skip: Tensor | None) -> Journey:
         """Returns the packets of the mean gradient, the same on every rank."""
         within, across = (
-            channel if channel is None or _modes.is_dynamic() else channel.in_program()
+            channel if channel is None or _modes.is_dynamic() else ProgramChannel(channel)
             for channel in (self.route.within, self.route.across)
         )
         first = DENSE if within else self.codec

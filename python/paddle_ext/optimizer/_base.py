@@ -224,14 +224,17 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
                 pairs[param.name] = (param, grad)
         return [pairs[param.name][1] for param in params]
 
-    def _rate_tensor(self) -> Tensor:
+    def _checked_rate(self) -> float:
+        # A schedule that ends at zero may round to just below it.
+        return _arguments.non_negative("learning_rate", self.get_lr(), slack=1e-12)
+
+    def _rate_tensor(self, rate: float | None = None) -> Tensor:
         if not _modes.is_dynamic():
             if isinstance(self._learning_rate, _modes.TENSOR_TYPES):
                 return self._learning_rate
             self._create_global_learning_rate()
             return self._global_learning_rate()
-        # A schedule that ends at zero may round to just below it.
-        rate = _arguments.non_negative("learning_rate", self.get_lr(), slack=1e-12)
+        rate = self._checked_rate() if rate is None else rate
         if rate != self._rate[0]:
             self._rate = (rate, paddle.full([], rate, "float64"))
         return self._rate[1]
@@ -366,11 +369,7 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, but is {type(state_dict)}.")
         params = self._checkpoint_params()
-        saved = _checkpoint.read(state_dict, params, self._state_names, self._name)
-        for name, entry in list(saved.items()):
-            count = entry.values.get(self._counter)
-            if len(entry.values) == 1 and count is not None and not np.any(np.asarray(count)):
-                del saved[name]
+        saved = _checkpoint.read(state_dict, params, self._state_names, self._counter, self._name)
         scheduler = self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
         if scheduler and "LR_Scheduler" not in state_dict:
             # A static program's file has none, and neither need LambdaDecay's in stock.

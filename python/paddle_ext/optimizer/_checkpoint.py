@@ -21,7 +21,7 @@ _NOT_STATE = re.compile(r"LR_Scheduler|StructuredToParameterName@@|learning_rate
 
 
 def as_array(value: Tensor | Array) -> Array:
-    return value if isinstance(value, np.ndarray) else value.numpy()
+    return value.numpy() if isinstance(value, paddle.Tensor) else np.asarray(value)
 
 
 @dataclass
@@ -36,6 +36,10 @@ class Saved:
 
     def value(self, name: str) -> Any:
         return self.values.get(name + EXACT, self.values.get(name))
+
+    def is_blank(self, counter: str) -> bool:
+        """A frozen parameter is listed by a step count of zero alone."""
+        return self.values.keys() == {counter} and as_array(self.values[counter]).tolist() == [0]
 
     def check_state(self, spec: StateSpec) -> None:
         if spec.name not in self.values and not spec.optional:
@@ -70,6 +74,7 @@ def read(
     state_dict: Mapping[str, Any],
     params: Sequence[Tensor],
     state_names: Sequence[str],
+    counter: str,
     optimizer_name: str | None,
 ) -> dict[str, Saved]:
     """Sorts a checkpoint by our parameters' names. The first state has its parameter's shape."""
@@ -81,6 +86,9 @@ def read(
     for key, value in state_dict.items():
         if parts := pattern.fullmatch(str(key)):
             entry = saved.setdefault(parts[1], Saved())
+            # Only the counters list every parameter, so they set the order.
+            if parts[3] == counter:
+                saved[parts[1]] = saved.pop(parts[1])
             entry.values[parts[3]], entry.keys[parts[3]] = value, key
             entry.key_template = f"{key[: parts.start(3)]}{{}}{key[parts.end(3) :]}"
             # A static program's file has its master weights as plain variables.
@@ -101,4 +109,8 @@ def read(
         {param.name: tuple(param.shape) for param in params},
         [param.name for param in params if not param.stop_gradient],
     )
-    return {ours: saved[theirs] for ours, theirs in matched.items()}
+    return {
+        ours: saved[theirs]
+        for ours, theirs in matched.items()
+        if not saved[theirs].is_blank(counter)
+    }

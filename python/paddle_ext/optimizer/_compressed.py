@@ -14,7 +14,7 @@ import paddle.distributed as dist
 from paddle_ext import _modes, _ops
 from paddle_ext._modes import Tensor
 from paddle_ext.distributed import exchange, fleet, layout, topology
-from paddle_ext.distributed.agreement import Agreement
+from paddle_ext.distributed.agreement import Agreement, Verdict
 from paddle_ext.distributed.exchange import DENSE, Codec, Shipment, Traffic
 from paddle_ext.distributed.topology import Route
 from paddle_ext.optimizer import _arguments, _residuals
@@ -135,7 +135,7 @@ class CompressedOptimizer(KernelOptimizer):
                 self._agreement.compare(self._facts(), len(self._roster))
                 self._route = topology.find_route(team.replicas, self._ranks_per_node)
             self._team = team
-            self._adopt_first_replica()
+            self._agreement.adopt_first_replica(self._shared())
         return self._team
 
     def _shared(self) -> list[Tensor]:
@@ -163,16 +163,6 @@ class CompressedOptimizer(KernelOptimizer):
             facts |= {f"the {name} of parameter {i}": value for name, value in options.items()}
         return facts
 
-    def _adopt_first_replica(self) -> None:
-        assert self._team is not None
-        if self._team.replicas is None:
-            return
-        if not _modes.is_dynamic():
-            _modes.broadcast_at_startup(self._shared(), self._team.replicas.group.id)
-            return
-        with paddle.no_grad():
-            self._agreement.adopt_first_replica(self._shared())
-
     def _review_wrappers(self) -> None:
         assert self._team is not None
         if self._team.replicas is None:
@@ -189,8 +179,8 @@ class CompressedOptimizer(KernelOptimizer):
                 stacklevel=2,
             )
 
-    def _agree(self, params: list[Tensor], skip: bool) -> tuple[bool, list[Tensor]]:
-        """Returns whether any rank skips, and the parameters that any replica has a gradient for."""
+    def _agree(self, params: list[Tensor], skip: bool) -> tuple[Verdict, list[Tensor]]:
+        """Returns the verdict, and the parameters that any replica has a gradient for."""
         while True:
             if not self._places.keys() >= set(map(id, params)):
                 self._enrol(params)
@@ -199,13 +189,13 @@ class CompressedOptimizer(KernelOptimizer):
             if not changed:
                 present[[self._places[id(param)] for param in params]] = True
             shared = self._shared_count
-            verdict = self._agreement.vote(skip, changed, present[:shared])
+            verdict = self._agreement.vote(skip, changed, present[:shared], self._checked_rate())
             if not verdict.changed:
                 present[:shared] = verdict.present
-                return verdict.skip, [self._order[i] for i in np.flatnonzero(present).tolist()]
+                return verdict, [self._order[i] for i in np.flatnonzero(present).tolist()]
             # Weights and types may have changed since the constructor, as well as the roster.
             self._agreement.compare(self._facts(), len(self._roster))
-            self._adopt_first_replica()
+            self._agreement.adopt_first_replica(self._shared())
             self._review_wrappers()
             self._order = sorted(self._roster.values(), key=_is_local)
             self._shared_count = len(self._shared())
@@ -273,7 +263,6 @@ class CompressedOptimizer(KernelOptimizer):
                 f"{type(self).__name__} on {dist.get_world_size()} ranks needs dynamic mode or PIR: "
                 "the legacy IR has no collectives for it."
             )
-        learning_rate = self._rate_tensor()
         self._connect()
         from_scaler = isinstance(found_inf, _modes.TENSOR_TYPES)
         unfit = paddle.assign(found_inf) if from_scaler else _modes.scratch([1], "bool")
@@ -281,13 +270,14 @@ class CompressedOptimizer(KernelOptimizer):
         if grads:
             (unfit,) = _ops.check_range_(grad=grads, found=unfit)
         if _modes.is_dynamic():
-            skipped, stepping = self._agree(params, found_inf is True or bool(unfit))
-            self._ledger.count(skipped, Traffic(across=self._agreement.message_bytes))
-            if skipped:
+            verdict, stepping = self._agree(params, found_inf is True or bool(unfit))
+            self._ledger.count(verdict.skip, Traffic(across=self._agreement.message_bytes))
+            if verdict.skip:
                 return True
-            skip = None
+            skip, learning_rate = None, self._rate_tensor(verdict.rate)
         else:
             stepping, skip = self._agree_in_program(params, unfit)
+            learning_rate = self._rate_tensor()
         own = dict(zip(map(id, params), grads, strict=True))
         grads = [own[id(p)] if id(p) in own else paddle.zeros(p.shape, p.dtype) for p in stepping]
         plan = self._plan(stepping)

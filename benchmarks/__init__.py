@@ -1,0 +1,1 @@
+"""Measurements behind docs/benchmarks.md. The Makefile has a target for each."""

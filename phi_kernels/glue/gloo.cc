@@ -1,0 +1,86 @@
+// What Paddle's Gloo backend can do, but gives Python no way to ask for.
+#include <chrono>
+#include <memory>
+
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/core/distributed/comm_context_manager.h"
+#include "phi_kernels/infermeta/checks.h"
+
+// Paddle exports these, but their headers need Gloo's own, which no wheel ships. They are weak, so
+// that a Paddle built without Gloo still loads this library.
+#define PADDLE_EXT_WEAK __attribute__((weak))
+
+namespace gloo {
+class Context {
+ public:
+  PADDLE_EXT_WEAK void setTimeout(std::chrono::milliseconds);
+};
+}  // namespace gloo
+
+namespace phi::distributed {
+class GlooCommContext final : public CommContext {
+ public:
+  PADDLE_EXT_WEAK void Broadcast(DenseTensor* out, const DenseTensor& in, int root, uint32_t tag);
+  PADDLE_EXT_WEAK void AllGather(DenseTensor* out, const DenseTensor& in, uint32_t tag);
+  PADDLE_EXT_WEAK void Scatter(DenseTensor* out, const DenseTensor& in, int root, int size,
+                               uint32_t tag);
+  std::shared_ptr<gloo::Context> context;
+};
+}  // namespace phi::distributed
+
+namespace {
+
+using phi::distributed::GlooCommContext;
+
+// Far from the tags that Paddle counts up from zero.
+constexpr uint32_t kTag = 0xE0000000u;
+
+GlooCommContext& ContextOf(int64_t group_id) {
+  const auto& manager = phi::distributed::CommContextManager::GetInstance();
+  PADDLE_EXT_REQUIRE(manager.Has(std::to_string(group_id)),
+                     "This program exchanges gradients in the Gloo group %d, which this process "
+                     "has not joined: call init_parallel_env, or build the program again.",
+                     group_id);
+  return *static_cast<GlooCommContext*>(manager.Get(std::to_string(group_id)));
+}
+
+// One of `parts` equal parts of a tensor, as bytes, since Gloo lacks some types.
+phi::DenseTensor BytesOf(const paddle::Tensor& tensor, int part = 0, int parts = 1) {
+  const auto& dense = *static_cast<const phi::DenseTensor*>(tensor.impl().get());
+  const int64_t size = dense.numel() * phi::SizeOf(dense.dtype()) / parts;
+  phi::DenseTensorMeta meta(phi::DataType::UINT8, phi::make_ddim({size}));
+  meta.offset = dense.meta().offset + part * size;
+  return {dense.Holder(), meta};
+}
+
+// Paddle's own static collectives have no all-to-all on Gloo, and use one group whatever their
+// ring_id. Each call rewrites `turn`, which keeps the calls in one order on every rank.
+void Collective(const paddle::Tensor& in, paddle::Tensor& out, paddle::Tensor& /*turn*/,
+                const std::string& kind, int64_t group_id, int64_t group_size) {
+  GlooCommContext& gloo = ContextOf(group_id);
+  const int size = gloo.GetSize();
+  PADDLE_EXT_REQUIRE(size == group_size, "This program was built for %d ranks, but there are %d.",
+                     group_size, size);
+  phi::DenseTensor whole = BytesOf(out);
+  if (kind == "broadcast") return gloo.Broadcast(&whole, whole, 0, kTag);
+  if (kind == "all_gather") return gloo.AllGather(&whole, BytesOf(in), kTag);
+  for (int root = 0; root < size; ++root) {
+    phi::DenseTensor part = BytesOf(out, root, size);
+    gloo.Scatter(&part, BytesOf(in), root, size, kTag);
+  }
+}
+
+}  // namespace
+
+PD_BUILD_OP(paddle_ext_gloo)
+    .Inputs({"in", "out", "turn"})
+    .Outputs({"result", "next_turn"})
+    .Attrs({"kind: std::string", "group_id: int64_t", "group_size: int64_t"})
+    .SetInplaceMap({{"out", "result"}, {"turn", "next_turn"}})
+    .SetKernelFn(PD_KERNEL(Collective));
+
+// Paddle leaves Gloo's time-out at 30 s, so a rank that validates or saves for longer would end
+// the job. `group_id` must be that of a Gloo group which this process has joined.
+extern "C" void paddle_ext_set_gloo_timeout(int64_t group_id, int64_t seconds) {
+  ContextOf(group_id).context->setTimeout(std::chrono::seconds(seconds));
+}

@@ -1,0 +1,3 @@
+from paddle_ext._cli import main
+
+main()

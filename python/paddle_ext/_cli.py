@@ -1,0 +1,26 @@
+"""The `paddle-ext` command."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+from paddle_ext import _doctor
+from paddle_ext.examples import train
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="paddle-ext", description="Optimizers for PaddlePaddle.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("doctor", _doctor), ("train", train)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.configure(command)
+    args = parser.parse_args(argv)
+    # Paddle says so on import, though nothing is compiled here.
+    warnings.filterwarnings("ignore", "No ccache found")
+    try:
+        args.run(args)
+    except (ImportError, OSError, ValueError) as error:
+        sys.exit(f"paddle-ext: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,55 @@
+"""A channel's collectives as ops of a PIR program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import paddle
+from paddle import _C_ops
+
+from paddle_ext import _modes
+from paddle_ext._modes import Tensor
+from paddle_ext.distributed.channel import Channel, GlooChannel, Pending
+
+_GLOO_OP = "paddle_ext_gloo"
+
+
+class ProgramChannel:
+    def __init__(self, channel: Channel) -> None:
+        self._on_gloo = isinstance(channel, GlooChannel)
+        self._id, self._size = channel.group.id, channel.size
+
+    def all_gather(self, tensor: Tensor) -> Pending:
+        if self._on_gloo:
+            shape = [self._size * tensor.shape[0], *tensor.shape[1:]]
+            out = self._gloo("all_gather", tensor, paddle.zeros(shape, tensor.dtype))
+        else:
+            out = _C_ops.all_gather(tensor, self._id, self._size)
+        return lambda: out
+
+    def all_to_all(self, tensor: Tensor) -> Pending:
+        if self._on_gloo:
+            out = self._gloo("all_to_all", tensor, paddle.zeros(tensor.shape, tensor.dtype))
+        else:
+            out = _C_ops.all_to_all(tensor, self._id)
+        return lambda: out
+
+    def broadcast_at_startup(self, params: Sequence[Tensor]) -> None:
+        """Makes the startup program end with the first rank's values in `params`."""
+        startup = paddle.static.default_startup_program()
+        names = {param.name for param in params if 0 not in param.shape}
+        with paddle.static.program_guard(startup):
+            for op in startup.global_block().ops:
+                if op.name() == "builtin.set_parameter" and op.attrs()["parameter_name"] in names:
+                    value = op.operand_source(0)
+                    if self._on_gloo:
+                        self._gloo("broadcast", value, value)
+                    else:
+                        _C_ops.broadcast_(value, self._id, 0)
+
+    def _gloo(self, kind: str, tensor: Tensor, out: Tensor) -> Tensor:
+        """Each op takes its turn from the one before, so the executor can't reorder them."""
+        ops = _modes.program().global_block().ops
+        last = next((op for op in reversed(ops) if op.name() == f"custom_op.{_GLOO_OP}_"), None)
+        turn = paddle.zeros([1]) if last is None else last.result(1)
+        return _C_ops._run_custom_op(_GLOO_OP, tensor, out, turn, kind, self._id, self._size)[0]

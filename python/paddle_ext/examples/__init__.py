@@ -1,0 +1,3 @@
+"""The demo behind `paddle-ext train`."""
+
+__all__: list[str] = []

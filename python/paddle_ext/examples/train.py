@@ -1,0 +1,95 @@
+"""Train a small model on real images over several ranks, and compare the optimizers."""
+
+import argparse
+import importlib
+import json
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from paddle_ext.distributed import launch
+from paddle_ext.examples import data
+
+OPTIMIZERS = ("Momentum", "ASGD", "BinarySGD", "TernarySGD")
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, but is {text}")
+        return kind(text)
+
+    return number
+
+
+def _optimizer(text: str) -> str:
+    spellings = {s.lower(): n for n in OPTIMIZERS for s in (n, n.replace("arySGD", "ary"))}
+    return spellings.get(text.lower().replace("_", "").replace("-", ""), text)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", type=Path, metavar="DIR", help="Fashion-MNIST's four idx files (default: digits)")
+    add("--model", type=str.lower, choices=("resnet8", "resnet20", "mlp"), default="resnet8")
+    add("--optimizer", type=_optimizer, choices=OPTIMIZERS, nargs="+", default=OPTIMIZERS)
+    add("--ranks", type=_positive(int), default=2, help="processes to start (default: 2)")
+    add("--epochs", type=_positive(int), help="default: 8 on digits, 1 with --data")
+    add("--batch-size", type=_positive(int), default=32, help="images a rank (default: 32)")
+    add("--learning-rate", type=_positive(float), default=0.05, help="the peak (default: 0.05)")
+    add("--seed", type=int, default=0)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    # Here a missing Paddle or a bad file gets one line; in a rank it would get a traceback.
+    importlib.import_module("paddle_ext._library")
+    train, test = data.load(args.data)
+    if args.ranks * args.batch_size > len(train.labels):
+        raise ValueError(
+            f"--ranks {args.ranks} with --batch-size {args.batch_size} needs more than the "
+            f"{len(train.labels)} training images."
+        )
+    if not 0 <= args.seed < 2**31:
+        raise ValueError(f"--seed must be from 0 to {2**31 - 1}, but is {args.seed}.")
+    args.epochs = args.epochs or (1 if args.data else 8)
+    print(
+        f"{args.model} on {args.data or 'digits'} ({len(train.labels):,} training and "
+        f"{len(test.labels):,} test images), {args.ranks} rank(s) on 127.0.0.1",
+        flush=True,
+    )
+    results = []
+    for event in _events({name: value for name, value in vars(args).items() if name != "run"}):
+        if "accuracy" in event:
+            results.append(event)
+        else:
+            line = "{optimizer:11} step {step:5}/{steps}  loss {loss:.4f}".format(**event)
+            print(line, flush=True)
+    print(f"\n{'optimizer':11}{'accuracy':>10}{'bytes sent':>14}{'saving':>9}{'step time':>12}")
+    for result in results:
+        row = "{optimizer:11}{accuracy:10.2%}{bytes_sent:14,}{saving:8.1f}x{step_ms:9.1f} ms"
+        print(row.format(**result))
+    print("\nBytes are one rank's payload; Momentum's and ASGD's are those of a ring all-reduce.")
+
+
+def _events(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Starts the ranks, and follows the lines of JSON that rank 0 writes."""
+    with tempfile.TemporaryDirectory(prefix="paddle-ext-") as name:
+        folder = Path(name)
+        (folder / "options.json").write_text(json.dumps(options, default=str))
+        script = Path(__file__).with_name("train_rank.py")
+        arguments = [*launch.command(options["ranks"], folder), str(script), name]
+        with (
+            (folder / "events").open("w+") as events,
+            launch.started(arguments, folder / "launcher.log") as launcher,
+        ):
+            text, status = "", None
+            while status is None:
+                time.sleep(0.1)
+                status = launcher.poll()
+                *lines, text = (text + events.read()).split("\n")
+                yield from map(json.loads, lines)
+        if status:
+            raise ChildProcessError(f"A rank failed:\n{launch.log_tails(folder)}")

@@ -1,0 +1,56 @@
+"""What ranks run for several tests, and the reference for it."""
+
+import numpy as np
+import paddle.distributed as dist
+
+import reference
+from flows import OPTIMIZERS, Replay, assert_close, in_mode, randoms
+
+SHAPES = [(3,), (17, 31), (1,), (7, 256), (0,), (2500,), ()]
+
+
+def join():
+    if dist.get_world_size() > 1:
+        dist.init_parallel_env()
+
+
+def grads(step, rank, shapes=SHAPES):
+    # With like scales, the mean of three packets can rotate to an exact 0, whose sign is a toss-up.
+    return [reference.rounded(g / 7**rank, "float32") for g in randoms((step, rank), shapes)]
+
+
+def replay(codec="binary", shapes=SHAPES, dtype="float32", **options):
+    def make(params):
+        return OPTIMIZERS[codec][0](0.1, parameters=params, **options)
+
+    return Replay(make, randoms(50, shapes, dtype), dtype)
+
+
+def run(one, steps, shapes=SHAPES):
+    for step in steps:
+        one.step(grads(step, dist.get_rank(), shapes))
+    return one.values()
+
+
+def train(codec, options, shapes=SHAPES, mode="dynamic", steps=6):
+    with in_mode(mode):
+        one = replay(codec, shapes, **options)
+        return run(one, range(steps), shapes), one.optimizer.stats
+
+
+def references(codec="binary", shapes=SHAPES, **options):
+    return [reference.CompressedMomentum(x, codec, **options) for x in randoms(50, shapes)]
+
+
+def follow(expected, steps, size, shapes=SHAPES, grads_of=grads):
+    for step in steps:
+        by_rank = [grads_of(step, rank, shapes) for rank in range(size)]
+        for one, *its_grads in zip(expected, *by_rank, strict=True):
+            one.step_ranks(its_grads, 0.1)
+    return [one.x for one in expected]
+
+
+def assert_replicas(results, expected, tolerance=1e-5):
+    for values in results:
+        assert [np.asarray(x).tobytes() for x in values] == [x.tobytes() for x in results[0]]
+    assert_close(results[0], expected, tolerance)

@@ -1,0 +1,228 @@
+"""Bad gradients, ranks that disagree, and ranks that are late or gone."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import warnings
+
+import jobs
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from jobs import SHAPES, assert_replicas, follow, references
+
+from flows import Replay, in_mode, randoms, snapshot
+from paddle_ext.optimizer import BinarySGD, TernarySGD
+
+
+def one_bad_gradient(mode, bad, options):
+    shapes = SHAPES[:4]
+    with in_mode(mode):
+        one = jobs.replay(shapes=shapes, **options)
+        before = jobs.run(one, range(2), shapes), snapshot(one.optimizer.state_dict())
+        grads = jobs.grads(99, dist.get_rank(), shapes)
+        if dist.get_rank() == 1 and bad == "scaler":
+            one.optimizer._set_auxiliary_var("found_inf", paddle.to_tensor([True]))
+        elif dist.get_rank() == 1:
+            grads[1][16, 30] = bad
+        one.step(grads)
+        np.testing.assert_equal((one.values(), snapshot(one.optimizer.state_dict())), before)
+        assert mode != "dynamic" or one.optimizer._get_auxiliary_var("found_inf") is True
+        values = jobs.run(one, range(2, 4), shapes)
+        assert not one.optimizer._get_auxiliary_var("found_inf")
+        assert (one.optimizer.stats.steps, one.optimizer.stats.skipped_steps) == (4, 1)
+        return values
+
+
+@pytest.mark.parametrize(
+    ("mode", "bad"),
+    [("dynamic", bad) for bad in (np.nan, -np.inf, 3e38, "scaler")] + [("pir", np.nan)],
+)
+def test_one_ranks_bad_gradient_skips_the_step_on_all(ranks, mode, bad):
+    expected = follow(references(shapes=SHAPES[:4]), range(4), 3, SHAPES[:4])
+    assert_replicas(ranks(3).run(one_bad_gradient, mode, bad, {}), expected)
+
+
+def test_clipping_does_not_hide_an_infinity(ranks):
+    options = {"grad_clip": paddle.nn.ClipGradByValue(100.0)}
+    expected = follow(references(shapes=SHAPES[:4]), range(4), 2, SHAPES[:4])
+    assert_replicas(ranks(2).run(one_bad_gradient, "dynamic", np.inf, options), expected)
+
+
+def many_skips():
+    with in_mode("dynamic"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        one = jobs.replay(shapes=[(3,)])
+        for step in range(40):
+            one.step([np.full(3, np.nan if dist.get_rank() and step != 15 else 1.0)])
+    return [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+
+
+def test_a_long_run_of_skips_warns_on_every_rank(ranks):
+    for (message,) in ranks(2).run(many_skips):
+        assert "last 20 steps were all skipped" in message
+
+
+def patchy_grads(step, rank, shapes):
+    rng = np.random.default_rng((step, rank, 1))
+    nothing = step == 2 or (step, rank) == (0, 1)
+    return [None if nothing or rng.random() < 0.6 else g for g in jobs.grads(step, rank, shapes)]
+
+
+def patchy(options):
+    with in_mode("dynamic"):
+        one = jobs.replay(weight_decay=0.1, **options)
+        for step in range(12):
+            one.step(patchy_grads(step, dist.get_rank(), SHAPES))
+        return one.values()
+
+
+@pytest.mark.parametrize(("size", "per_node"), [(3, 1), (4, 2)])
+def test_a_missing_gradient_is_zero_unless_it_is_missing_everywhere(ranks, size, per_node):
+    expected = references(weight_decay=0.1, ranks_per_node=per_node)
+    results = ranks(size).run(patchy, {"ranks_per_node": per_node, "bucket_numel": 3000})
+    assert_replicas(results, follow(expected, range(12), size, grads_of=patchy_grads))
+
+
+def scaled(codec, factor):
+    with in_mode("dynamic"):
+        make = {"binary": BinarySGD, "ternary": TernarySGD}[codec]
+        one = Replay(lambda p: make(0.1, parameters=p), [np.zeros(shape) for shape in SHAPES])
+        for step in range(5):
+            one.step([g * factor for g in jobs.grads(step, dist.get_rank())])
+        return [x / (factor or 1) for x in one.values()]
+
+
+@pytest.mark.parametrize("codec", ["binary", "ternary"])
+@pytest.mark.parametrize("factor", [0.0, 2.0**-100, 2.0**100])
+def test_any_magnitude_trains_alike(ranks, codec, factor):
+    expected = references(codec)
+    for one in expected:
+        one.x = np.zeros_like(one.x)
+    wanted = [x * bool(factor) for x in follow(expected, range(5), 2)]
+    assert_replicas(ranks(2).run(scaled, codec, factor), wanted)
+
+
+def last_rank_differs(options):
+    with in_mode("dynamic"), pytest.raises(ValueError, match="disagree") as caught:
+        jobs.replay(**options if dist.get_rank() == 2 else {})
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"codec": "ternary"}, "the codec: rank 0 has binary, but rank 2 has ternary"),
+        ({"seed": 7}, "seed: rank 0 has 0, but rank 2 has 7"),
+        ({"shapes": SHAPES[:2]}, "number of parameters: rank 0 has 7, but rank 2 has 2"),
+        (
+            {"shapes": [(4,), *SHAPES[1:]]},
+            "shape of parameter 0: rank 0 has [3], but rank 2 has [4]",
+        ),
+        ({"dtype": "float64"}, "dtype of parameter 0"),
+        ({"momentum": 0.5}, "momentum of parameter 0"),
+        ({"bucket_numel": 5}, "bucket_numel"),
+        ({"ranks_per_node": 3}, "ranks_per_node"),
+    ],
+)
+def test_a_disagreement_is_named_on_every_rank(ranks, options, message):
+    assert all(message in text for text in ranks(3).run(last_rank_differs, options))
+
+
+def own_learning_rate():
+    with in_mode("dynamic"):
+        one = jobs.replay()
+        before = jobs.run(one, range(2))
+        if dist.get_rank():
+            one.optimizer.set_lr(0.25)
+        with pytest.raises(
+            ValueError, match=r"learning rate: rank 0 has 0\.1, but rank 1 has 0\.25"
+        ):
+            jobs.run(one, [2])
+        np.testing.assert_equal(one.values(), before)
+
+
+def test_rates_that_part_in_mid_run_are_refused(ranks):
+    ranks(2).run(own_learning_rate)
+
+
+def resumed_on_one_rank():
+    with in_mode("dynamic"):
+        one = jobs.replay()
+        jobs.run(one, range(2))
+        if dist.get_rank():
+            one.optimizer.set_state_dict({})
+        with pytest.raises(ValueError, match="step count of parameter 0: rank 0 has 2"):
+            jobs.run(one, [2])
+
+
+def test_a_checkpoint_loaded_on_only_some_ranks_is_refused(ranks):
+    ranks(2).run(resumed_on_one_rank)
+
+
+def uneven_nodes():
+    with in_mode("dynamic"), pytest.raises(ValueError, match=r"ranks_per_node is 2.*3 ranks"):
+        jobs.replay(ranks_per_node=2)
+
+
+def test_ranks_per_node_must_divide_the_group(ranks):
+    ranks(3).run(uneven_nodes)
+
+
+def late():
+    with in_mode("dynamic"):
+        one = jobs.replay()
+        jobs.run(one, [0])
+        time.sleep(61 * dist.get_rank())
+        return jobs.run(one, [1])
+
+
+def test_a_rank_that_is_a_minute_late_is_waited_for(ranks):
+    assert_replicas(ranks(2).run(late), follow(references(), range(2), 2))
+
+
+def train_until_a_rank_dies():
+    jobs.join()
+    one = Replay(lambda params: BinarySGD(parameters=params), randoms(50))
+    for step in range(5):
+        if (step, dist.get_rank()) == (3, 2):
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            one.step(randoms(step))
+        except RuntimeError:
+            print(f"error in step {step}", flush=True)
+            raise
+
+
+def test_a_killed_rank_gives_the_others_an_error():
+    # Without the launcher, which would end the survivors itself.
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    endpoints = [f"127.0.0.1:{port + rank}" for rank in range(3)]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PADDLE_TRAINERS_NUM": "3",
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_DISTRI_BACKEND": "gloo",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", "import test_faults; test_faults.train_until_a_rank_dies()"],
+            env=environment | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoint},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank, endpoint in enumerate(endpoints)
+    ]
+    try:
+        outputs = [process.communicate(timeout=120)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [1, 1, -signal.SIGKILL]
+    assert all("error in step 3" in output for output in outputs[:2])

@@ -1,0 +1,105 @@
+"""Checkpoints of jobs with several ranks."""
+
+import warnings
+
+import jobs
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from jobs import assert_replicas, follow, references
+
+from flows import Replay, assert_close, assign, in_mode, randoms, snapshot
+
+SHAPES = [shape for shape in jobs.SHAPES if shape != (0,)]
+
+
+def save(folder, options, mode="dynamic", consolidated=False):
+    with in_mode(mode):
+        one = jobs.replay(shapes=SHAPES, **options)
+        values = jobs.run(one, range(3), SHAPES)
+        state = (
+            one.optimizer.consolidated_state_dict() if consolidated else one.optimizer.state_dict()
+        )
+        paddle.save(state, f"{folder}/{dist.get_rank()}.pdopt")
+        return values, jobs.run(one, range(3, 6), SHAPES)
+
+
+def resume(path, values, options, mode="dynamic"):
+    with in_mode(mode), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        paddle.create_parameter([1], "float32")  # so that the parameters get other names
+        one = jobs.replay(shapes=SHAPES, **options)
+        for param, x in zip(one.params, values, strict=True):
+            assign(param, x.astype("float32"))
+        before = snapshot(one.optimizer.state_dict())
+        try:
+            one.optimizer.set_state_dict(
+                paddle.load(path.format(dist.get_rank()), return_numpy=True)
+            )
+        except ValueError as error:
+            np.testing.assert_equal(snapshot(one.optimizer.state_dict()), before)
+            return str(error)
+        return jobs.run(one, range(3, 6), SHAPES), " ".join(str(w.message) for w in caught)
+
+
+@pytest.mark.parametrize(
+    ("size", "per_node", "mode"), [(3, 1, "dynamic"), (4, 2, "dynamic"), (2, 1, "pir")]
+)
+def test_each_ranks_state_resumes_exactly_at_any_bucket_size(ranks, tmp_path, size, per_node, mode):
+    options = {"ranks_per_node": per_node}
+    values, expected = ranks(size).run(save, tmp_path, options, mode)[0]
+    options["bucket_numel"] = 1000
+    results = ranks(size).run(resume, f"{tmp_path}/{{}}.pdopt", values, options, mode)
+    assert_replicas([values for values, _ in results], expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [((3, 1), (2, 1)), ((2, 1), (1, 1)), ((1, 1), (4, 2)), ((4, 2), (3, 1))]
+)
+def test_a_consolidated_state_loads_at_any_size_and_loses_no_residual(
+    ranks, tmp_path, before, after
+):
+    (size, per_node), (new_size, new_per_node) = before, after
+    options = {"ranks_per_node": per_node}
+    values, _ = ranks(size).run(save, tmp_path, options, "dynamic", True)[0]
+    results = ranks(new_size).run(
+        resume, f"{tmp_path}/0.pdopt", values, {"ranks_per_node": new_per_node}
+    )
+    expected = references(shapes=SHAPES, **options)
+    follow(expected, range(3), size, SHAPES)
+    for one in expected:
+        owed = np.mean(list(one.up.values()), axis=0) + one.down
+        one.up, one.down, one.ranks_per_node = dict.fromkeys(range(4), owed), 0, new_per_node
+    assert_replicas(
+        [values for values, _ in results], follow(expected, range(3, 6), new_size, SHAPES)
+    )
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_one_ranks_state_is_refused_at_another_size(ranks, tmp_path, size):
+    values, _ = ranks(2).run(save, tmp_path, {})[0]
+    for message in ranks(size).run(resume, f"{tmp_path}/0.pdopt", values, {}):
+        assert "job of 2 ranks" in message
+        assert "consolidated_state_dict()" in message
+
+
+def test_rank_zeros_file_alone_resumes_with_a_warning(ranks, tmp_path):
+    values, _ = ranks(2).run(save, tmp_path, {})[0]
+    (first, said_first), (second, said) = ranks(2).run(resume, f"{tmp_path}/0.pdopt", values, {})
+    assert "residuals start from zero" in said
+    assert "residuals" not in said_first
+    assert_close(first, second, 0)
+
+
+def test_a_job_can_switch_from_stock_momentum(ranks, tmp_path):
+    with in_mode("dynamic"):
+        stock = Replay(lambda p: paddle.optimizer.Momentum(0.1, parameters=p), randoms(50, SHAPES))
+        values = jobs.run(stock, range(3), SHAPES)
+        paddle.save(stock.optimizer.state_dict(), f"{tmp_path}/stock.pdopt")
+    expected = references("dense", SHAPES)
+    follow(expected, range(3), 1, SHAPES)
+    for one in expected:
+        one.codec, one.steps = "binary", 0
+    results = ranks(2).run(resume, f"{tmp_path}/stock.pdopt", values, {})
+    assert_replicas([values for values, _ in results], follow(expected, range(3, 6), 2, SHAPES))

@@ -1,0 +1,272 @@
+"""DataParallel, Model.fit and Fleet around the compressed optimizers."""
+
+import socket
+import warnings
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from jobs import assert_replicas
+from paddle.distributed import collective, fleet
+from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
+    GroupShardedOptimizerStage2,
+)
+from paddle.distributed.fleet.utils import mix_precision_utils
+from paddle.nn.functional import cross_entropy
+
+import flows
+import reference
+from benchmarks import ranks as rank_pool
+from flows import Training, assign, batch, in_mode, mlp, value
+from paddle_ext.optimizer import BinarySGD
+
+# Dropping a DataParallel while its layers live on crashes Paddle.
+kept = []
+
+
+def start_weights(model):
+    for param, x in zip(
+        model.parameters(), flows.randoms(99, [p.shape for p in model.parameters()]), strict=True
+    ):
+        assign(param, (0.3 * x).astype("float32"))
+    return model
+
+
+def backward(model, seed):
+    x, y = map(paddle.to_tensor, batch(seed))
+    cross_entropy(model(x), y).backward()
+
+
+def unwrapped():
+    """What every wrapper must give: each rank's own gradient goes into the exchange."""
+    with in_mode("dynamic"):
+        training = Training(lambda params: BinarySGD(0.05, parameters=params))
+        return training.run((step, dist.get_rank()) for step in range(4))
+
+
+def data_parallel(take_over):
+    with in_mode("dynamic"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        kept.append(model := paddle.DataParallel(start_weights(mlp())))
+        optimizer = BinarySGD(0.05, parameters=model.parameters())
+        if take_over:
+            assert optimizer.take_over(model) is model
+        for step in range(4):
+            backward(model, (step, dist.get_rank()))
+            optimizer.step()
+            optimizer.clear_grad()
+            optimizer.set_state_dict(optimizer.state_dict())
+    told = sum("take_over" in str(warning.message) for warning in caught)
+    return [value(param) for param in model.parameters()], told
+
+
+def test_take_over_stops_data_parallels_all_reduce(ranks):
+    results = ranks(2).run(data_parallel, True)
+    assert_replicas([values for values, _ in results], ranks(2).run(unwrapped)[0], 0)
+    assert [told for _, told in results] == [0, 0]
+
+
+def test_a_user_who_forgets_take_over_is_told_once(ranks):
+    assert [told for _, told in ranks(2).run(data_parallel, False)] == [1, 1]
+
+
+def accumulate():
+    with in_mode("dynamic"):
+        kept.append(model := paddle.DataParallel(start_weights(mlp())))
+        optimizer = BinarySGD(0.05, parameters=model.parameters())
+        optimizer.take_over(model)
+        start, grads = [value(param) for param in model.parameters()], []
+        for step in range(3):
+            with model.no_sync():
+                backward(model, (step, dist.get_rank(), 1))
+            backward(model, (step, dist.get_rank(), 2))
+            grads.append([param.grad.numpy() for param in model.parameters()])
+            optimizer.step()
+            optimizer.clear_grad()
+        return start, grads, [value(param) for param in model.parameters()]
+
+
+def test_gradient_accumulation(ranks):
+    results = ranks(2).run(accumulate)
+    assert not np.allclose(results[0][1][0][0], results[1][1][0][0])
+    expected = [reference.CompressedMomentum(x, "binary") for x in results[0][0]]
+    for step in range(3):
+        for i, one in enumerate(expected):
+            one.step_ranks([grads[step][i] for _, grads, _ in results], 0.05)
+    assert_replicas([values for *_, values in results], [one.x for one in expected])
+
+
+def main_grads_by_group():
+    with in_mode("dynamic"):
+        model = start_weights(mlp())
+        params = model.parameters()
+        inner = BinarySGD(0.05, parameters=[{"params": params[:2]}, {"params": params[2:]}])
+        optimizer = mix_precision_utils.MixPrecisionOptimizer(inner)
+        for step in (0, 1, "bad", 2, 3):
+            backward(model, (0 if step == "bad" else step, dist.get_rank()))
+            for param in params:
+                param.main_grad = param.grad.clone()
+            if step == "bad":
+                params[-1].main_grad.fill_(np.inf)
+            optimizer.step()
+            inner.clear_grad()
+        assert (inner.stats.steps, inner.stats.skipped_steps) == (4, 1)
+        return [value(param) for param in params]
+
+
+def test_fleets_mixed_precision_wrapper_steps_all_groups_as_one(ranks):
+    assert_replicas(ranks(2).run(main_grads_by_group), ranks(2).run(unwrapped)[0], 0)
+
+
+def fit(folder):
+    def batches(steps):
+        pairs = [batch((step, dist.get_rank())) for step in steps]
+        return [[paddle.to_tensor(x), paddle.to_tensor(y)] for x, y in pairs]
+
+    with in_mode("dynamic"):
+        model = paddle.Model(start_weights(mlp()))
+        optimizer = BinarySGD(0.05, parameters=model.parameters())
+        model.prepare(optimizer, paddle.nn.CrossEntropyLoss())
+        kept.append(optimizer.take_over(model))
+        model.fit(batches(range(4)), verbose=0)
+        values = [value(param) for param in model.parameters()]
+        model.save(f"{folder}/model")
+        dist.barrier()
+        model.load(f"{folder}/model")
+        model.fit(batches([4]), verbose=0)
+        assert optimizer.stats.steps == 5
+        return values
+
+
+def test_model_fit(ranks, tmp_path):
+    with rank_pool.start(2) as pool:
+        assert_replicas(pool.run(fit, tmp_path), ranks(2).run(unwrapped)[0], 0)
+
+
+def sharded():
+    with in_mode("dynamic"):
+        model = mlp()
+        optimizer = BinarySGD(parameters=model.parameters())
+        # group_sharded_parallel needs a GPU, so its wrapper is only sketched.
+        wrapper = object.__new__(GroupShardedOptimizerStage2)
+        wrapper._optim = optimizer
+        with pytest.raises(NotImplementedError, match="group_sharded_parallel"):
+            optimizer.take_over(model)
+
+
+def init_fleet(**degrees):
+    make_group = collective._new_process_group_impl
+
+    # On Gloo, Fleet's groups read each other's addresses from the one store that they share.
+    def with_own_store(backend, store, rank, size, name, *args, **options):
+        if size < dist.get_world_size() or options.get("group_id"):
+            key = f"port of {name}"
+            if rank == 0:
+                with socket.create_server(("127.0.0.1", 0)) as probe:
+                    store.set(key, str(probe.getsockname()[1]))
+            store = paddle.base.core.TCPStore("127.0.0.1", int(store.get(key)), rank == 0, size, 60)
+            kept.append(store)
+        return make_group(backend, store, rank, size, name, *args, **options)
+
+    collective._new_process_group_impl = with_own_store
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = degrees | {"pp_configs": {"use_batch_p2p_comm": False}}
+    strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 4}
+    dist.ParallelEnv.device_id = 0
+    fleet.init(is_collective=True, strategy=strategy)
+    return fleet.get_hybrid_communicate_group()
+
+
+def fleet_data_parallel():
+    init_fleet(dp_degree=2)
+    model = fleet.distributed_model(start_weights(mlp()))
+    optimizer = fleet.distributed_optimizer(BinarySGD(0.05, parameters=model.parameters()))
+    optimizer.take_over(model)
+    for step in range(4):
+        backward(model, (step, dist.get_rank()))
+        optimizer.step()
+        optimizer.clear_grad()
+    return [value(param) for param in model.parameters()]
+
+
+def test_fleet_data_parallel(ranks):
+    with rank_pool.start(2) as pool:
+        assert_replicas(pool.run(fleet_data_parallel), ranks(2).run(unwrapped)[0], 0)
+
+
+def fleet_with(degrees):
+    init_fleet(**degrees)
+    with pytest.raises(NotImplementedError) as caught:
+        BinarySGD(parameters=mlp().parameters())
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("option", ["sharding_degree", "sep_degree"])
+def test_fleets_own_reductions_are_refused(option):
+    with rank_pool.start(2) as pool:
+        assert all(
+            f"{option}=2" in message
+            for message in pool.run(fleet_with, {"dp_degree": 1, option: 2})
+        )
+
+
+def pipeline():
+    topology = init_fleet(dp_degree=2, pp_degree=2)
+    stage, replica = topology.get_stage_id(), topology.get_data_parallel_rank()
+    paddle.seed(dist.get_rank())
+
+    def tied(forward=None):
+        return meta_parallel.SharedLayerDesc(
+            "tied", paddle.nn.Linear, forward, "weight", 6, 50, bias_attr=False
+        )
+
+    layers = [
+        tied(),
+        meta_parallel.LayerDesc(paddle.nn.Linear, 50, 20),
+        meta_parallel.LayerDesc(paddle.nn.Linear, 20, 50),
+        tied(lambda layer, x: x @ layer.weight.t()),
+    ]
+    stages = meta_parallel.PipelineLayer(layers, num_stages=2, loss_fn=paddle.nn.CrossEntropyLoss())
+    model = fleet.distributed_model(stages)
+    inner = BinarySGD(0.05, parameters=model.parameters())
+    inner.take_over(model)
+    optimizer = fleet.distributed_optimizer(inner)
+    params, grads, inner_step = model.parameters(), [], inner.step
+    start = [value(param) for param in params]
+
+    def recording_step():
+        if len(grads) == 2 and (stage, replica) == (1, 1):
+            params[-1].grad.fill_(np.inf)
+        grads.append([param.grad.numpy() for param in params])
+        inner_step()
+
+    inner.step = recording_step
+    for step in range(5):
+        model.train_batch([paddle.to_tensor(part) for part in batch((step, replica))], optimizer)
+    assert (inner.stats.steps, inner.stats.skipped_steps) == (4, 1)
+
+    fleet.fleet._user_defined_strategy.hybrid_configs["pp_configs"].dp_comm_overlap = True
+    with pytest.raises(NotImplementedError, match="dp_comm_overlap"):
+        BinarySGD(parameters=params)
+    tied_weight = value(stages.shared_layers["tied"].weight)
+    return stage, start, grads, [value(param) for param in params], tied_weight
+
+
+def test_a_pipeline_exchanges_within_each_stage_and_keeps_tied_weights_equal():
+    with rank_pool.start(4) as pool:
+        results = pool.run(pipeline)
+    assert_replicas([[tied] for *_, tied in results], [results[0][-1]], 0)
+    for stage in (0, 1):
+        replicas = [result for result in results if result[0] == stage]
+        assert not np.allclose(replicas[0][2][0][0], replicas[1][2][0][0])
+        expected = [reference.CompressedMomentum(x, "binary") for x in replicas[0][1]]
+        for step in (0, 1, 3, 4):
+            for i, one in enumerate(expected):
+                one.step_ranks([replica[2][step][i] for replica in replicas], 0.05)
+        assert_replicas([replica[3] for replica in replicas], [one.x for one in expected])
+
+
+def test_group_sharded_parallel_is_refused(ranks):
+    ranks(2).run(sharded)

@@ -1,0 +1,103 @@
+// Runs every loop on fixed data with no Paddle, and prints a digest of all that they wrote.
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "phi_kernels/cpu/loops.h"
+
+namespace paddle_ext::cpu {
+extern const Loops kLoops;
+}
+
+namespace {
+
+using namespace paddle_ext;
+
+constexpr int64_t kNumel = 5003, kBlocks = CeilDiv(kNumel, kBlock);
+std::mt19937 engine;
+uint64_t digest = 0;
+
+// Finite values near 1, of any sign.
+std::vector<uint8_t> Random(DType dtype, int64_t numel) {
+  const int size = dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+  std::vector<uint8_t> bytes(numel * size);
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    bytes[i] = (i + 1) % size ? engine() : (engine() & 0x80) | 0x3F;
+    if (size == 8 && (i + 2) % size == 0) bytes[i] |= 0xE0;
+  }
+  return bytes;
+}
+
+template <typename... Vectors>
+void Absorb(const Vectors&... vectors) {
+  const auto one = [](const auto& vector) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(vector.data());
+    for (size_t i = 0; i < vector.size() * sizeof(vector[0]); ++i)
+      digest = Mix64(digest + bytes[i] + 1);
+  };
+  (one(vectors), ...);
+}
+
+template <typename T>
+void RunAsgd(DType dtype, DType history) {
+  auto param = Random(dtype, kNumel);
+  std::vector<double> y(3 * kNumel);
+  std::vector<T> d(kNumel);
+  std::vector<float> scales(3 * kBlocks);
+  const Array weights{param.data(), dtype};
+  for (int64_t step = 0; step < 5; ++step) {
+    auto grad = Random(dtype, kNumel);
+    const AsgdTensor<T> t{{weights, weights},
+                          {grad.data(), dtype},
+                          d.data(),
+                          {y.data(), history},
+                          history == DType::kInt8 ? scales.data() : nullptr,
+                          &step,
+                          nullptr,
+                          kNumel,
+                          3};
+    static_cast<const cpu::UpdateLoops<T>&>(cpu::kLoops)
+        .asgd(t, {step % 3, step % 3, T(0.1), T(0.01)}, 0, CeilDiv(kNumel, kAsgdChunk));
+  }
+  Absorb(param, y, d, scales);
+}
+
+template <typename T>
+void RunExchange(DType dtype, Codec codec) {
+  auto param = Random(dtype, kNumel);
+  std::vector<float> up(kNumel), down(kBlocks * kBlock);
+  std::vector<T> velocity(kNumel);
+  std::vector<uint8_t> sent(2 * kBlocks * PacketBytes(codec)), mean(sent.size() / 2);
+  const Packets received{sent.data(), 2, kBlocks, codec}, reduced{mean.data(), 1, kBlocks, codec};
+  const Array weights{param.data(), dtype};
+  const T rate = 0.1;
+  for (int64_t step = 0; step < 3; ++step) {
+    const Span span{kNumel, 0, &step};
+    for (int source = 0; source < 2; ++source) {
+      auto grad = Random(dtype, kNumel);
+      cpu::kLoops.encode({span, {grad.data(), dtype}, up.data()},
+                         {{received.At(source, 0), 1, kBlocks, codec}, nullptr, 7}, 0, kBlocks);
+      if (step == 1) grad.back() = grad[grad.size() - 2] = 0xFF;
+      digest += cpu::kLoops.has_unfit_value({{grad.data(), dtype}, kNumel}, 0, kBlocks);
+    }
+    cpu::kLoops.reduce({span, down.data()}, {received, reduced, nullptr, 2, 0, 1, 7}, 0, kBlocks);
+    static_cast<const cpu::UpdateLoops<T>&>(cpu::kLoops)
+        .momentum({span, {weights, weights}, velocity.data()},
+                  {reduced, &rate, nullptr, 1, {0.9, 0.01, 1, true}, 7, Leg::kDown}, 0, kBlocks);
+  }
+  Absorb(param, up, down, velocity, sent, mean);
+}
+
+template <typename T>
+void RunAll(DType dtype) {
+  for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);
+  for (Codec codec : {Codec::kDense, Codec::kBinary, Codec::kTernary}) RunExchange<T>(dtype, codec);
+}
+
+}  // namespace
+
+int main() {
+  for (DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBfloat16}) RunAll<float>(dtype);
+  RunAll<double>(DType::kFloat64);
+  std::printf("digest %016llx\n", static_cast<unsigned long long>(digest));
+}

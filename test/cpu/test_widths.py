@@ -1,0 +1,18 @@
+"""The loops without Paddle, at every vector width, so that AVX-512's is tested on any CPU."""
+
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def digest(lanes, folder):
+    flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi"]
+    flags += [f"-I{ROOT}", "-DPADDLE_EXT_LOOPS=kLoops", f"-DPADDLE_EXT_LANES={lanes}"]
+    sources = [ROOT / "test/cpu/digest.cc", ROOT / "phi_kernels/cpu/loops.cc"]
+    subprocess.run(["c++", *flags, *sources, "-o", folder / "digest"], check=True)
+    return subprocess.check_output([folder / "digest"], text=True)
+
+
+def test_every_width_gives_the_same_bits(tmp_path):
+    assert digest(4, tmp_path) == digest(8, tmp_path) == digest(16, tmp_path)

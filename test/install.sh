@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Installs the last commit, then the wheel in dist/, and runs the demo from outside the checkout.
+set -euo pipefail
+checkout=$PWD
+wheel=$(ls "$checkout"/dist/*.whl)
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+cd "$folder"
+for source in "git+file://$checkout" "file://$wheel"; do
+  "${PYTHON:-python3}" -m venv --clear env
+  env/bin/pip install --quiet "paddle-ext[cpu,demo] @ $source"
+  env/bin/paddle-ext doctor
+  env/bin/paddle-ext train --epochs 2
+done

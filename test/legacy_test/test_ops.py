@@ -1,0 +1,276 @@
+"""The ops themselves: the wire format, instruction sets, threads and InferMeta."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import reference
+from flows import OPTIMIZERS, Replay, assert_close, in_mode, randoms, stored
+from paddle_ext import _library, _ops
+from paddle_ext.optimizer import ASGD, BinarySGD
+
+PACKET_BYTES = {"binary": 34, "ternary": 66}
+
+
+def encode(codec, grad, seed=0, step=0, rows=1):
+    residual = paddle.zeros([grad.size])
+    shape = [rows, -(-grad.size // (256 * rows)), PACKET_BYTES[codec]]
+    packets, _ = getattr(_ops, f"{codec}_encode_")(
+        grad=[paddle.to_tensor(grad, "float32")],
+        residual=[residual],
+        step=[paddle.full([1], step, "int64")],
+        packets=paddle.zeros(shape, "uint8"),
+        first_slot=[0],
+        seed=seed,
+    )
+    return packets, residual.numpy()
+
+
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@given(
+    st.sampled_from(list(PACKET_BYTES)),
+    st.integers(1, 1500),
+    st.integers(-100, 100),
+    st.integers(0, 2**63 - 1),
+    st.integers(0, 10**6),
+)
+def test_a_packet_holds_the_references_bits_and_the_residual_the_rest(
+    codec, numel, exponent, seed, step
+):
+    grad = randoms(seed, [(numel,)])[0] * 2.0**exponent
+    packets, residual = encode(codec, grad, seed, step)
+    q, scale = reference.unpack(packets.numpy()[0])
+    expected_q, expected_scale = reference.quantise(codec, grad, seed, step, reference.UP)
+    assert np.sum(q != expected_q) <= 1
+    np.testing.assert_allclose(scale, expected_scale, rtol=2**-7)
+    sent = reference.unblock(reference.decode(q, scale, seed, step, reference.UP), grad)
+    np.testing.assert_allclose(sent + residual, grad, rtol=0, atol=2.0**exponent * 1e-6)
+
+
+@pytest.mark.parametrize(("codec", "noise"), [("binary", 0.57), ("ternary", 0.24)])
+def test_the_estimate_is_nearly_unbiased(codec, noise):
+    grad = np.random.default_rng(0).standard_cauchy(256).clip(-20, 20)
+    errors = np.array([encode(codec, grad, step=step)[1] for step in range(2000)])
+    assert np.mean(errors**2) / np.mean(grad**2) == pytest.approx(noise, rel=0.05)
+    assert np.linalg.norm(errors.mean(axis=0)) < 0.04 * np.linalg.norm(grad)
+
+
+@pytest.mark.parametrize("codec", PACKET_BYTES)
+@pytest.mark.parametrize("magnitude", [0.0, 1e-38, 1e-44])
+def test_a_vanishing_block_has_scale_zero_and_leaves_no_denormals(codec, magnitude):
+    packets, residual = encode(codec, np.full(300, magnitude))
+    assert not reference.unpack(packets.numpy()[0])[1].any()
+    assert not residual.any()
+
+
+@pytest.mark.parametrize("codec", PACKET_BYTES)
+def test_the_largest_gradient_never_overflows(dynamic, codec):
+    replay = Replay(lambda params: OPTIMIZERS[codec][0](1e-30, parameters=params), [np.zeros(514)])
+    for step in range(300):
+        replay.step([np.sign(*randoms(step % 3, [(514,)])) * 1e32])
+    assert replay.optimizer.stats.skipped_steps == 0
+    assert np.isfinite(replay.values()[0]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_half_value_converts_exactly(dtype):
+    """Widens each bit pattern, then narrows each float32 between and at them."""
+    bits = np.arange(2**16, dtype=np.uint16)
+    wide = (
+        bits.view("float16").astype("f4")
+        if dtype == "float16"
+        else (bits.astype("u4") << 16).view("f4")
+    )
+    packets = paddle.zeros([1, 256, 1024], "uint8")
+    common = {"step": [paddle.zeros([1], "int64")], "packets": packets, "first_slot": [0]}
+    _ops.dense_encode_(
+        grad=[paddle.to_tensor(bits.view("float16") if dtype == "float16" else bits)], **common
+    )
+    np.testing.assert_array_equal(packets.numpy().view("float32").reshape(-1), wide)
+    normal = np.sort(wide[np.isfinite(wide) & ((np.abs(wide) > 1e-37) | (wide == 0))]).astype("f8")
+    for targets in (
+        normal,
+        (normal[1:] + normal[:-1]) / 2,
+        normal * (1 - 3e-4),
+        [65520, 1e30, np.nan],
+    ):
+        targets = np.asarray(targets, "float32")
+        param = paddle.zeros([targets.size], dtype)
+        _ops.dense_sgd_(
+            param=[param],
+            master_param=[paddle.to_tensor(targets)],
+            velocity=[paddle.zeros([targets.size])],
+            learning_rate=paddle.zeros([]),
+            reduced=True,
+            mu=0,
+            **common | {"packets": paddle.zeros_like(packets)},
+        )
+        with np.errstate(over="ignore"):
+            np.testing.assert_array_equal(param.numpy(), stored(targets, dtype))
+
+
+def digest_of_everything():
+    digest, shapes = hashlib.sha256(), [(3,), (70001,), (0,), (300, 401)]
+    makers = [make for make, _ in OPTIMIZERS.values()]
+    makers += [lambda *a, t=t, **k: ASGD(*a, 3, history_dtype=t, **k) for t in ("bfloat16", "int8")]
+    for dtype in ("float32", "float64", "float16", "bfloat16"):
+        for make in makers:
+            replay = Replay(
+                lambda p, m=make: m(0.1, parameters=p, weight_decay=0.1), randoms(50, shapes), dtype
+            )
+            for step in range(4):
+                replay.step(randoms(step, shapes))
+            digest.update(np.concatenate(replay.values(), axis=None).tobytes())
+    for codec in PACKET_BYTES:
+        received = paddle.concat([encode(codec, *randoms(k, [(200001,)]))[0] for k in range(3)])
+        packets, _ = getattr(_ops, f"{codec}_reduce_")(
+            received=received,
+            residual=[paddle.zeros([782 * 256])],
+            step=[paddle.zeros([1], "int64")],
+            packets=paddle.zeros_like(received[:1]),
+            first_slot=[0],
+            numel=[200001],
+            first_row=0,
+            world_size=1,
+        )
+        digest.update(packets.numpy().tobytes())
+    for dtype in ("float16", "bfloat16"):
+        test_every_half_value_converts_exactly(dtype)
+    return digest.hexdigest()
+
+
+def in_a_process(expression, **environment):
+    script = f"import sys; sys.path += sys.argv[1:]; from test_ops import *; print({expression})"
+    arguments = [sys.executable, "-c", script, *Path(__file__).parents[:2]]
+    done = subprocess.run(
+        arguments,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        timeout=120,
+    )
+    return done.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("instruction_set", ["avx512", "avx2", "baseline"])
+def test_each_instruction_set_on_three_threads_gives_the_same_bits(dynamic, instruction_set):
+    if instruction_set not in _library.INSTRUCTION_SETS:
+        pytest.skip(f"this CPU lacks {instruction_set}")
+    theirs = in_a_process(
+        "digest_of_everything()", PADDLE_EXT_ISA=instruction_set, OMP_NUM_THREADS="3"
+    )
+    assert theirs == digest_of_everything()
+
+
+def step_after_fork():
+    replay = Replay(lambda params: BinarySGD(parameters=params), [np.zeros(10**6)])
+    replay.step([np.ones(10**6)])
+    if (child := os.fork()) == 0:
+        replay.step([np.ones(10**6)])
+        os._exit(7)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    assert in_a_process("step_after_fork()", OMP_NUM_THREADS="2") == "7"
+
+
+def test_the_kernels_are_in_phis_registry_beside_stocks():
+    kernels = paddle.base.core._get_registered_phi_kernels()
+    assert len(kernels["paddle_ext_asgd"]) == len(kernels["paddle_ext_binary_sgd"]) == 4
+    assert len(kernels["asgd"]) == 2
+
+
+def asgd_arguments():
+    return {
+        "param": [paddle.zeros([4]), paddle.zeros([2, 3])],
+        "grad": [paddle.ones([4]), paddle.ones([2, 3])],
+        "learning_rate": paddle.full([], 0.5),
+        "d": [paddle.zeros([4]), paddle.zeros([2, 3])],
+        "y": [paddle.zeros([2, 4]), paddle.zeros([2, 2, 3])],
+        "m": [paddle.zeros([1], "int64"), paddle.zeros([1], "int64")],
+    }
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "int64"])
+def test_the_rate_is_cast_as_ops_yaml_allows(dtype):
+    arguments = asgd_arguments() | {"learning_rate": paddle.full([1], 2, dtype)}
+    _ops.asgd_(**arguments)
+    assert_close([arguments["param"][0].numpy()], [np.full(4, -2)], 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "message"),
+    [
+        (
+            "grad",
+            lambda: paddle.ones([3, 3]),
+            r"grad\[1\] must hold 6 elements, but has the shape \[3, 3\]",
+        ),
+        (
+            "grad",
+            lambda: paddle.ones([2, 3], "float64"),
+            r"grad\[1\] must be float32, but is float64",
+        ),
+        (
+            "param",
+            lambda: paddle.ones([2, 3], "float16"),
+            r"param\[1\] must be float32, but is float16",
+        ),
+        ("d", lambda: paddle.ones([5]), r"d\[1\] must hold 6 elements"),
+        ("y", lambda: paddle.ones([0, 2, 3]), r"y\[1\] needs at least one slot"),
+        ("y", lambda: paddle.ones([2, 2, 3], "int8"), r"y\[1\] must be float32.*but is int8"),
+        ("m", lambda: paddle.full([1], -1, "int64"), "m must not be negative, but is -1"),
+        ("m", None, "m has 1 items, but param has 2"),
+    ],
+)
+def test_a_bad_argument_is_named_before_any_tensor_changes(name, last, message):
+    arguments = asgd_arguments()
+    arguments[name][1:] = [last()] if last else []
+    with pytest.raises(ValueError, match=message):
+        _ops.asgd_(**arguments)
+    assert not arguments["param"][0].numpy().any()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"first_slot": [1]}, r"first_slot\[0\] is 1, but its 2 blocks must lie in \[0, 2\)"),
+        ({"first_slot": [-1]}, r"first_slot\[0\] is -1"),
+        ({"first_slot": [0, 0]}, "first_slot has 2 items"),
+        ({"residual": None}, "residual is required"),
+        ({"residual": []}, "residual must hold a tensor"),
+        (
+            {"packets": paddle.zeros([1, 2, 66], "uint8")},
+            r"\[rows, columns, 34\], but has \[1, 2, 66\]",
+        ),
+    ],
+)
+def test_packets_are_never_overrun(change, message):
+    arguments = {
+        "grad": [paddle.ones([300])],
+        "residual": [paddle.zeros([300])],
+        "step": [paddle.zeros([1], "int64")],
+        "packets": paddle.zeros([1, 2, 34], "uint8"),
+        "first_slot": [0],
+    }
+    with pytest.raises(ValueError, match=message):
+        _ops.binary_encode_(**arguments | change)
+
+
+def test_a_program_warns_of_a_long_run_of_skips(capfd):
+    with in_mode("pir"):
+        replay = Replay(lambda params: BinarySGD(parameters=params), [np.zeros(3)])
+        for _ in range(21):
+            replay.step([np.full(3, np.nan)])
+        assert replay.optimizer.stats.skipped_steps == 21
+    assert capfd.readouterr().err.count("last 20 steps were all skipped") == 1

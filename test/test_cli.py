@@ -1,0 +1,109 @@
+"""The command, and what a user sees when the install is wrong."""
+
+import doctest
+import gzip
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import paddle_ext.optimizer
+from paddle_ext._cli import main
+from paddle_ext.examples import data
+
+
+def command(*arguments, before="", **environment):
+    script = f"import sys\n{before}\nfrom paddle_ext._cli import main; main()"
+    return subprocess.run(
+        [sys.executable, "-c", script, *arguments],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=240,
+        check=False,
+    )
+
+
+def test_the_demo_trains_all_four_on_two_ranks():
+    done = command("train", "--epochs", "3")
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"^(\w+) +([\d.]+)% +([\d,]+) +([\d.]+)x", done.stdout, re.MULTILINE)
+    assert [row[0] for row in rows] == ["Momentum", "ASGD", "BinarySGD", "TernarySGD"]
+    assert all(float(row[1]) > 85 for row in rows)
+    assert [round(float(row[3])) for row in rows] == [1, 1, 28, 15]
+
+
+def write_idx(folder, spelling="{}-idx{}-ubyte.gz"):
+    rng = np.random.default_rng(0)
+    for part in ("train", "t10k"):
+        labels = rng.integers(0, 10, 200, np.uint8)
+        images = np.eye(10, dtype=np.uint8)[labels, :, None] * np.full(28, 255, np.uint8)
+        for name, array in (("images", images), ("labels", labels)):
+            raw = (
+                bytes([0, 0, 8, array.ndim])
+                + np.array(array.shape, ">u4").tobytes()
+                + array.tobytes()
+            )
+            path = folder / spelling.format(f"{part}-{name}", array.ndim)
+            path.write_bytes(gzip.compress(raw) if path.suffix.lower() == ".gz" else raw)
+    return folder
+
+
+def test_data_model_optimizer_and_ranks_are_options(tmp_path):
+    (folder := tmp_path / "it's $my data").mkdir()
+    options = ["--model", "MLP", "--optimizer", "ternary", "--ranks", "1", "--epochs", "10"]
+    done = command("train", "--data", write_idx(folder), *options)
+    assert re.search(r"TernarySGD +100.00% +0 ", done.stdout), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("spelling", ["{}-idx{}-ubyte", "{}.idx{}-ubyte", "{}-IDX{}-UBYTE.GZ"])
+def test_idx_files_load_as_people_save_them(tmp_path, spelling):
+    (clean := tmp_path / "clean").mkdir()
+    theirs, ours = data.load(write_idx(tmp_path, spelling)), data.load(write_idx(clean))
+    np.testing.assert_equal(list(map(vars, theirs)), list(map(vars, ours)))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.unlink(), "has no t10k-labels"),
+        (lambda path: path.write_bytes(path.read_bytes()[:40]), "can't be unpacked"),
+        (lambda path: path.write_bytes(gzip.compress(b"<html>")), "not a whole idx file"),
+    ],
+)
+def test_a_bad_data_file_is_named(tmp_path, spoil, message):
+    spoil(write_idx(tmp_path) / "t10k-labels-idx1-ubyte.gz")
+    with pytest.raises(SystemExit, match=message):
+        main(["train", "--data", str(tmp_path)])
+
+
+def test_doctor_shows_what_is_in_use():
+    report = command("doctor", PADDLE_EXT_ISA="Baseline", OMP_NUM_THREADS="2").stdout
+    for line in (r"Paddle +3\.", "instruction set +baseline", "threads +2", "devices +cpu"):
+        assert re.search(line, report)
+
+
+@pytest.mark.parametrize(
+    ("before", "environment", "message"),
+    [
+        ("sys.modules['paddle'] = None", {}, "needs PaddlePaddle: pip install paddlepaddle=="),
+        ("import paddle; paddle.__version__ = '2.6.2'", {}, "can't run on Paddle 2.6.2: install"),
+        ("", {"PADDLE_EXT_ISA": "mmx"}, "PADDLE_EXT_ISA is 'mmx'"),
+    ],
+)
+def test_a_wrong_install_gets_one_sentence(before, environment, message):
+    done = command("doctor", before=before, **environment)
+    assert done.returncode == 1
+    assert message in done.stderr.splitlines()[-1]
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("name", paddle_ext.optimizer.__all__)
+def test_the_docstrings_example_runs(name):
+    (example, *_) = doctest.DocTestFinder().find(getattr(paddle_ext.optimizer, name))
+    result = doctest.DocTestRunner().run(example)
+    assert result.attempted > 0
+    assert result.failed == 0
