@@ -13,7 +13,7 @@ BUILD_SOURCES := ops.yaml CMakeLists.txt pyproject.toml $(filter phi_kernels/%,$
 	$(shell find codegen -name '*.py' -o -name '*.j2')
 
 .PHONY: demo test lint format build wheel test-oldest test-install clean \
-	bench bench-accuracy bench-traffic bench-network
+	bench bench-accuracy bench-traffic bench-network bench-projection
 
 demo: build
 	paddle-ext train $(ARGS)
@@ -61,6 +61,9 @@ bench-traffic: build $(VENV)/.bench
 
 bench-network: build $(VENV)/.bench
 	python -m benchmarks.network $(ARGS)
+
+bench-projection: build $(VENV)/.bench
+	python -m benchmarks.projection $(ARGS)
 
 clean:
 	rm -rf build dist .venv .venv-oldest

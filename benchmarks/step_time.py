@@ -87,7 +87,7 @@ def medians(steps: dict[str, Step], repeats: int, rounds: int = 7) -> dict[str, 
 def compare(size: str, divisor: int, repeats: int) -> None:
     sizes = transformer_base(divisor)
     params = dynamic_params(sizes)
-    options = {"learning_rate": 1e-3, "parameters": params}
+    options: dict[str, Any] = {"learning_rate": 1e-3, "parameters": params}
     times = medians(
         {
             "ASGD": ASGD(batch_num=4, **options).step,

@@ -1,4 +1,4 @@
-"""The algorithms in plain float64 NumPy, written from docs/ and sharing nothing with the kernels."""
+"""The algorithms in plain float64 NumPy, sharing no code with the kernels."""
 
 import functools
 

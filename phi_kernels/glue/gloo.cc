@@ -55,14 +55,21 @@ phi::DenseTensor BytesOf(const paddle::Tensor& tensor, int part = 0, int parts =
 
 // Paddle's own static collectives have no all-to-all on Gloo, and use one group whatever their
 // ring_id. Each call rewrites `turn`, which keeps the calls in one order on every rank.
-void Collective(const paddle::Tensor& in, paddle::Tensor& out, paddle::Tensor& /*turn*/,
+void Collective(std::vector<paddle::Tensor>& tensors, paddle::Tensor& /*turn*/,
                 const std::string& kind, int64_t group_id, int64_t group_size) {
   GlooCommContext& gloo = ContextOf(group_id);
   const int size = gloo.GetSize();
   PADDLE_EXT_REQUIRE(size == group_size, "This program was built for %d ranks, but there are %d.",
                      group_size, size);
+  if (kind == "broadcast") {
+    for (const paddle::Tensor& tensor : tensors) {
+      phi::DenseTensor bytes = BytesOf(tensor);
+      gloo.Broadcast(&bytes, bytes, 0, kTag);
+    }
+    return;
+  }
+  const paddle::Tensor &in = tensors.at(0), &out = tensors.at(1);
   phi::DenseTensor whole = BytesOf(out);
-  if (kind == "broadcast") return gloo.Broadcast(&whole, whole, 0, kTag);
   if (kind == "all_gather") return gloo.AllGather(&whole, BytesOf(in), kTag);
   for (int root = 0; root < size; ++root) {
     phi::DenseTensor part = BytesOf(out, root, size);
@@ -73,10 +80,10 @@ void Collective(const paddle::Tensor& in, paddle::Tensor& out, paddle::Tensor& /
 }  // namespace
 
 PD_BUILD_OP(paddle_ext_gloo)
-    .Inputs({"in", "out", "turn"})
-    .Outputs({"result", "next_turn"})
+    .Inputs({paddle::Vec("tensors"), "turn"})
+    .Outputs({paddle::Vec("results"), "next_turn"})
     .Attrs({"kind: std::string", "group_id: int64_t", "group_size: int64_t"})
-    .SetInplaceMap({{"out", "result"}, {"turn", "next_turn"}})
+    .SetInplaceMap({{paddle::Vec("tensors"), paddle::Vec("results")}, {"turn", "next_turn"}})
     .SetKernelFn(PD_KERNEL(Collective));
 
 // Paddle leaves Gloo's time-out at 30 s, so a rank that validates or saves for longer would end

@@ -249,6 +249,6 @@ def test_two_nodes_of_two_send_one_packed_model_across(two_hosts):
     (expected,) = follow(references(shapes=BIG, ranks_per_node=2), range(4), 4, BIG)
     assert_replicas([[rows] for rows, _ in results], [expected[:2]])
     counted = sum(results[r][1].bytes_sent - before_stats[r].bytes_sent for r in (0, 1))
-    # Dense training sends a float32 model a step from each node; each rank alone would send 1.5 times this.
+    # Compressing among all four ranks would send twice this between the nodes.
     assert counted == pytest.approx(3 * 4e6 * 34 / 1024, rel=0.01)
     assert counted < crossed < 1.2 * counted

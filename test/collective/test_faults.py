@@ -81,7 +81,7 @@ def patchy(options):
         return one.values()
 
 
-@pytest.mark.parametrize(("size", "per_node"), [(3, 1), (4, 2)])
+@pytest.mark.parametrize(("size", "per_node"), [(2, 1), (4, 2)])
 def test_a_missing_gradient_is_zero_unless_it_is_missing_everywhere(ranks, size, per_node):
     expected = references(weight_decay=0.1, ranks_per_node=per_node)
     results = ranks(size).run(patchy, {"ranks_per_node": per_node, "bucket_numel": 3000})

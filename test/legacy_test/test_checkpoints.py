@@ -98,7 +98,8 @@ def test_a_new_process_resumes_exactly(dynamic, tmp_path):
         paddle.save(training.model.state_dict(), f"{tmp_path}/{name}.pdparams")
         paddle.save(training.optimizer.state_dict(), f"{tmp_path}/{name}.pdopt")
         expected[name] = training.run(range(4, 8))
-    script = "import sys; sys.path += sys.argv[2:]; import test_checkpoints as t; t.resume_all(sys.argv[1])"
+    script = "import sys; sys.path += sys.argv[2:]; from test_checkpoints import resume_all"
+    script += "; resume_all(sys.argv[1])"
     subprocess.run(
         [sys.executable, "-c", script, tmp_path, *Path(__file__).parents[:2]], check=True
     )

@@ -90,7 +90,7 @@ class Agreement:
         if not math.isclose(min(rates), max(rates), rel_tol=1e-9, abs_tol=1e-12):
             ranks = [voters.group.ranks[row] for row in self._rows]
             raise ValueError(_first_difference([{"the learning rate": r} for r in rates], ranks))
-        anywhere = votes[self._rows, _FLAGS : _FLAGS + present.size].any(axis=0)
+        anywhere: Any = votes[self._rows, _FLAGS : _FLAGS + present.size].any(axis=0)
         return Verdict(
             bool(votes[:, _SKIP].any()), bool(votes[:, _CHANGED].any()), anywhere, rates[0]
         )

@@ -38,18 +38,23 @@ class ProgramChannel:
         """Makes the startup program end with the first rank's values in `params`."""
         startup = paddle.static.default_startup_program()
         names = {param.name for param in params if 0 not in param.shape}
+        values = [
+            op.operand_source(0)
+            for op in startup.global_block().ops
+            if op.name() == "builtin.set_parameter" and op.attrs()["parameter_name"] in names
+        ]
         with paddle.static.program_guard(startup):
-            for op in startup.global_block().ops:
-                if op.name() == "builtin.set_parameter" and op.attrs()["parameter_name"] in names:
-                    value = op.operand_source(0)
-                    if self._on_gloo:
-                        self._gloo("broadcast", value, value)
-                    else:
-                        _C_ops.broadcast_(value, self._id, 0)
+            if self._on_gloo and values:
+                self._gloo("broadcast", *values)
+            for value in () if self._on_gloo else values:
+                _C_ops.broadcast_(value, self._id, 0)
 
-    def _gloo(self, kind: str, tensor: Tensor, out: Tensor) -> Tensor:
+    def _gloo(self, kind: str, *tensors: Tensor) -> Tensor:
         """Each op takes its turn from the one before, so the executor can't reorder them."""
         ops = _modes.program().global_block().ops
         last = next((op for op in reversed(ops) if op.name() == f"custom_op.{_GLOO_OP}_"), None)
         turn = paddle.zeros([1]) if last is None else last.result(1)
-        return _C_ops._run_custom_op(_GLOO_OP, tensor, out, turn, kind, self._id, self._size)[0]
+        *results, _ = _C_ops._run_custom_op(
+            _GLOO_OP, list(tensors), turn, kind, self._id, self._size
+        )
+        return results[-1]

@@ -132,7 +132,7 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
         return groups
 
     def _group(self, param: Tensor) -> Group:
-        return self._group_of.get(param.name, self._default_dict)
+        return self._group_of.get(param.name) or self._default_dict
 
     def _regularizer(self, param: Tensor) -> Any:
         return getattr(param, "regularizer", None) or self.regularization

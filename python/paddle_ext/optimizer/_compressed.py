@@ -71,6 +71,7 @@ class CompressedOptimizer(KernelOptimizer):
         self._places: dict[int, int] = {}
         self._order: list[Tensor] = []
         self._shared_count = 0
+        self._hooks: list[Any] = []
         self._warned = False
         if _modes.is_dynamic() and dist.is_initialized():
             self._connect()
@@ -118,6 +119,9 @@ class CompressedOptimizer(KernelOptimizer):
         # Holding the model also avoids a crash: DataParallel's hooks outlive a dropped wrapper.
         self._taken_over.append(model)
         self._review_wrappers()
+        # Fleet may wrap this optimizer later, and would all-reduce before the first step.
+        for param in trainable[:1]:
+            self._hooks.append(param.register_hook(lambda _: self._review_wrappers()))
         return model
 
     # Joining the other ranks.
@@ -197,6 +201,8 @@ class CompressedOptimizer(KernelOptimizer):
             self._agreement.compare(self._facts(), len(self._roster))
             self._agreement.adopt_first_replica(self._shared())
             self._review_wrappers()
+            while self._hooks:
+                self._hooks.pop().remove()
             self._order = sorted(self._roster.values(), key=_is_local)
             self._shared_count = len(self._shared())
             self._places = {id(param): place for place, param in enumerate(self._order)}

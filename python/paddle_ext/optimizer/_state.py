@@ -70,7 +70,8 @@ class State:
         if self.wants_master(param) and self.master(param) is None:
             self._create_master(param)
         tensors = self._tensors.setdefault(param.name, {})
-        owner = param if self.master(param) is None else self.master(param)
+        master = self.master(param)
+        owner = param if master is None else master
         for spec in specs:
             label, tensor = self._label(spec.name), tensors.get(spec.name)
             if tensor is None:

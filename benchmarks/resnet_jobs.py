@@ -1,0 +1,110 @@
+"""ResNet-18 training steps for `benchmarks.network`, in Paddle and in PyTorch, on one rank each."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+import paddle_ext.optimizer
+
+# Small, so that the noise of computing stays below the cost of communicating.
+IMAGES = (2, 3, 32, 32)
+PADDLE_ALONE, TORCH_ALONE = "Paddle, one rank", "PyTorch, one rank"
+_steps: dict[str, Callable[[], None]] = {}
+
+
+def _paddle_step(name: str) -> Callable[[], None]:
+    model, images = paddle.vision.models.resnet18(), paddle.randn(IMAGES)
+    if name != PADDLE_ALONE:
+        model = paddle.DataParallel(model)
+    if name.startswith("Paddle"):
+        optimizer = paddle.optimizer.Momentum(parameters=model.parameters(), use_multi_tensor=True)
+    else:
+        optimizer = getattr(paddle_ext.optimizer, name)(parameters=model.parameters())
+        optimizer.take_over(model)
+
+    def step() -> None:
+        model(images).square().mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    return step
+
+
+def _torch_resnet18() -> Any:
+    nn = torch.nn
+
+    def convolution(inputs: int, outputs: int, size: int, stride: int) -> Any:
+        layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+        return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+
+    class Block(nn.Module):
+        def __init__(self, inputs: int, outputs: int) -> None:
+            super().__init__()
+            stride = outputs // inputs
+            first, second = (
+                convolution(inputs, outputs, 3, stride),
+                convolution(outputs, outputs, 3, 1),
+            )
+            self.branch = nn.Sequential(first, nn.ReLU(), second)
+            self.shortcut = convolution(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+        def forward(self, x: Any) -> Any:
+            return (self.branch(x) + self.shortcut(x)).relu()
+
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    stem = convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
+    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
+
+
+def _torch_step(name: str) -> Callable[[], None]:
+    model, images = _torch_resnet18(), torch.randn(IMAGES)
+    if name != TORCH_ALONE:
+        # PowerSGD's chained calls would cross between buckets on Gloo, so it gets only one.
+        cap = 1000 if "PowerSGD" in name else None
+        model = torch.nn.parallel.DistributedDataParallel(
+            model, broadcast_buffers=False, bucket_cap_mb=cap
+        )
+    if "fp16" in name:
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    if "PowerSGD" in name:
+        state = powerSGD_hook.PowerSGDState(None, int(name[-1]), start_powerSGD_iter=2)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=True)
+
+    def step() -> None:
+        model(images).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def prepare(names: list[str], first_address: str) -> None:
+    paddle.distributed.init_parallel_env()
+    torch.set_num_threads(1)
+    rank = int(os.environ["PADDLE_TRAINER_ID"])
+    torch.distributed.init_process_group(
+        "gloo", f"tcp://{first_address}:29500", rank=rank, world_size=2
+    )
+    for name in names:
+        _steps[name] = (_torch_step if name.startswith("PyTorch") else _paddle_step)(name)
+        for _ in range(4):
+            _steps[name]()
+
+
+def time_steps(name: str, count: int) -> float:
+    """The median, in milliseconds."""
+    times = []
+    for _ in range(count):
+        paddle.distributed.barrier()
+        start = time.perf_counter()
+        _steps[name]()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
