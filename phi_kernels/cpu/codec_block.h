@@ -222,6 +222,16 @@ PADDLE_EXT_INLINE void EncodeWithFeedback(const float* x, float* residual, const
 template <int kPlanes>
 PADDLE_EXT_INLINE void DecodeMean(const uint8_t* packets, int64_t stride, int64_t count,
                                   const Signs& signs, Block& mean) {
+  // Two transforms in integers cost less than one in floats.
+  if (count == 2) {
+    Decode<kPlanes>(packets, signs, [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
+      mean.rows[row][strip] = v;
+    });
+    Decode<kPlanes>(packets + stride, signs, [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
+      mean.rows[row][strip] = (mean.rows[row][strip] + v) * 0.5f;
+    });
+    return;
+  }
   Block rotated{};
   const float share = 1.0f / static_cast<float>(count);
   for (int strip = 0; strip < kStrips; ++strip) {

@@ -63,24 +63,26 @@ void RunAsgd(DType dtype, DType history) {
 }
 
 template <typename T>
-void RunExchange(DType dtype, Codec codec) {
+void RunExchange(DType dtype, Codec codec, int sources) {
   auto param = Random(dtype, kNumel);
   std::vector<float> up(kNumel), down(kBlocks * kBlock);
   std::vector<T> velocity(kNumel);
-  std::vector<uint8_t> sent(2 * kBlocks * PacketBytes(codec)), mean(sent.size() / 2);
-  const Packets received{sent.data(), 2, kBlocks, codec}, reduced{mean.data(), 1, kBlocks, codec};
+  std::vector<uint8_t> sent(sources * kBlocks * PacketBytes(codec)), mean(sent.size() / sources);
+  const Packets received{sent.data(), sources, kBlocks, codec},
+      reduced{mean.data(), 1, kBlocks, codec};
   const Array weights{param.data(), dtype};
   const T rate = 0.1;
   for (int64_t step = 0; step < 3; ++step) {
     const Span span{kNumel, 0, &step};
-    for (int source = 0; source < 2; ++source) {
+    for (int source = 0; source < sources; ++source) {
       auto grad = Random(dtype, kNumel);
       cpu::kLoops.encode({span, {grad.data(), dtype}, up.data()},
                          {{received.At(source, 0), 1, kBlocks, codec}, nullptr, 7}, 0, kBlocks);
       if (step == 1) grad.back() = grad[grad.size() - 2] = 0xFF;
       digest += cpu::kLoops.has_unfit_value({{grad.data(), dtype}, kNumel}, 0, kBlocks);
     }
-    cpu::kLoops.reduce({span, down.data()}, {received, reduced, nullptr, 2, 0, 1, 7}, 0, kBlocks);
+    cpu::kLoops.reduce({span, down.data()}, {received, reduced, nullptr, sources, 0, 1, 7}, 0,
+                       kBlocks);
     static_cast<const cpu::UpdateLoops<T>&>(cpu::kLoops)
         .momentum({span, {weights, weights}, velocity.data()},
                   {reduced, &rate, nullptr, 1, {0.9, 0.01, 1, true}, 7, Leg::kDown}, 0, kBlocks);
@@ -91,7 +93,9 @@ void RunExchange(DType dtype, Codec codec) {
 template <typename T>
 void RunAll(DType dtype) {
   for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);
-  for (Codec codec : {Codec::kDense, Codec::kBinary, Codec::kTernary}) RunExchange<T>(dtype, codec);
+  for (Codec codec : {Codec::kDense, Codec::kBinary, Codec::kTernary}) {
+    for (int sources : {2, 3}) RunExchange<T>(dtype, codec, sources);
+  }
 }
 
 }  // namespace

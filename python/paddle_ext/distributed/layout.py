@@ -10,6 +10,9 @@ import numpy as np
 from paddle_ext._modes import Array
 
 BLOCK = 256
+# A rank's packets for this many elements take 35 KB, beside which a message's headers are small.
+_WORTH_A_MESSAGE = 2**20
+_BUCKETS_TO_OVERLAP = 4
 
 
 def blocks_of(numel: int) -> int:
@@ -62,6 +65,9 @@ def split(
     numels: Sequence[int], first_rows: Sequence[int], world_size: int, bucket_numel: int
 ) -> list[Bucket]:
     """Groups whole tensors. Each starts in its own row, so its blocks keep their owners."""
+    if world_size > 1:
+        share = max(sum(numels) // _BUCKETS_TO_OVERLAP, world_size * _WORTH_A_MESSAGE)
+        bucket_numel = min(bucket_numel, share)
     buckets: list[Bucket] = []
     for position, (numel, row) in enumerate(zip(numels, first_rows, strict=True)):
         if not buckets or (numel and buckets[-1].numel + numel > bucket_numel):

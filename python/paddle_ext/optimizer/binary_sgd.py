@@ -36,7 +36,8 @@ class BinarySGD(CompressedSGD):
         group: The ranks to average over. By default Fleet's data-parallel group, or else all.
         ranks_per_node: How many consecutive ranks share a node. They average densely, and only
             their mean is compressed. By default it is taken from the launcher.
-        bucket_numel: How many elements travel together. It does not change the results.
+        bucket_numel: The most elements that travel together, unless one tensor has more. It does
+            not change the results.
         seed: Seeds the rotations.
 
     Examples:
