@@ -19,7 +19,7 @@ demo: build
 	paddle-ext train $(ARGS)
 
 test: lint
-	pytest -n 2 $(ARGS)
+	pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: build $(VENV)/.dev
 	ruff check .

@@ -1,4 +1,4 @@
-"""ResNet-18's step time between two hosts on a slow link, beside Paddle's and PyTorch's own ways."""
+"""ResNet-18's step time between two hosts on a slow link, beside Paddle's and PyTorch's ways."""
 
 import argparse
 import statistics

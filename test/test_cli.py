@@ -16,7 +16,7 @@ from paddle_ext.examples import data
 
 
 def command(*arguments, before="", **environment):
-    script = f"import sys\n{before}\nfrom paddle_ext._cli import main; main()"
+    script = f"import sys\n{before}\nfrom _paddle_ext_command import main; main()"
     return subprocess.run(
         [sys.executable, "-c", script, *arguments],
         env=os.environ | environment,

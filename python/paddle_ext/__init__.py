@@ -1,19 +1,13 @@
 """Fast and 1-bit optimizers for PaddlePaddle. Importing this package changes nothing in Paddle."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from paddle_ext import _library  # noqa: F401 - first: it registers the ops, or says what is missing
 
-if TYPE_CHECKING:
-    from paddle_ext import optimizer
+# isort: split
+import paddle
+
+from paddle_ext import optimizer
 
 __all__ = ["install", "optimizer"]
-
-
-def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `paddle-ext doctor` can start where Paddle is missing.
-    if name == "optimizer":
-        return importlib.import_module("paddle_ext.optimizer")
-    raise AttributeError(f"module 'paddle_ext' has no attribute {name!r}")
 
 
 def install() -> None:
@@ -27,11 +21,9 @@ def install() -> None:
         >>> paddle.optimizer.ASGD is paddle_ext.optimizer.ASGD
         True
     """
-    ours = importlib.import_module("paddle_ext.optimizer")
-    stock = importlib.import_module("paddle.optimizer")
-    for name in ours.__all__:
-        setattr(stock, name, getattr(ours, name))
-        if name not in stock.__all__:
-            stock.__all__.append(name)
+    for name in optimizer.__all__:
+        setattr(paddle.optimizer, name, getattr(optimizer, name))
+        if name not in paddle.optimizer.__all__:
+            paddle.optimizer.__all__.append(name)
     # For `from paddle.optimizer.asgd import ASGD`.
-    vars(stock.asgd)["ASGD"] = ours.ASGD
+    paddle.optimizer.asgd.ASGD = optimizer.ASGD

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Sequence
 
 from paddle_ext import _doctor
@@ -16,8 +15,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
     args = parser.parse_args(argv)
-    # Paddle says so on import, though nothing is compiled here.
-    warnings.filterwarnings("ignore", "No ccache found")
     try:
         args.run(args)
     except (ImportError, OSError, ValueError) as error:

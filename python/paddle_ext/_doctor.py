@@ -4,7 +4,9 @@ import argparse
 import platform
 from importlib.metadata import version
 
-from paddle_ext import _built_against
+import paddle
+
+from paddle_ext import _built_against, _library
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,10 +19,6 @@ def run(_: argparse.Namespace) -> None:
         f"{version('paddle-ext')}, built against Paddle {_built_against.PADDLE_VERSION}",
     )
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    from paddle_ext import _library  # isort: skip - first, since it explains a missing Paddle
-
-    import paddle
-
     _show("Paddle", paddle.__version__)
     _show("NumPy", version("numpy"))
     choices = ", ".join(_library.INSTRUCTION_SETS)

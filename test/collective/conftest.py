@@ -6,6 +6,14 @@ import pytest
 from benchmarks import ranks as rank_pool
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # One worker runs them all, so that they share their ranks.
+    for item in items:
+        if item.path.parent.name == "collective":
+            item.add_marker(pytest.mark.xdist_group("ranks"))
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """ranks(n) gives n ranks that have joined. They are kept for later tests, unless one failed."""

@@ -1,7 +1,11 @@
 """What ranks run for several tests, and the reference for it."""
 
+import socket
+
 import numpy as np
+import paddle
 import paddle.distributed as dist
+from paddle.distributed import collective
 
 import reference
 from flows import OPTIMIZERS, Replay, assert_close, in_mode, randoms
@@ -12,6 +16,24 @@ SHAPES = [(3,), (17, 31), (1,), (7, 256), (0,), (2500,), ()]
 def join():
     if dist.get_world_size() > 1:
         dist.init_parallel_env()
+
+
+def use_a_store_for_each_group():
+    kept = []
+    make_group = collective._new_process_group_impl
+
+    # On Gloo, Paddle's groups read each other's addresses from the one store that they share.
+    def with_own_store(backend, store, rank, size, name, *args, **options):
+        if size < dist.get_world_size() or options.get("group_id"):
+            key = f"port of {name}"
+            if rank == 0:
+                with socket.create_server(("127.0.0.1", 0)) as probe:
+                    store.set(key, str(probe.getsockname()[1]))
+            store = paddle.base.core.TCPStore("127.0.0.1", int(store.get(key)), rank == 0, size, 60)
+            kept.append(store)
+        return make_group(backend, store, rank, size, name, *args, **options)
+
+    collective._new_process_group_impl = with_own_store
 
 
 def grads(step, rank, shapes=SHAPES):

@@ -15,6 +15,7 @@ import paddle.distributed as dist
 import pytest
 from jobs import SHAPES, assert_replicas, follow, references
 
+from benchmarks import ranks as rank_pool
 from flows import Replay, in_mode, randoms, snapshot
 from paddle_ext.optimizer import BinarySGD, TernarySGD
 
@@ -162,6 +163,38 @@ def resumed_on_one_rank():
 
 def test_a_checkpoint_loaded_on_only_some_ranks_is_refused(ranks):
     ranks(2).run(resumed_on_one_rank)
+
+
+def stock_state_on_one_rank():
+    with in_mode("dynamic"):
+        one = jobs.replay()
+        if dist.get_rank() == 0:
+            one.optimizer.set_state_dict(
+                {f"{one.params[0].name}_velocity_0": np.ones(3, "float32")}
+            )
+        with pytest.raises(ValueError, match="checksum of the velocity of parameter 0"):
+            jobs.run(one, [0])
+
+
+def test_stocks_checkpoint_loaded_on_only_some_ranks_is_refused(ranks):
+    ranks(2).run(stock_state_on_one_rank)
+
+
+def own_groups():
+    pair, alone = dist.new_group([0, 1]), dist.new_group([2])
+    with pytest.raises(ValueError, match="but this is rank"):
+        jobs.replay(group=pair if dist.get_rank() == 2 else alone)
+    return jobs.train("binary", {"group": alone if dist.get_rank() == 2 else pair})[0]
+
+
+def test_a_group_exchanges_only_among_its_ranks():
+    with rank_pool.start(3) as pool:
+        pool.run(jobs.use_a_store_for_each_group)
+        pool.run(jobs.join)
+        *pair, alone = pool.run(own_groups)
+    assert_replicas(pair, follow(references(), range(6), 2))
+    third = follow(references(), range(6), 1, grads_of=lambda step, _, s: jobs.grads(step, 2, s))
+    assert_replicas([alone], third)
 
 
 def uneven_nodes():

@@ -1,14 +1,14 @@
 """DataParallel, Model.fit and Fleet around the compressed optimizers."""
 
-import socket
 import warnings
 
+import jobs
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
 from jobs import assert_replicas
-from paddle.distributed import collective, fleet
+from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
     GroupShardedOptimizerStage2,
@@ -157,20 +157,7 @@ def sharded():
 
 
 def init_fleet(**degrees):
-    make_group = collective._new_process_group_impl
-
-    # On Gloo, Fleet's groups read each other's addresses from the one store that they share.
-    def with_own_store(backend, store, rank, size, name, *args, **options):
-        if size < dist.get_world_size() or options.get("group_id"):
-            key = f"port of {name}"
-            if rank == 0:
-                with socket.create_server(("127.0.0.1", 0)) as probe:
-                    store.set(key, str(probe.getsockname()[1]))
-            store = paddle.base.core.TCPStore("127.0.0.1", int(store.get(key)), rank == 0, size, 60)
-            kept.append(store)
-        return make_group(backend, store, rank, size, name, *args, **options)
-
-    collective._new_process_group_impl = with_own_store
+    jobs.use_a_store_for_each_group()
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = degrees | {"pp_configs": {"use_batch_p2p_comm": False}}
     strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 4}

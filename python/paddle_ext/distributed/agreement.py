@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import paddle
 
 from paddle_ext import _modes
 from paddle_ext._modes import Array, Tensor
+from paddle_ext.distributed.fleet import is_local
 from paddle_ext.distributed.program_channel import ProgramChannel
 from paddle_ext.distributed.topology import Team
 
@@ -24,11 +26,37 @@ _SKIP, _CHANGED, _FLAGS = 0, 1, 2
 @dataclass(frozen=True)
 class Verdict:
     skip: bool
-    # Some rank has new parameters or has loaded a checkpoint, so `present` means nothing yet.
-    changed: bool
-    present: Array
+    # None if some rank has new parameters or has loaded a checkpoint: compare, and vote again.
+    present: Array | None
     # The first replica's, so that a schedule which rounds otherwise elsewhere parts no replicas.
     rate: float
+
+
+def checksum(tensor: Tensor) -> int:
+    """0 for zeros, which is what state that has not been made yet stands for."""
+    array = tensor.numpy()
+    return zlib.crc32(array.tobytes()) if array.any() else 0
+
+
+class RollCall:
+    """Gives each parameter that the replicas share one bit of the control message."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self._shared = [param for param in params if not is_local(param)]
+        self._local = [param for param in params if is_local(param)]
+        self._places = {id(param): place for place, param in enumerate(self._shared + self._local)}
+
+    def marks(self, params: list[Tensor]) -> Array | None:
+        """None if a parameter is new."""
+        places = [self._places.get(id(param), -1) for param in params]
+        marks = np.zeros(len(self._places) + 1, bool)
+        marks[places] = True
+        return None if marks[-1] else marks[: len(self._shared)]
+
+    def answering(self, marks: Array, own: list[Tensor]) -> list[Tensor]:
+        local = [param for param in own if is_local(param)] if self._local else []
+        unique = {id(param): param for param in local}
+        return [*itertools.compress(self._shared, marks.tolist()), *unique.values()]
 
 
 class Agreement:
@@ -43,12 +71,12 @@ class Agreement:
         voters = self._team.voters
         return (voters.size - 1) * (_RATE_BYTES + -(-self._bits // 8)) if voters else 0
 
-    def compare(self, facts: Mapping[str, Any], param_count: int) -> None:
+    def compare(self, find_facts: Callable[[], Mapping[str, Any]], param_count: int) -> None:
         """Collective. Raises on every voter if any replicas differ in a fact."""
         replicas, voters = self._team.replicas, self._team.voters
         if voters is None:
             return
-        difference = None
+        difference, facts = None, find_facts()
         # Digests first, so that agreeing costs a few bytes a rank however large the model is.
         if replicas and len(set(replicas.gather_json(zlib.crc32(repr(facts).encode())))) > 1:
             difference = _first_difference(replicas.gather_json(facts), replicas.group.ranks)
@@ -67,21 +95,21 @@ class Agreement:
         if not _modes.is_dynamic():
             ProgramChannel(replicas).broadcast_at_startup(tensors)
             return
-        digests = replicas.gather_json([zlib.crc32(tensor.numpy().tobytes()) for tensor in tensors])
+        digests = replicas.gather_json(list(map(checksum, tensors)))
         for tensor, *copies in zip(tensors, *digests, strict=True):
             if len(set(copies)) > 1:
                 first = paddle.to_tensor(replicas.broadcast(tensor.numpy()))
                 with _modes.writable([tensor]) as (target,):
                     paddle.assign(first, target.detach())
 
-    def vote(self, skip: bool, changed: bool, present: Array, rate: float = 0.0) -> Verdict:
+    def vote(self, skip: bool, present: Array | None, rate: float = 0.0) -> Verdict:
         """The one control message of a step."""
         voters = self._team.voters
         if voters is None:
-            return Verdict(skip, changed, present, rate)
+            return Verdict(skip, present, rate)
         bits = np.zeros(self._bits, bool)
-        bits[_SKIP], bits[_CHANGED] = skip, changed
-        if not changed:
+        bits[_SKIP], bits[_CHANGED] = skip, present is None
+        if present is not None:
             bits[_FLAGS : _FLAGS + present.size] = present
         message = np.concatenate([np.array([rate], "<f8").view(np.uint8), np.packbits(bits)])
         messages = voters.gather_bytes(message)
@@ -90,10 +118,10 @@ class Agreement:
         if not math.isclose(min(rates), max(rates), rel_tol=1e-9, abs_tol=1e-12):
             ranks = [voters.group.ranks[row] for row in self._rows]
             raise ValueError(_first_difference([{"the learning rate": r} for r in rates], ranks))
-        anywhere: Any = votes[self._rows, _FLAGS : _FLAGS + present.size].any(axis=0)
-        return Verdict(
-            bool(votes[:, _SKIP].any()), bool(votes[:, _CHANGED].any()), anywhere, rates[0]
-        )
+        anywhere: Any = None
+        if present is not None and not votes[:, _CHANGED].any():
+            anywhere = votes[self._rows, _FLAGS : _FLAGS + present.size].any(axis=0)
+        return Verdict(bool(votes[:, _SKIP].any()), anywhere, rates[0])
 
     def vote_in_program(self, skip: Tensor) -> Tensor:
         if self._team.voters is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import warnings
 from typing import Any
 
 import paddle
@@ -12,6 +13,8 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
     GroupShardedOptimizerStage2,
 )
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+
+from paddle_ext.distributed.channel import Channel
 
 _SHARDERS = (GroupShardedOptimizerStage2, GroupShardedStage3)
 _WRAPPERS = (paddle.DataParallel, HybridParallelOptimizer, *_SHARDERS)
@@ -33,37 +36,88 @@ def data_parallel_group() -> Any:
     return topology.get_data_parallel_group()
 
 
-def averaging_wrappers(optimizer: Any, params: list[Any]) -> list[Any]:
-    """The wrappers that still all-reduce this optimizer's gradients.
-
-    They leave no mark on what they wrap, so they are looked for among the live objects.
-    """
-    ours = set(map(id, params))
-    found = []
-    for candidate in gc.get_objects():
-        if not issubclass(type(candidate), _WRAPPERS):
-            continue
-        if isinstance(candidate, paddle.DataParallel):
-            if candidate.grad_need_sync and not ours.isdisjoint(map(id, candidate.parameters())):
-                found.append(candidate)
-        elif _innermost(candidate) is optimizer:
-            if isinstance(candidate, _SHARDERS):
-                _refuse("group_sharded_parallel")
-            if candidate._dp_enable:
-                found.append(candidate)
-    return found
+def is_local(param: Any) -> bool:
+    """An expert of a mixture, which each rank has its own of."""
+    return bool(getattr(param, "no_sync", False))
 
 
-def stop_averaging(wrappers: list[Any], ranks: list[int]) -> None:
-    models = [wrapper for wrapper in wrappers if isinstance(wrapper, paddle.DataParallel)]
-    for model in models:
-        if model.group is not None and list(model.group.ranks) != ranks:
+class Wrappers:
+    """Looks after the wrappers that would all-reduce an optimizer's gradients."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        # Held, because DataParallel's hooks outlive a dropped wrapper and then crash.
+        self._taken_over: list[Any] = []
+        self._hooks: list[Any] = []
+        self._warned = False
+
+    def take_over(self, network: paddle.nn.Layer, replicas: Channel | None) -> None:
+        ours = set(map(id, self._optimizer._all_params()))
+        trainable = [param for param in network.parameters() if not param.stop_gradient]
+        others = [p.name for p in trainable if id(p) not in ours and not is_local(p)]
+        if others and ours.isdisjoint(map(id, trainable)):
             raise ValueError(
-                f"The model averages over the ranks {model.group.ranks}, but the optimizer's group "
-                f"is {ranks}: pass both the same group."
+                f"model ({type(network).__name__}) has none of this optimizer's parameters."
             )
-    for wrapper in wrappers:
-        setattr(wrapper, "grad_need_sync" if wrapper in models else "_dp_enable", False)
+        if replicas is None:
+            return
+        if others:
+            warnings.warn(
+                f"{len(others)} of the model's parameters ({others[0]}, ...) are not this "
+                "optimizer's. Their gradients are no longer averaged, unless another compressed "
+                "optimizer has them.",
+                stacklevel=3,
+            )
+        self._stop(replicas)
+        self._taken_over.append(network)
+        # Fleet may wrap the optimizer later, and would all-reduce before its first step.
+        for param in trainable[:1]:
+            self._hooks.append(param.register_hook(lambda _: self._stop(replicas)))
+
+    def review(self, replicas: Channel | None) -> None:
+        """Called at the first step, when every wrapper exists."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        if replicas and self._taken_over:
+            self._stop(replicas)
+        elif replicas and (wrappers := self._averaging()) and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{type(wrappers[0]).__name__} still all-reduces the dense gradients, so "
+                f"{type(self._optimizer).__name__} saves no traffic. "
+                "Call optimizer.take_over(model).",
+                stacklevel=2,
+            )
+
+    def _stop(self, replicas: Channel) -> None:
+        wrappers, ranks = self._averaging(), list(replicas.group.ranks)
+        models = [wrapper for wrapper in wrappers if isinstance(wrapper, paddle.DataParallel)]
+        for model in models:
+            if model.group is not None and list(model.group.ranks) != ranks:
+                raise ValueError(
+                    f"The model averages over the ranks {model.group.ranks}, but the optimizer's "
+                    f"group is {ranks}: pass both the same group."
+                )
+        for wrapper in wrappers:
+            setattr(wrapper, "grad_need_sync" if wrapper in models else "_dp_enable", False)
+        self._taken_over += wrappers
+
+    def _averaging(self) -> list[Any]:
+        """Wrappers leave no mark on what they wrap, so they are looked for among live objects."""
+        ours = set(map(id, self._optimizer._all_params()))
+        found = []
+        for candidate in gc.get_objects():
+            if not issubclass(type(candidate), _WRAPPERS):
+                continue
+            if isinstance(candidate, paddle.DataParallel):
+                if candidate.grad_need_sync and ours & set(map(id, candidate.parameters())):
+                    found.append(candidate)
+            elif _innermost(candidate) is self._optimizer:
+                if isinstance(candidate, _SHARDERS):
+                    _refuse("group_sharded_parallel")
+                if candidate._dp_enable:
+                    found.append(candidate)
+        return found
 
 
 def _innermost(wrapper: Any) -> Any:

@@ -1,7 +1,6 @@
 """Train a small model on real images over several ranks, and compare the optimizers."""
 
 import argparse
-import importlib
 import json
 import math
 import tempfile
@@ -44,8 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # Here a missing Paddle or a bad file gets one line; in a rank it would get a traceback.
-    importlib.import_module("paddle_ext._library")
+    # Here a bad file gets one line; in a rank it would get a traceback.
     train, test = data.load(args.data)
     if args.ranks * args.batch_size > len(train.labels):
         raise ValueError(

@@ -1,6 +1,5 @@
 """Optimizers that take their stock twin's arguments, and run on paddle-ext's kernels."""
 
-from paddle_ext import _library  # noqa: F401 - registers the ops, or says what is missing
 from paddle_ext.optimizer.asgd import ASGD
 from paddle_ext.optimizer.binary_sgd import BinarySGD
 from paddle_ext.optimizer.ternary_sgd import TernarySGD, TrinarySGD

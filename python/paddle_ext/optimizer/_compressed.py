@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,13 +13,14 @@ import paddle.distributed as dist
 from paddle_ext import _modes, _ops
 from paddle_ext._modes import Tensor
 from paddle_ext.distributed import exchange, fleet, layout, topology
-from paddle_ext.distributed.agreement import Agreement, Verdict
+from paddle_ext.distributed.agreement import Agreement, RollCall, Verdict, checksum
 from paddle_ext.distributed.exchange import DENSE, Codec, Shipment, Traffic
 from paddle_ext.distributed.topology import Route
 from paddle_ext.optimizer import _arguments, _residuals
-from paddle_ext.optimizer._base import Batch, Group, KernelOptimizer
+from paddle_ext.optimizer._base import Batch, Group
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._residuals import Lane
+from paddle_ext.optimizer._resumable import ResumableOptimizer
 from paddle_ext.optimizer._state import StateSpec
 from paddle_ext.optimizer._stats import Ledger, Stats
 
@@ -41,7 +41,7 @@ class _Plan:
     traffic: Traffic
 
 
-class CompressedOptimizer(KernelOptimizer):
+class CompressedOptimizer(ResumableOptimizer):
     """A subclass names its codec, adds its own state, and implements `_apply`."""
 
     _codec: ClassVar[Codec]
@@ -65,14 +65,9 @@ class CompressedOptimizer(KernelOptimizer):
         self._ledger = Ledger()
         self._team: topology.Team | None = None
         self._lanes: dict[str, Lane] = {}
-        self._taken_over: list[Any] = []
-        # How long the roster was when the ranks last compared it; None asks for a new comparison.
-        self._agreed_on: int | None = None
-        self._places: dict[int, int] = {}
-        self._order: list[Tensor] = []
-        self._shared_count = 0
-        self._hooks: list[Any] = []
-        self._warned = False
+        self._wrappers = fleet.Wrappers(self)
+        # None until the ranks have compared their rosters, and again after a checkpoint is loaded.
+        self._roll: RollCall | None = None
         if _modes.is_dynamic() and dist.is_initialized():
             self._connect()
 
@@ -99,29 +94,8 @@ class CompressedOptimizer(KernelOptimizer):
         network = model.network if isinstance(model, paddle.Model) else model
         if not isinstance(network, paddle.nn.Layer):
             raise TypeError(f"model must be a Layer or a paddle.Model, but is {type(model)}.")
-        if not _modes.is_dynamic():
-            return model
-        ours = set(map(id, self._all_params()))
-        trainable = [param for param in network.parameters() if not param.stop_gradient]
-        others = [p.name for p in trainable if id(p) not in ours and not _is_local(p)]
-        if others and ours.isdisjoint(map(id, trainable)):
-            raise ValueError(
-                f"model ({type(network).__name__}) has none of this optimizer's parameters."
-            )
-        if others:
-            warnings.warn(
-                f"{len(others)} of the model's parameters ({others[0]}, ...) are not this "
-                "optimizer's. Their gradients are no longer averaged, unless another compressed "
-                "optimizer has them.",
-                stacklevel=2,
-            )
-        self._connect()
-        # Holding the model also avoids a crash: DataParallel's hooks outlive a dropped wrapper.
-        self._taken_over.append(model)
-        self._review_wrappers()
-        # Fleet may wrap this optimizer later, and would all-reduce before the first step.
-        for param in trainable[:1]:
-            self._hooks.append(param.register_hook(lambda _: self._review_wrappers()))
+        if _modes.is_dynamic():
+            self._wrappers.take_over(network, self._connect().replicas)
         return model
 
     # Joining the other ranks.
@@ -136,17 +110,17 @@ class CompressedOptimizer(KernelOptimizer):
             with _modes.eagerly():
                 team = topology.find_team(self._comm_group)
                 self._agreement = Agreement(team)
-                self._agreement.compare(self._facts(), len(self._roster))
+                self._agreement.compare(self._facts, len(self._roster))
                 self._route = topology.find_route(team.replicas, self._ranks_per_node)
             self._team = team
             self._agreement.adopt_first_replica(self._shared())
         return self._team
 
     def _shared(self) -> list[Tensor]:
-        return [param for param in self._roster.values() if not _is_local(param)]
+        return [param for param in self._roster.values() if not fleet.is_local(param)]
 
     def _facts(self) -> dict[str, Any]:
-        shared = self._shared()
+        shared, first = self._shared(), self._state_names[0]
         facts: dict[str, Any] = {
             "the codec": self._codec.name,
             "seed": self._seed,
@@ -156,57 +130,34 @@ class CompressedOptimizer(KernelOptimizer):
             "the number of parameters": len(shared),
         }
         for i, param in enumerate(shared):
-            group, step = self._group(param), self._state.of(param).get("step")
+            group, state = self._group(param), self._state.of(param)
             options = self._group_facts(group) | {
                 "shape": list(param.shape),
                 "dtype": _modes.dtype_of(param),
                 "compress": bool(group.get("compress", True)),
                 "weight_decay": getattr(self._regularizer(param), "_coeff", 0.0),
-                "step count": step.item() if isinstance(step, paddle.Tensor) else 0,
+                "learning_rate": self._lr_scale(param),
+                "step count": state["step"].item() if state else 0,
+                # Stock's checkpoints have no step counts to tell that only some ranks loaded one.
+                f"checksum of the {first}": checksum(state[first]) if state else 0,
             }
             facts |= {f"the {name} of parameter {i}": value for name, value in options.items()}
         return facts
 
-    def _review_wrappers(self) -> None:
-        assert self._team is not None
-        if self._team.replicas is None:
-            return
-        wrappers = fleet.averaging_wrappers(self, self._all_params())
-        if self._taken_over:
-            fleet.stop_averaging(wrappers, list(self._team.replicas.group.ranks))
-            self._taken_over += wrappers
-        elif wrappers and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{type(wrappers[0]).__name__} still all-reduces the dense gradients, so "
-                f"{type(self).__name__} saves no traffic. Call optimizer.take_over(model).",
-                stacklevel=2,
-            )
-
     def _agree(self, params: list[Tensor], skip: bool) -> tuple[Verdict, list[Tensor]]:
         """Returns the verdict, and the parameters that any replica has a gradient for."""
+        rate = self._checked_rate()
         while True:
-            if not self._places.keys() >= set(map(id, params)):
-                self._enrol(params)
-            changed = self._agreed_on != len(self._roster)
-            present = np.zeros(len(self._places), bool)
-            if not changed:
-                present[[self._places[id(param)] for param in params]] = True
-            shared = self._shared_count
-            verdict = self._agreement.vote(skip, changed, present[:shared], self._checked_rate())
-            if not verdict.changed:
-                present[:shared] = verdict.present
-                return verdict, [self._order[i] for i in np.flatnonzero(present).tolist()]
+            present = self._roll and self._roll.marks(params)
+            verdict = self._agreement.vote(skip, present, rate)
+            if self._roll and verdict.present is not None:
+                return verdict, self._roll.answering(verdict.present, params)
             # Weights and types may have changed since the constructor, as well as the roster.
-            self._agreement.compare(self._facts(), len(self._roster))
+            self._enrol(params)
+            self._agreement.compare(self._facts, len(self._roster))
             self._agreement.adopt_first_replica(self._shared())
-            self._review_wrappers()
-            while self._hooks:
-                self._hooks.pop().remove()
-            self._order = sorted(self._roster.values(), key=_is_local)
-            self._shared_count = len(self._shared())
-            self._places = {id(param): place for place, param in enumerate(self._order)}
-            self._agreed_on = len(self._roster)
+            self._wrappers.review(self._connect().replicas)
+            self._roll = RollCall(list(self._roster.values()))
 
     # A step.
 
@@ -216,8 +167,8 @@ class CompressedOptimizer(KernelOptimizer):
             self._connect()
             slots: dict[tuple[Codec, Route], int] = {}
             for member in self._roster.values():
-                route = Route() if _is_local(member) else self._route
-                compress = self._group(member).get("compress", True) and not _is_local(member)
+                route = Route() if fleet.is_local(member) else self._route
+                compress = self._group(member).get("compress", True) and not fleet.is_local(member)
                 codec = self._codec if compress else DENSE
                 slot = slots.get((codec, route), 0)
                 lane = Lane(codec, route, slot % route.world_size, tuple(member.shape))
@@ -266,8 +217,8 @@ class CompressedOptimizer(KernelOptimizer):
     def _update(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
         if _modes.is_legacy() and dist.get_world_size() > 1:
             raise NotImplementedError(
-                f"{type(self).__name__} on {dist.get_world_size()} ranks needs dynamic mode or PIR: "
-                "the legacy IR has no collectives for it."
+                f"{type(self).__name__} on {dist.get_world_size()} ranks needs dynamic mode or "
+                "PIR: the legacy IR has no collectives for it."
             )
         self._connect()
         from_scaler = isinstance(found_inf, _modes.TENSOR_TYPES)
@@ -298,7 +249,8 @@ class CompressedOptimizer(KernelOptimizer):
         shared = self._shared()
         with _modes.eagerly():
             present = np.array([param.name in names for param in shared], bool)
-            anywhere = self._agreement.vote(False, False, present).present
+            anywhere = self._agreement.vote(False, present).present
+        assert anywhere is not None
         names |= {param.name for param, has in zip(shared, anywhere, strict=True) if has}
         skip = self._agreement.vote_in_program(unfit)
         self._ledger.count_in_program(skip)
@@ -344,12 +296,14 @@ class CompressedOptimizer(KernelOptimizer):
             lane, state = self._lane(param), self._state.of(param)
             up, down = (self._state.key(param, name) for name in _residuals.NAMES)
             result.pop(down, None)
-            if lane.codec is not DENSE and replicas is not None:
-                part = lane.own_part(state)
-                with _modes.eagerly():
-                    total = replicas.total(part)
-                if state:
-                    result[up] = paddle.to_tensor(total) if _modes.is_dynamic() else total
+            if replicas and state and lane.codec is not DENSE:
+                total = np.zeros(lane.shape, np.float32)
+                # The ranks agree on step counts, but not on which unused state they have made.
+                if _modes.read(state["step"]).item():
+                    part = lane.own_part(state)
+                    with _modes.eagerly():
+                        total = replicas.total(part)
+                result[up] = paddle.to_tensor(total) if _modes.is_dynamic() else total
         return result
 
     def _specs_to_load(
@@ -362,11 +316,6 @@ class CompressedOptimizer(KernelOptimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads a ``state_dict``, a ``consolidated_state_dict`` or the stock twin's state."""
         super().set_state_dict(state_dict)
-        self._agreed_on = None
+        self._roll = None
 
     load_state_dict = set_state_dict
-
-
-def _is_local(param: Tensor) -> bool:
-    """An expert of a mixture, which each rank has its own of."""
-    return bool(getattr(param, "no_sync", False))

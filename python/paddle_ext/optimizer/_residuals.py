@@ -63,8 +63,6 @@ class Lane:
 
     def own_part(self, state: Mapping[str, Tensor]) -> Array:
         """What this rank still owes the mean gradient. The ranks' parts add up to the whole."""
-        if not state:
-            return np.zeros(self.shape, np.float32)
         up = _modes.read(state[UP])
         if self.route.within:
             up = self.route.node_share.spread(up, self.numel, self.first_row)

@@ -11,15 +11,16 @@ import paddle
 from paddle_ext import _modes, _ops
 from paddle_ext._modes import Tensor
 from paddle_ext.optimizer import _arguments, _memory
-from paddle_ext.optimizer._base import Batch, Group, KernelOptimizer
+from paddle_ext.optimizer._base import Batch, Group
 from paddle_ext.optimizer._checkpoint import Saved
+from paddle_ext.optimizer._resumable import ResumableOptimizer
 from paddle_ext.optimizer._state import ITEM_SIZES, StateSpec, math_type
 
 _HISTORY_TYPES = ("float32", "bfloat16", "int8")
 _INT8_BLOCK = 256
 
 
-class ASGD(KernelOptimizer):
+class ASGD(ResumableOptimizer):
     r"""Stochastic average gradient (Schmidt, Le Roux and Bach, 2013).
 
     A drop-in for ``paddle.optimizer.ASGD``. It is **not** PyTorch's ``ASGD``, which averages the

@@ -1,3 +1,0 @@
-from paddle_ext._cli import main
-
-main()

@@ -1,0 +1,111 @@
+"""Saves and loads the state of any of our optimizers, in any mode."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import paddle
+from paddle.optimizer.lr import LambdaDecay, LRScheduler
+
+from paddle_ext import _modes
+from paddle_ext._modes import Tensor
+from paddle_ext.optimizer import _checkpoint
+from paddle_ext.optimizer._base import KernelOptimizer
+from paddle_ext.optimizer._state import HALF_TYPES, StateSpec, converted
+
+
+class ResumableOptimizer(KernelOptimizer):
+    # All state that a checkpoint may hold. The first has its parameter's shape.
+    _state_names: ClassVar[tuple[str, ...]]
+    # The step count, which is all that a checkpoint holds for a frozen parameter with no state.
+    _counter: ClassVar[str]
+
+    def _checkpoint_params(self) -> list[Tensor]:
+        if _modes.is_dynamic():
+            self._enrol(self._all_params())
+            return list(self._roster.values())
+        if self._program is None:
+            raise RuntimeError("A static optimizer has no state until `minimize` is called.")
+        return [param for param in self._roster.values() if self._state.of(param)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, under stock's keys. In static mode it is copied from the global scope."""
+        params = self._checkpoint_params()
+        if _modes.is_dynamic():
+            self._create_state([param for param in params if not param.stop_gradient])
+        result: dict[str, Any] = {}
+        for name in self._state_names:
+            for param in params:
+                result |= self._export(param, name)
+        masters = {param.name: self._state.master(param) for param in params}
+        if masters := {name: _modes.exported(m) for name, m in masters.items() if m is not None}:
+            result["master_weights"] = masters
+        if isinstance(self._learning_rate, LRScheduler):
+            result["LR_Scheduler"] = self._learning_rate.state_dict()
+        return result
+
+    def _export(self, param: Tensor, name: str) -> dict[str, Any]:
+        state, key, dtype = (
+            self._state.of(param),
+            self._state.key(param, name),
+            _modes.dtype_of(param),
+        )
+        if name not in state:
+            # Listing frozen parameters too lets a model with other names be matched by position.
+            return {key: paddle.zeros([1], "int64")} if name == self._counter else {}
+        value = _modes.exported(state[name])
+        if name != self._state_names[0] or dtype not in HALF_TYPES or self._multi_precision:
+            return {key: value}
+        narrow = value.astype(dtype) if _modes.is_dynamic() else converted(value, dtype)
+        return {key: narrow, self._state.key(param, name + _checkpoint.EXACT): value}
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads our own or the stock twin's state, whole or not at all.
+
+        The model may have been built again under other parameter names. In static mode, run the
+        startup program first.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, but is {type(state_dict)}.")
+        params = self._checkpoint_params()
+        saved = _checkpoint.read(state_dict, params, self._state_names, self._counter, self._name)
+        scheduler = self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
+        if scheduler and "LR_Scheduler" not in state_dict:
+            # A static program's file has none, and neither need LambdaDecay's in stock.
+            if _modes.is_dynamic() and not isinstance(scheduler, LambdaDecay):
+                raise ValueError("The checkpoint lacks the key 'LR_Scheduler'.")
+            scheduler = None
+        specs = self._specs_to_load(state_dict, saved)
+        for name, entry in saved.items():
+            param = self._roster[name]
+            entry.check(specs[name], param, self._state.wants_master(param))
+
+        self._create_state([self._roster[name] for name in saved])
+        for param in params:
+            self._load(param, saved.get(param.name, _checkpoint.Saved()), specs.get(param.name, []))
+        if scheduler:
+            scheduler.set_state_dict(state_dict["LR_Scheduler"])
+        self._signature = None
+
+    load_state_dict = set_state_dict
+
+    def _specs_to_load(
+        self, state_dict: Mapping[str, Any], saved: dict[str, _checkpoint.Saved]
+    ) -> dict[str, list[StateSpec]]:
+        """What each saved parameter must hold. A subclass may first rewrite the entries."""
+        return {name: self._state_specs(self._roster[name]) for name in saved}
+
+    def _load(self, param: Tensor, entry: _checkpoint.Saved, specs: list[StateSpec]) -> None:
+        if specs:
+            self._state.create(param, specs)
+        for name, tensor in self._state.of(param).items():
+            value = entry.value(name)
+            array = (
+                np.zeros(tensor.shape, np.int8) if value is None else _checkpoint.as_array(value)
+            )
+            _modes.write(tensor, converted(array, _modes.dtype_of(tensor)))
+        if self._state.master(param) is not None:
+            master = None if entry.master is None else _checkpoint.as_array(entry.master)
+            self._state.load_master(param, master)
