@@ -43,7 +43,7 @@ def _torch_resnet18() -> Any:
         layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
         return nn.Sequential(layer, nn.BatchNorm2d(outputs))
 
-    class Block(nn.Module):
+    class Block(torch.nn.Module):
         def __init__(self, inputs: int, outputs: int) -> None:
             super().__init__()
             stride = outputs // inputs

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 import paddle
@@ -19,6 +20,9 @@ from paddle.base.layer_helper import LayerHelper
 Tensor: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
 TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, framework.Variable)
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 is_dynamic = paddle.in_dynamic_mode
 
@@ -127,6 +131,20 @@ def eagerly() -> Iterator[None]:
     """Runs ops at once, even while a program is being built."""
     with contextlib.nullcontext() if is_dynamic() else paddle.base.dygraph.guard():
         yield
+
+
+def untraced(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Runs as plain Python inside `to_static(full_graph=False)`, whose simulator fails on it."""
+
+    @functools.wraps(method)
+    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        tracer = core.set_eval_frame(None)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            core.set_eval_frame(tracer)
+
+    return run
 
 
 def new_state(name: str, shape: Sequence[int], dtype: str, values: Sequence[int] = ()) -> Tensor:

@@ -385,6 +385,46 @@ def test_to_static_models(kind):
     assert_close(*results)
 
 
+@pytest.mark.parametrize("way", ["step", "minimize"])
+def test_a_whole_step_inside_to_static(kind, way):
+    def train(wrap):
+        with in_mode("dynamic"):
+            training = Training(lambda params: kind[0](0.05, parameters=params))
+            model, optimizer = training.model, training.optimizer
+
+            def step(x, y):
+                loss = paddle.nn.functional.cross_entropy(model(x), y)
+                loss.backward()
+                optimizer.step() if way == "step" else optimizer.minimize(loss)
+                optimizer.clear_grad()
+
+            # Paddle remembers, for each code object, that it once gave up tracing it.
+            step.__code__ = step.__code__.replace(co_name=f"step{id(optimizer)}")
+            wrapped = wrap(step)
+            for seed in range(4):
+                wrapped(*map(paddle.to_tensor, batch(seed)))
+            return training.values()
+
+    assert_close(train(lambda f: paddle.jit.to_static(f, full_graph=False)), train(lambda f: f))
+
+
+def test_static_amp_skips_an_overflowing_step(kind):
+    with in_mode("legacy"):
+        layer = paddle.nn.Linear(4, 300)
+        out = layer(paddle.static.data("x", [2, 4]))
+        decorated = paddle.static.amp.decorate(
+            kind[0](0.1), init_loss_scaling=4.0, use_dynamic_loss_scaling=True
+        )
+        decorated.minimize((out * out).mean())
+        executor, biases = paddle.static.Executor(), []
+        executor.run(paddle.static.default_startup_program())
+        for x in (1, np.inf, 1):
+            executor.run(feed={"x": np.full((2, 4), x, "float32")})
+            biases.append(value(layer.bias))
+    assert_close(biases[1:2], biases[:1], 0)
+    assert np.abs(biases[2] - biases[1]).max() > 1e-4
+
+
 @pytest.mark.parametrize("fit_mode", ["dynamic", "pir"])
 def test_model_fit(kind, fit_mode, tmp_path):
     with in_mode("dynamic"):

@@ -255,6 +255,7 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
 
     # Paddle's ways in.
 
+    @_modes.untraced
     @paddle.no_grad()
     @paddle.base.framework.non_static_only
     def step(self) -> None:
@@ -269,6 +270,7 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
             params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
         self._optimize(params, present)
 
+    @_modes.untraced
     def backward(
         self,
         loss: Tensor,
@@ -285,6 +287,7 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
     def apply_gradients(self, params_grads: Pairs) -> list[Any]:
         return self._apply_optimize(None, None, params_grads)
 
+    @_modes.untraced
     @paddle.no_grad()
     def _apply_optimize(
         self, loss: Tensor, startup_program: Any, params_grads: Any, param_group_idx: int = 0

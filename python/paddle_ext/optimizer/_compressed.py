@@ -148,7 +148,7 @@ class CompressedOptimizer(ResumableOptimizer):
         """Returns the verdict, and the parameters that any replica has a gradient for."""
         rate = self._checked_rate()
         while True:
-            present = self._roll and self._roll.marks(params)
+            present = self._roll.marks(params) if self._roll else None
             verdict = self._agreement.vote(skip, present, rate)
             if self._roll and verdict.present is not None:
                 return verdict, self._roll.answering(verdict.present, params)
