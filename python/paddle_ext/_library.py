@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import os
-import warnings
 from pathlib import Path
 
 from paddle_ext import _built_against
@@ -36,10 +35,7 @@ def _load() -> ctypes.CDLL:
         library = ctypes.CDLL(str(PATH), os.RTLD_NOW)
     except OSError as error:
         raise mismatch from error
-    with warnings.catch_warnings():
-        # Paddle says so when this module loads, though nothing is compiled here.
-        warnings.filterwarnings("ignore", "No ccache found")
-        paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(PATH))
+    paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(PATH))
     library.paddle_ext_instruction_set.restype = ctypes.c_char_p
     library.paddle_ext_set_gloo_timeout.argtypes = (ctypes.c_int64, ctypes.c_int64)
     library.paddle_ext_set_gloo_timeout.restype = None
