@@ -6,7 +6,8 @@ wheel=$(ls "$checkout"/dist/*.whl)
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"
-for source in "git+file://$checkout" "file://$wheel"; do
+# Older pips refuse a git URL that names no host.
+for source in "git+file://localhost$checkout" "file://$wheel"; do
   "${PYTHON:-python3}" -m venv --clear env
   env/bin/pip install --quiet "paddle-ext[cpu,demo] @ $source"
   env/bin/paddle-ext doctor
