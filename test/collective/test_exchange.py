@@ -109,7 +109,6 @@ def own_initial_weights(mode):
         if mode == "pir":
             optimizer.minimize(model(paddle.static.data("x", [1, 30])).mean())
             paddle.static.Executor().run(paddle.static.default_startup_program())
-        paddle.seed(0)
         return value(model.weight)
 
 

@@ -95,7 +95,10 @@ def test_rank_zeros_file_alone_resumes_with_a_warning(ranks, tmp_path):
 def test_a_job_can_switch_from_stock_momentum(ranks, tmp_path):
     with in_mode("dynamic"):
         stock = Replay(lambda p: paddle.optimizer.Momentum(0.1, parameters=p), randoms(50, SHAPES))
-        values = jobs.run(stock, range(3), SHAPES)
+        for step in range(3):
+            grads = [paddle.to_tensor(g, "float32") for g in jobs.grads(step, 0, SHAPES)]
+            stock.optimizer._apply_optimize(None, None, list(zip(stock.params, grads, strict=True)))
+        values = stock.values()
         paddle.save(stock.optimizer.state_dict(), f"{tmp_path}/stock.pdopt")
     expected = references("dense", SHAPES)
     follow(expected, range(3), 1, SHAPES)
