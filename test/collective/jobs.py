@@ -76,3 +76,13 @@ def assert_replicas(results, expected, tolerance=1e-5):
     for values in results:
         assert [np.asarray(x).tobytes() for x in values] == [x.tobytes() for x in results[0]]
     assert_close(results[0], expected, tolerance)
+
+
+def assert_follows_recording(recordings, steps, rate=0.05):
+    """Each replica's recording is its start, its gradients in each step, and its end."""
+    starts, recorded, ends = zip(*recordings, strict=True)
+    expected = [reference.CompressedMomentum(x, "binary") for x in starts[0]]
+    for step in steps:
+        for i, one in enumerate(expected):
+            one.step_ranks([by_step[step][i] for by_step in recorded], rate)
+    assert_replicas(ends, [one.x for one in expected])

@@ -85,11 +85,7 @@ def whole_model(mode):
 @pytest.mark.parametrize("mode", ["dynamic", "pir"])
 def test_minimize_trains_a_whole_model(ranks, mode):
     results = ranks(2).run(whole_model, mode)
-    expected = [reference.CompressedMomentum(x, "binary") for x in results[0][0]]
-    for step in range(5):
-        for i, one in enumerate(expected):
-            one.step_ranks([grads[step][i] for _, grads, _ in results], 0.05)
-    assert_replicas([values for *_, values in results], [one.x for one in expected])
+    jobs.assert_follows_recording(results, range(5))
 
 
 def legacy_program():

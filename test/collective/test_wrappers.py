@@ -17,7 +17,6 @@ from paddle.distributed.fleet.utils import mix_precision_utils
 from paddle.nn.functional import cross_entropy
 
 import flows
-import reference
 from benchmarks import ranks as rank_pool
 from flows import Training, assign, batch, in_mode, mlp, value
 from paddle_ext.optimizer import BinarySGD
@@ -91,11 +90,7 @@ def accumulate():
 def test_gradient_accumulation(ranks):
     results = ranks(2).run(accumulate)
     assert not np.allclose(results[0][1][0][0], results[1][1][0][0])
-    expected = [reference.CompressedMomentum(x, "binary") for x in results[0][0]]
-    for step in range(3):
-        for i, one in enumerate(expected):
-            one.step_ranks([grads[step][i] for _, grads, _ in results], 0.05)
-    assert_replicas([values for *_, values in results], [one.x for one in expected])
+    jobs.assert_follows_recording(results, range(3))
 
 
 def main_grads_by_group():
@@ -248,11 +243,7 @@ def test_a_pipeline_exchanges_within_each_stage_and_keeps_tied_weights_equal():
     for stage in (0, 1):
         replicas = [result for result in results if result[0] == stage]
         assert not np.allclose(replicas[0][2][0][0], replicas[1][2][0][0])
-        expected = [reference.CompressedMomentum(x, "binary") for x in replicas[0][1]]
-        for step in (0, 1, 3, 4):
-            for i, one in enumerate(expected):
-                one.step_ranks([replica[2][step][i] for replica in replicas], 0.05)
-        assert_replicas([replica[3] for replica in replicas], [one.x for one in expected])
+        jobs.assert_follows_recording([replica[1:4] for replica in replicas], (0, 1, 3, 4))
 
 
 def test_group_sharded_parallel_is_refused(ranks):

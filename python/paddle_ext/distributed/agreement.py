@@ -43,20 +43,20 @@ class RollCall:
 
     def __init__(self, params: list[Tensor]) -> None:
         self._shared = [param for param in params if not is_local(param)]
-        self._local = [param for param in params if is_local(param)]
-        self._places = {id(param): place for place, param in enumerate(self._shared + self._local)}
+        self._known = set(map(id, params))
+        self._has_local = len(self._shared) < len(params)
 
     def marks(self, params: list[Tensor]) -> Array | None:
         """None if a parameter is new."""
-        places = [self._places.get(id(param), -1) for param in params]
-        marks = np.zeros(len(self._places) + 1, bool)
-        marks[places] = True
-        return None if marks[-1] else marks[: len(self._shared)]
+        own = set(map(id, params))
+        if not own <= self._known:
+            return None
+        return np.array([id(param) in own for param in self._shared], bool)
 
     def answering(self, marks: Array, own: list[Tensor]) -> list[Tensor]:
-        local = [param for param in own if is_local(param)] if self._local else []
-        unique = {id(param): param for param in local}
-        return [*itertools.compress(self._shared, marks.tolist()), *unique.values()]
+        """The marked parameters, then each of this rank's local ones once."""
+        local = {id(param): param for param in own if is_local(param)} if self._has_local else {}
+        return [*itertools.compress(self._shared, marks.tolist()), *local.values()]
 
 
 class Agreement:
@@ -76,7 +76,7 @@ class Agreement:
         replicas, voters = self._team.replicas, self._team.voters
         if voters is None:
             return
-        difference, facts = None, find_facts()
+        difference, facts = None, find_facts() if replicas else {}
         # Digests first, so that agreeing costs a few bytes a rank however large the model is.
         if replicas and len(set(replicas.gather_json(zlib.crc32(repr(facts).encode())))) > 1:
             difference = _first_difference(replicas.gather_json(facts), replicas.group.ranks)

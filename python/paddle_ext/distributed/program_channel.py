@@ -44,10 +44,11 @@ class ProgramChannel:
             if op.name() == "builtin.set_parameter" and op.attrs()["parameter_name"] in names
         ]
         with paddle.static.program_guard(startup):
-            if self._on_gloo and values:
+            if not self._on_gloo:
+                for value in values:
+                    _C_ops.broadcast_(value, self._id, 0)
+            elif values:
                 self._gloo("broadcast", *values)
-            for value in () if self._on_gloo else values:
-                _C_ops.broadcast_(value, self._id, 0)
 
     def _gloo(self, kind: str, *tensors: Tensor) -> Tensor:
         """Each op takes its turn from the one before, so the executor can't reorder them."""

@@ -254,9 +254,9 @@ class CompressedOptimizer(ResumableOptimizer):
         names |= {param.name for param, has in zip(shared, anywhere, strict=True) if has}
         skip = self._agreement.vote_in_program(unfit)
         self._ledger.count_in_program(skip)
-        self._layout_variable = _modes.new_state(
-            _residuals.LAYOUT, [len(self._layout())], "int32", self._layout()
-        )
+        # Kept in the program only so that paddle.static.save writes it beside the residuals.
+        saved_layout = self._layout()
+        _modes.new_state(_residuals.LAYOUT, [len(saved_layout)], "int32", saved_layout)
         return [param for param in self._roster.values() if param.name in names], skip
 
     def _journey(
