@@ -50,7 +50,7 @@ function(add_loops name lanes)
     PADDLE_EXT_LOOPS=k${name}Loops PADDLE_EXT_LANES=${lanes})
   # Without contraction, every instruction set rounds alike and replicas stay identical.
   target_compile_options(loops_${name} PRIVATE
-    -O3 -Wall -Wno-psabi -ffp-contract=off -fno-strict-aliasing ${ARGN})
+    -O3 -Wall -Wno-psabi -ffp-contract=off -fno-math-errno -fno-strict-aliasing ${ARGN})
   target_link_libraries(paddle_ext PRIVATE loops_${name})
 endfunction()
 

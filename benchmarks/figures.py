@@ -11,8 +11,9 @@ FOLDER = Path(__file__).parents[1] / "docs" / "figures"
 
 
 @contextlib.contextmanager
-def panels(name: str, count: int = 1) -> Iterator[list[Any]]:
-    figure = Figure(figsize=(5.5 * count, 3.4), layout="constrained")
-    yield list(figure.subplots(1, count, squeeze=False)[0])
+def panels(name: str, count: int = 1, columns: int | None = None) -> Iterator[list[Any]]:
+    columns = columns or count
+    figure = Figure(figsize=(5.5 * columns, 3.4 * count / columns), layout="constrained")
+    yield list(figure.subplots(count // columns, columns, squeeze=False).flat)
     FOLDER.mkdir(exist_ok=True)
     figure.savefig(FOLDER / f"{name}.png", dpi=110)

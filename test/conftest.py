@@ -1,6 +1,6 @@
 import pytest
 
-from flows import MODES, OPTIMIZERS, in_mode
+from flows import COUPLED, MODES, OPTIMIZERS, in_mode
 
 
 @pytest.fixture(params=MODES)
@@ -18,4 +18,9 @@ def dynamic():
 @pytest.fixture(params=OPTIMIZERS)
 def kind(request):
     """An optimizer's class, and its reference."""
+    return OPTIMIZERS[request.param]
+
+
+@pytest.fixture(params=COUPLED)
+def coupled_kind(request):
     return OPTIMIZERS[request.param]

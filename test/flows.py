@@ -8,7 +8,7 @@ import paddle
 from paddle.base import unique_name
 
 import reference
-from paddle_ext.optimizer import ASGD, BinarySGD, TernarySGD
+from paddle_ext.optimizer import ASGD, BinaryAdamW, BinarySGD, TernaryAdamW, TernarySGD
 
 MODES = ["dynamic", "pir", "legacy"]
 SHAPES = [(3,), (17, 31), (1,), (5, 2, 256), (2500,), ()]
@@ -18,6 +18,16 @@ OPTIMIZERS = {
     "asgd": (functools.partial(ASGD, batch_num=3), functools.partial(reference.Sag, batch_num=3)),
     "binary": (BinarySGD, functools.partial(reference.CompressedMomentum, codec="binary")),
     "ternary": (TernarySGD, functools.partial(reference.CompressedMomentum, codec="ternary")),
+}
+# Those whose weight decay joins the gradient.
+COUPLED = list(OPTIMIZERS)
+# With a small epsilon the first direction is all ±1, which rotates to exact zeros: toss-ups.
+OPTIMIZERS |= {
+    f"{codec}_adamw": (
+        functools.partial(make, epsilon=0.3),
+        functools.partial(reference.CompressedAdamW, codec=codec, epsilon=0.3),
+    )
+    for codec, make in (("binary", BinaryAdamW), ("ternary", TernaryAdamW))
 }
 
 

@@ -101,26 +101,29 @@ class Sag:
         self.x = self.x - rate * np.mean(list(self.history.values()), axis=0)
 
 
-class CompressedMomentum:
+def send_live_rows(codec, x, residual, seed, step, leg):
+    """Like `send`, but a matrix's rows of zeros, within each block, arrive as zeros and keep their
+    residual."""
+    live = np.ones(x.shape, bool)
+    if x.ndim == 2 and len(x) > 1 and x.shape[1] % BLOCK:
+        index = np.arange(x.size)
+        _, piece = np.unique(index // BLOCK + index // x.shape[1], return_inverse=True)
+        live = (np.bincount(piece, x.ravel() != 0) > 0)[piece].reshape(x.shape)
+    sent, left = send(codec, (x + residual) * live, seed, step, leg)
+    return sent * live, np.where(live, left, residual)
+
+
+class Compressed:
     """One parameter, on all ranks of a job."""
 
-    def __init__(
-        self,
-        x,
-        codec,
-        momentum=0.9,
-        weight_decay=0.0,
-        use_nesterov=False,
-        rescale_grad=1.0,
-        seed=0,
-        ranks_per_node=1,
-    ):
+    def __init__(self, x, codec, weight_decay=0.0, seed=0, ranks_per_node=1):
         self.x = np.array(x, np.float64)
         self.codec, self.seed, self.ranks_per_node = codec, seed, ranks_per_node
-        self.momentum, self.weight_decay = momentum, weight_decay
-        self.use_nesterov, self.rescale_grad = use_nesterov, rescale_grad
-        self.velocity = self.down = np.zeros_like(self.x)
+        self.weight_decay, self.down = weight_decay, np.zeros_like(self.x)
         self.up, self.steps = {}, 0
+
+    def send(self, x, residual, leg):
+        return send(self.codec, x + residual, self.seed, self.steps, leg)
 
     def step(self, grad, rate):
         self.step_ranks([grad], rate)
@@ -132,14 +135,45 @@ class CompressedMomentum:
         nodes = grads.reshape(len(grads) // self.ranks_per_node, self.ranks_per_node, *self.x.shape)
         arrived = []
         for node, grad in enumerate(nodes.mean(axis=1)):
-            owed = grad + self.up.get(node, 0)
-            sent, self.up[node] = send(self.codec, owed, self.seed, self.steps, UP)
+            sent, self.up[node] = self.send(grad, self.up.get(node, 0), UP)
             arrived.append(sent)
-        mean = np.mean(arrived, axis=0)
-        if len(arrived) > 1:
-            mean, self.down = send(self.codec, mean + self.down, self.seed, self.steps, DOWN)
+        self.x = self.x - rate * self.direction(np.mean(arrived, axis=0), len(arrived))
+        self.steps += 1
+
+
+class CompressedMomentum(Compressed):
+    def __init__(self, x, codec, momentum=0.9, use_nesterov=False, rescale_grad=1.0, **options):
+        super().__init__(x, codec, **options)
+        self.momentum, self.use_nesterov, self.rescale_grad = momentum, use_nesterov, rescale_grad
+        self.velocity = 0
+
+    def direction(self, mean, nodes):
+        if nodes > 1:
+            mean, self.down = self.send(mean, self.down, DOWN)
         grad = mean * self.rescale_grad + self.weight_decay * self.x
         self.velocity = self.momentum * self.velocity + grad
-        direction = grad + self.momentum * self.velocity if self.use_nesterov else self.velocity
-        self.x = self.x - rate * direction
-        self.steps += 1
+        return grad + self.momentum * self.velocity if self.use_nesterov else self.velocity
+
+
+class CompressedAdamW(Compressed):
+    def __init__(
+        self, x, codec, beta1=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0.01, **options
+    ):
+        super().__init__(x, codec, weight_decay, **options)
+        self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
+        self.m = self.v = 0
+
+    def send(self, x, residual, leg):
+        return send_live_rows(self.codec, np.asarray(x), residual, self.seed, self.steps, leg)
+
+    def direction(self, mean, nodes):
+        b1, b2, t = self.beta1, self.beta2, self.steps + 1
+        self.m = b1 * self.m + (1 - b1) * mean
+        # What m's variance would be, for independent gradients of variance 1.
+        variance = sum(((1 - b1) * b1**age) ** 2 for age in range(t))
+        self.v = b2 * self.v + (1 - b2) * (
+            mean**2 if self.codec == "dense" else self.m**2 / variance
+        )
+        adam = self.m / (1 - b1**t) / (np.sqrt(self.v / (1 - b2**t)) + self.epsilon)
+        sent, self.down = self.send(adam, self.down, DOWN)
+        return sent + self.weight_decay * self.x

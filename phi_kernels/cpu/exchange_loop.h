@@ -1,9 +1,8 @@
 // The check, encode and reduce stages on a range of one tensor's blocks.
 #pragma once
 
-#include "phi_kernels/cpu/codec_block.h"
 #include "phi_kernels/cpu/convert.h"
-#include "phi_kernels/funcs/exchange.h"
+#include "phi_kernels/cpu/rows.h"
 
 namespace paddle_ext::cpu {
 namespace {
@@ -35,7 +34,7 @@ PADDLE_EXT_INLINE const float* WholeBlock(Array array, int64_t offset, int valid
   return scratch.Data();
 }
 
-bool HasUnfitValue(const GradientView& t, int64_t begin, int64_t end) {
+float LargestMagnitude(const GradientView& t, int64_t begin, int64_t end) {
   Block scratch;
   Ints largest{};
   for (int64_t offset = begin * kBlock; offset < end * kBlock; offset += kBlock) {
@@ -49,7 +48,7 @@ bool HasUnfitValue(const GradientView& t, int64_t begin, int64_t end) {
       }
     }
   }
-  return !(LargestLane(largest) <= kLargestGradient);
+  return LargestLane(largest);
 }
 
 template <int kPlanes>
@@ -62,22 +61,22 @@ void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t
   for (int64_t block = begin; block < end; ++block) {
     const int64_t offset = block * kBlock;
     const int valid = t.span.Valid(block);
-    uint8_t* packet = cursor.Next(options.packets);
+    const Parcel to = cursor.Next(options.packets, t.span.masks, block);
     const float* grad = WholeBlock(t.grad, offset, valid, grad_scratch);
     if constexpr (kPlanes == 0) {
-      __builtin_memcpy(packet, grad, sizeof(Block));
+      __builtin_memcpy(to.packet, grad, sizeof(Block));
     } else {
       float* residual = valid == kBlock ? t.residual + offset : last_residual.Data();
       if (valid < kBlock) __builtin_memcpy(residual, t.residual + offset, valid * sizeof(float));
       ZeroPadding(residual, valid);
-      EncodeWithFeedback<kPlanes>(grad, residual, Signs(key, block), packet,
-                                  [&](int tick) PADDLE_EXT_LAMBDA {
-                                    if (tick % 2) {
-                                      PrefetchPart(t.residual, sizeof(float), offset, tick / 2);
-                                    } else {
-                                      PrefetchPart(t.grad.data, grad_size, offset, tick / 2);
-                                    }
-                                  });
+      EncodeLiveRows<kPlanes>(grad, residual, Signs(key, block), {t.span, block}, to,
+                              [&](int tick) PADDLE_EXT_LAMBDA {
+                                if (tick % 2) {
+                                  PrefetchPart(t.residual, sizeof(float), offset, tick / 2);
+                                } else {
+                                  PrefetchPart(t.grad.data, grad_size, offset, tick / 2);
+                                }
+                              });
       if (valid < kBlock) __builtin_memcpy(t.residual + offset, residual, valid * sizeof(float));
     }
   }
@@ -102,38 +101,41 @@ PADDLE_EXT_INLINE void DenseMean(const uint8_t* packets, int64_t stride, int64_t
 }
 
 // A turn is one round of dealing: world_size blocks of the tensor, of which each row gets one.
-template <int kPlanes>
-void ReduceTurnsWith(const ReduceTensor t, const ReduceOptions options, int64_t begin,
-                     int64_t end) {
+// rework(mean, offset) may turn a block's mean into something else to send, using the state that
+// lies at `offset` in this share.
+template <int kPlanes, typename Rework>
+void ReduceTurnsWith(const ReduceTensor t, const ReduceOptions options, int64_t begin, int64_t end,
+                     Rework rework) {
   const int64_t world = options.world_size, turns = CeilDiv(t.span.Blocks(), world);
-  const int64_t stride = options.received.At(options.packets.rows, 0) - options.received.data;
+  const int64_t stride = options.SourceStride();
   const uint32_t key_in = RotationKey(options.seed, *t.span.step, Leg::kUp);
   const uint32_t key_out = RotationKey(options.seed, *t.span.step, options.OutgoingLeg());
   Block mean;
   for (int64_t row = 0; row < options.packets.rows; ++row) {
-    const int64_t first_block =
-        (options.first_row + row + world - t.span.first_slot % world) % world;
+    const int64_t first_block = options.FirstBlock(t.span, row);
     const int64_t first_column = (t.span.first_slot + first_block) / world;
     for (int64_t turn = begin; turn < end; ++turn) {
-      const int64_t block = first_block + turn * world;
+      const int64_t block = first_block + turn * world, offset = (row * turns + turn) * kBlock;
       if (block >= t.span.Blocks()) break;
-      const uint8_t* received = options.received.At(row, first_column + turn);
-      uint8_t* packet = options.packets.At(row, first_column + turn);
+      const int64_t column = first_column + turn;
+      const Parcel from = options.received.ParcelAt(row, column, t.span.masks, block, world);
+      const Parcel to = options.packets.ParcelAt(row, column, t.span.masks, block, world);
+      const BlockRows rows(t.span, block);
       if (options.received.codec == Codec::kDense) {
-        DenseMean(received, stride, options.sources, mean.Data());
+        DenseMean(from.packet, stride, options.sources, mean.Data());
       } else if constexpr (kPlanes > 0) {
-        DecodeMean<kPlanes>(received, stride, options.sources, Signs(key_in, block), mean);
+        DecodeLiveMean<kPlanes>(from, stride, options.sources, Signs(key_in, block), rows, mean);
       }
       ZeroPadding(mean.Data(), t.span.Valid(block));
+      rework(mean.Data(), offset);
       if constexpr (kPlanes == 0) {
-        __builtin_memcpy(packet, mean.Data(), sizeof(Block));
+        __builtin_memcpy(to.packet, mean.Data(), sizeof(Block));
       } else {
-        float* residual = t.residual + (row * turns + turn) * kBlock;
-        EncodeWithFeedback<kPlanes>(mean.Data(), residual, Signs(key_out, block), packet,
-                                    [&](int tick) PADDLE_EXT_LAMBDA {
-                                      if (tick % 2)
-                                        PrefetchPart(residual, sizeof(float), 0, tick / 2);
-                                    });
+        float* residual = t.residual + offset;
+        EncodeLiveRows<kPlanes>(mean.Data(), residual, Signs(key_out, block), rows, to,
+                                [&](int tick) PADDLE_EXT_LAMBDA {
+                                  if (tick % 2) PrefetchPart(residual, sizeof(float), 0, tick / 2);
+                                });
         ZeroPadding(residual, t.span.Valid(block));
       }
     }
@@ -141,8 +143,9 @@ void ReduceTurnsWith(const ReduceTensor t, const ReduceOptions options, int64_t 
 }
 
 void ReduceTurns(const ReduceTensor& t, const ReduceOptions& options, int64_t begin, int64_t end) {
-  WithPlanes(options.packets.codec,
-             [&](auto planes) { ReduceTurnsWith<planes()>(t, options, begin, end); });
+  WithPlanes(options.packets.codec, [&](auto planes) {
+    ReduceTurnsWith<planes()>(t, options, begin, end, [](float*, int64_t) {});
+  });
 }
 
 }  // namespace

@@ -32,24 +32,38 @@ void RunStage(cpu::Loop<Tensor, Options> loop, const std::vector<Tensor>& tensor
       kBlock, [&](size_t i, int64_t begin, int64_t end) { loop(tensors[i], options, begin, end); });
 }
 
+template <typename Tensor, typename Options>
+void RunApply(cpu::Loop<Tensor, Options> loop, const std::vector<Tensor>& tensors,
+              const Options& options) {
+  RunStage(loop, tensors, options);
+  for (const Tensor& t : tensors) *t.span.step += !Skips(options);
+}
+
+template <typename T>
+const cpu::UpdateLoops<T>& UpdateLoops() {
+  return cpu::ActiveLoops();
+}
+
 }  // namespace
 
 template <typename T>
 void Launch(Cpu, const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>& options) {
   if (Skips(options)) return;
-  const cpu::UpdateLoops<T>& loops = cpu::ActiveLoops();
   const auto steps = ForEach(tensors, [&](const auto& t) { return BeginAsgdStep(t, options); });
-  cpu::ParallelFor(
-      ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, kAsgdChunk); }), kAsgdChunk,
-      [&](size_t i, int64_t begin, int64_t end) { loops.asgd(tensors[i], steps[i], begin, end); });
+  cpu::ParallelFor(ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, kAsgdChunk); }),
+                   kAsgdChunk, [&](size_t i, int64_t begin, int64_t end) {
+                     UpdateLoops<T>().asgd(tensors[i], steps[i], begin, end);
+                   });
 }
 
 template <typename T>
 void Launch(Cpu, const std::vector<MomentumTensor<T>>& tensors, const MomentumOptions<T>& options) {
-  if (Skips(options)) return;
-  const cpu::UpdateLoops<T>& loops = cpu::ActiveLoops();
-  RunStage(loops.momentum, tensors, options);
-  for (const auto& t : tensors) ++*t.span.step;
+  RunApply(UpdateLoops<T>().momentum, tensors, options);
+}
+
+template <typename T>
+void Launch(Cpu, const std::vector<DescentTensor>& tensors, const DescentOptions<T>& options) {
+  RunApply(UpdateLoops<T>().descend, tensors, options);
 }
 
 template void Launch(Cpu, const std::vector<AsgdTensor<float>>&, const AsgdOptions<float>&);
@@ -57,6 +71,12 @@ template void Launch(Cpu, const std::vector<AsgdTensor<double>>&, const AsgdOpti
 template void Launch(Cpu, const std::vector<MomentumTensor<float>>&, const MomentumOptions<float>&);
 template void Launch(Cpu, const std::vector<MomentumTensor<double>>&,
                      const MomentumOptions<double>&);
+template void Launch(Cpu, const std::vector<DescentTensor>&, const DescentOptions<float>&);
+template void Launch(Cpu, const std::vector<DescentTensor>&, const DescentOptions<double>&);
+
+void Launch(Cpu, const std::vector<MomentsTensor>& tensors, const MomentsOptions& options) {
+  RunStage(cpu::ActiveLoops().moments, tensors, options, options.world_size);
+}
 
 void Launch(Cpu, const std::vector<EncodeTensor>& tensors, const EncodeOptions& options) {
   RunStage(cpu::ActiveLoops().encode, tensors, options);
@@ -66,11 +86,13 @@ void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& 
   RunStage(cpu::ActiveLoops().reduce, tensors, options, options.world_size);
 }
 
-void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, bool* found) {
+void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, float limit, bool* found) {
   std::atomic<bool> unfit{*found};
   cpu::ParallelFor(ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, kBlock); }), kBlock,
                    [&](size_t i, int64_t begin, int64_t end) {
-                     if (cpu::ActiveLoops().has_unfit_value(tensors[i], begin, end)) unfit = true;
+                     const float largest =
+                         cpu::ActiveLoops().largest_magnitude(tensors[i], begin, end);
+                     if (!(largest <= limit)) unfit = true;
                    });
   *found = unfit;
 }
@@ -80,7 +102,7 @@ void LaunchCount(Cpu, int64_t* counters, const bool* skip_update, int64_t warn_e
   if (warn_every > 0 && run > 0 && run % warn_every == 0) {
     std::fprintf(stderr,
                  "paddle_ext: the last %" PRId64
-                 " steps were all skipped: some rank's gradient is not finite, or is above 1e32.\n",
+                 " steps were all skipped: some rank's gradient is not finite, or is too large.\n",
                  run);
   }
 }

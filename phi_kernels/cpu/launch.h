@@ -5,6 +5,7 @@
 
 #include "phi_kernels/funcs/asgd.h"
 #include "phi_kernels/funcs/momentum.h"
+#include "phi_kernels/funcs/shared_adam.h"
 
 namespace paddle_ext {
 
@@ -14,9 +15,12 @@ template <typename T>
 void Launch(Cpu, const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>& options);
 template <typename T>
 void Launch(Cpu, const std::vector<MomentumTensor<T>>& tensors, const MomentumOptions<T>& options);
+template <typename T>
+void Launch(Cpu, const std::vector<DescentTensor>& tensors, const DescentOptions<T>& options);
+void Launch(Cpu, const std::vector<MomentsTensor>& tensors, const MomentsOptions& options);
 void Launch(Cpu, const std::vector<EncodeTensor>& tensors, const EncodeOptions& options);
 void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& options);
-void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, bool* found);
+void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, float limit, bool* found);
 void LaunchCount(Cpu, int64_t* counters, const bool* skip_update, int64_t warn_every);
 
 }  // namespace paddle_ext

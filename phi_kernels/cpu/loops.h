@@ -3,6 +3,7 @@
 
 #include "phi_kernels/funcs/asgd.h"
 #include "phi_kernels/funcs/momentum.h"
+#include "phi_kernels/funcs/shared_adam.h"
 
 namespace paddle_ext::cpu {
 
@@ -13,12 +14,14 @@ template <typename T>
 struct UpdateLoops {
   Loop<AsgdTensor<T>, AsgdStep<T>> asgd;
   Loop<MomentumTensor<T>, MomentumOptions<T>> momentum;
+  Loop<DescentTensor, DescentOptions<T>> descend;
 };
 
 struct Loops : UpdateLoops<float>, UpdateLoops<double> {
-  bool (*has_unfit_value)(const GradientView&, int64_t begin, int64_t end);
+  float (*largest_magnitude)(const GradientView&, int64_t begin, int64_t end);
   Loop<EncodeTensor, EncodeOptions> encode;
   Loop<ReduceTensor, ReduceOptions> reduce;
+  Loop<MomentsTensor, MomentsOptions> moments;
 };
 
 extern const Loops kBaselineLoops, kAvx2Loops, kAvx512Loops;

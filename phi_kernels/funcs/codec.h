@@ -18,8 +18,6 @@ enum class Codec : uint8_t { kDense = 0, kBinary = 1, kTernary = 2 };
 // Up is towards a block's owner, down is from it.
 enum class Leg : uint8_t { kUp, kDown };
 
-// Leaves room for a residual hundreds of times the gradient, under the transform's gain of 4096.
-inline constexpr float kLargestGradient = 1e32f;
 // Below this, decoding would make denormals.
 inline constexpr float kSmallestScale = 0x1p-120f;
 inline constexpr float kTernaryThreshold = 0.75f;

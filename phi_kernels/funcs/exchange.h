@@ -1,9 +1,15 @@
 // Where a block's packet lies, and what the encode and reduce stages work on.
 #pragma once
 
-#include "phi_kernels/funcs/codec.h"
+#include "phi_kernels/funcs/rows.h"
 
 namespace paddle_ext {
+
+// What travels for one block.
+struct Parcel {
+  uint8_t* packet;
+  uint8_t* mask;  // null where the tensor has no masks
+};
 
 // A bucket's packets, [rows, columns, bytes]. Slots are dealt to the rows in turn, and each row
 // has one owner, so a block keeps its owner whatever the bucket size.
@@ -16,6 +22,14 @@ struct Packets {
   PADDLE_EXT_INLINE uint8_t* At(int64_t row, int64_t column) const {
     return data + (row * columns + column) * PacketBytes(codec);
   }
+
+  // The masks lie after a row's last packet. Dense packets keep their zeros, and need none.
+  PADDLE_EXT_INLINE Parcel ParcelAt(int64_t row, int64_t column, const RowMasks& masks,
+                                    int64_t block, int64_t world_size) const {
+    if (masks.row_numel == 0 || codec == Codec::kDense) return {At(row, column), nullptr};
+    return {At(row, column),
+            At(row, 0) + masks.offset + block / world_size * masks.BytesPerBlock()};
+  }
 };
 
 // Walks consecutive slots without dividing for each.
@@ -26,10 +40,10 @@ struct SlotCursor {
   PADDLE_EXT_INLINE SlotCursor(int64_t slot, int64_t rows)
       : row(slot % rows), column(slot / rows) {}
 
-  PADDLE_EXT_INLINE uint8_t* Next(const Packets& packets) {
-    uint8_t* packet = packets.At(row, column);
+  PADDLE_EXT_INLINE Parcel Next(const Packets& packets, const RowMasks& masks, int64_t block) {
+    const Parcel parcel = packets.ParcelAt(row, column, masks, block, packets.rows);
     if (++row == packets.rows) row = 0, ++column;
-    return packet;
+    return parcel;
   }
 };
 
@@ -38,6 +52,7 @@ struct Span {
   int64_t numel;
   int64_t first_slot;
   int64_t* step;
+  RowMasks masks;
 
   PADDLE_EXT_INLINE int64_t Blocks() const { return CeilDiv(numel, kBlock); }
   PADDLE_EXT_INLINE int Valid(int64_t block) const {
@@ -80,6 +95,26 @@ struct ReduceOptions {
   PADDLE_EXT_INLINE Leg OutgoingLeg() const {
     return received.codec == Codec::kDense ? Leg::kUp : Leg::kDown;
   }
+
+  // Of the tensor's blocks that are dealt to one of our rows.
+  PADDLE_EXT_INLINE int64_t FirstBlock(const Span& span, int64_t row) const {
+    return (first_row + row + world_size - span.first_slot % world_size) % world_size;
+  }
+
+  PADDLE_EXT_INLINE int64_t SourceStride() const {
+    return received.At(packets.rows, 0) - received.data;
+  }
+};
+
+// What the apply stage of every optimizer needs.
+template <typename T>
+struct ApplyOptions {
+  Packets packets;
+  const T* learning_rate;
+  const bool* skip_update;
+  T lr_scale;
+  int64_t seed;
+  Leg leg;
 };
 
 // Counts a step as taken or skipped, and returns the length of the current run of skips.

@@ -28,14 +28,8 @@ struct MomentumRule {
 };
 
 template <typename T>
-struct MomentumOptions {
-  Packets packets;
-  const T* learning_rate;
-  const bool* skip_update;
-  T lr_scale;
+struct MomentumOptions : ApplyOptions<T> {
   MomentumRule<T> rule;
-  int64_t seed;
-  Leg leg;
 };
 
 }  // namespace paddle_ext

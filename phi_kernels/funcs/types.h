@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 // Forced, so that no out-of-line copy built for one instruction set is linked into another.
 #ifdef __CUDACC__
@@ -31,6 +32,19 @@ PADDLE_EXT_INLINE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + 
 template <typename T>
 PADDLE_EXT_INLINE constexpr T Min(T a, T b) {
   return a < b ? a : b;
+}
+
+// Of a number, or of each lane of a vector.
+template <typename V>
+PADDLE_EXT_INLINE V Sqrt(V x) {
+  if constexpr (std::is_same_v<V, float>) {
+    return __builtin_sqrtf(x);
+  } else if constexpr (std::is_same_v<V, double>) {
+    return __builtin_sqrt(x);
+  } else {
+    for (unsigned lane = 0; lane < sizeof(x) / sizeof(x[0]); ++lane) x[lane] = Sqrt(+x[lane]);
+    return x;
+  }
 }
 
 template <typename To, typename From>

@@ -103,4 +103,14 @@ void CheckUpdate(const Args& a) {
   }
 }
 
+template <typename Args>
+void CheckAdamOptions(const Args& a) {
+  const char* op = a.moment1.op;
+  for (const auto& [name, beta] : {std::pair{"beta1", a.beta1}, {"beta2", a.beta2}}) {
+    PADDLE_EXT_REQUIRE(beta >= 0 && static_cast<float>(beta) < 1,
+                       "%s: %s must be in [0, 1), but is %g.", op, name, beta);
+  }
+  PADDLE_EXT_REQUIRE(a.epsilon >= 0, "%s: epsilon must not be negative, but is %g.", op, a.epsilon);
+}
+
 }  // namespace paddle_ext

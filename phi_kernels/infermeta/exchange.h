@@ -26,11 +26,42 @@ inline phi::DDim CheckPackets(const Meta& packets, Codec codec) {
   return dims;
 }
 
+// `row_numel` is empty where no tensor has masks.
+template <typename Args>
+RowMasks MasksOf(const Args& a, size_t i) {
+  return a.row_numel.empty() ? RowMasks{} : RowMasks{a.row_numel[i], a.mask_offset[i]};
+}
+
+// The masks must lie within a row of the packets, after the last slot that is used here.
+template <typename Args, typename Numel>
+void CheckMasks(const Args& a, const phi::DDim& dims, int64_t world_size, Numel numel_of) {
+  if (a.row_numel.empty() || dims[2] == PacketBytes(Codec::kDense)) return;
+  const size_t last = a.step.size() - 1;
+  int64_t free_byte =
+      CeilDiv(a.first_slot[last] + CeilDiv(numel_of(last), kBlock), world_size) * dims[2];
+  for (size_t i = 0; i <= last; ++i) {
+    const RowMasks masks = MasksOf(a, i);
+    PADDLE_EXT_REQUIRE(masks.row_numel >= 0, "%s: row_numel[%d] must not be negative, but is %d.",
+                       a.step.op, i, masks.row_numel);
+    const int64_t bytes = CeilDiv(CeilDiv(numel_of(i), kBlock), world_size) * masks.BytesPerBlock();
+    if (bytes == 0) continue;
+    PADDLE_EXT_REQUIRE(masks.offset >= free_byte && masks.offset <= dims[1] * dims[2] - bytes,
+                       "%s: mask_offset[%d] is %d, but its %d bytes must lie in [%d, %d).",
+                       a.step.op, i, masks.offset, bytes, free_byte, dims[1] * dims[2]);
+    free_byte = masks.offset + bytes;
+  }
+}
+
 // The tensors' slots must rise without overlap, and end within the bucket's.
 template <typename Args, typename Numel>
-void CheckSpans(const Args& a, int64_t slots, Numel numel_of) {
+void CheckSpans(const Args& a, const phi::DDim& dims, int64_t world_size, Numel numel_of) {
   a.step.Counts("first_slot", a.first_slot.size());
+  if (!a.row_numel.empty()) {
+    a.step.Counts("row_numel", a.row_numel.size());
+    a.step.Counts("mask_offset", a.mask_offset.size());
+  }
   a.skip_update.IsScalar(DataType::BOOL);
+  const int64_t slots = world_size * dims[1];
   int64_t free_slot = 0;
   for (size_t i = 0; i < a.step.size(); ++i) {
     a.step[i].IsScalar(DataType::INT64);
@@ -40,6 +71,7 @@ void CheckSpans(const Args& a, int64_t slots, Numel numel_of) {
                        a.step.op, i, first, blocks, free_slot, slots);
     free_slot = first + blocks;
   }
+  CheckMasks(a, dims, world_size, numel_of);
 }
 
 inline void CheckResidualIsGiven(const MetaList& residual, Codec codec) {
@@ -53,40 +85,68 @@ void EncodeInferMeta(Codec codec, const Args& a) {
   a.grad.Leads({&a.residual, &a.step});
   CheckResidualIsGiven(a.residual, codec);
   const phi::DDim dims = CheckPackets(a.packets, codec);
-  CheckSpans(a, dims[0] * dims[1], [&](size_t i) { return a.grad[i].tensor.numel(); });
+  CheckSpans(a, dims, dims[0], [&](size_t i) { return a.grad[i].tensor.numel(); });
   for (size_t i = 0; i < a.grad.size(); ++i) {
     a.grad[i].IsFloating();
     if (a.residual) a.residual[i].Is({DataType::FLOAT32}).Holds(a.grad[i].tensor.numel());
   }
 }
 
+// State that an owner keeps for the blocks in its rows.
+template <typename Args>
+void CheckShares(const Args& a, const MetaList& shares) {
+  a.step.Leads({&shares});
+  for (size_t i = 0; i < shares.size(); ++i) {
+    const int64_t turns = CeilDiv(CeilDiv(a.numel[i], kBlock), a.world_size);
+    shares[i].Is({DataType::FLOAT32}).Holds(a.packets.tensor.dims()[0] * turns * kBlock);
+  }
+}
+
 template <typename Args>
 void ReduceInferMeta(Codec codec, const Args& a) {
-  a.step.Leads({&a.residual});
   a.step.Counts("numel", a.numel.size());
   CheckResidualIsGiven(a.residual, codec);
   const phi::DDim out = CheckPackets(a.packets, codec), given = a.received.tensor.dims();
   const bool dense = given.size() == 3 && given[2] == PacketBytes(Codec::kDense);
   const phi::DDim in = CheckPackets(a.received, dense ? Codec::kDense : codec);
-  PADDLE_EXT_REQUIRE(in[0] % out[0] == 0 && in[1] == out[1],
+  PADDLE_EXT_REQUIRE(in[0] % out[0] == 0,
                      "%s has the shape [%s], which is not whole copies of packets, [%s].",
                      a.received.Label(), in, out);
   PADDLE_EXT_REQUIRE(a.first_row >= 0 && a.first_row + out[0] <= a.world_size,
                      "%s: first_row is %d, but its %d rows must lie within world_size, %d.",
                      a.step.op, a.first_row, out[0], a.world_size);
-  CheckSpans(a, a.world_size * out[1], [&](size_t i) { return a.numel[i]; });
-  for (size_t i = 0; i < a.residual.size(); ++i) {
-    const int64_t turns = CeilDiv(CeilDiv(a.numel[i], kBlock), a.world_size);
-    a.residual[i].Is({DataType::FLOAT32}).Holds(out[0] * turns * kBlock);
+  for (const phi::DDim& dims : {in, out}) {
+    CheckSpans(a, dims, a.world_size, [&](size_t i) { return a.numel[i]; });
   }
+  CheckShares(a, a.residual);
+}
+
+template <typename Args>
+void MomentsInferMeta(Codec codec, const Args& a) {
+  CheckPackets(a.received, codec);
+  ReduceInferMeta(codec, a);
+  CheckShares(a, a.moment1);
+  CheckShares(a, a.moment2);
+  CheckAdamOptions(a);
+}
+
+template <typename Args>
+void ApplyInferMeta(Codec codec, const Args& a) {
+  CheckUpdate(a);
+  a.param.Leads({&a.step});
+  const phi::DDim dims = CheckPackets(a.packets, codec);
+  CheckSpans(a, dims, dims[0], [&](size_t i) { return a.param[i].tensor.numel(); });
+}
+
+template <typename Args>
+void AdamwInferMeta(Codec codec, const Args& a) {
+  ApplyInferMeta(codec, a);
 }
 
 template <typename Args>
 void SgdInferMeta(Codec codec, const Args& a) {
-  CheckUpdate(a);
-  a.param.Leads({&a.velocity, &a.step});
-  const phi::DDim dims = CheckPackets(a.packets, codec);
-  CheckSpans(a, dims[0] * dims[1], [&](size_t i) { return a.param[i].tensor.numel(); });
+  ApplyInferMeta(codec, a);
+  a.param.Leads({&a.velocity});
   const DataType math_type = MathType(a.param[0].tensor.dtype());
   for (size_t i = 0; i < a.param.size(); ++i) {
     a.velocity[i].Is({math_type}).Holds(a.param[i].tensor.numel());
@@ -101,5 +161,7 @@ void SgdInferMeta(Codec codec, const Args& a) {
 PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Encode)
 PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Reduce)
 PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Sgd)
+PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Moments)
+PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Adamw)
 
 }  // namespace paddle_ext

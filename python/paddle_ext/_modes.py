@@ -92,7 +92,7 @@ def _append_legacy(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> N
             inputs={named(op.inputs[i].name, i): tensor for i, tensor in one.items()},
             outputs={named(name, i): one[i] for name, i in op.outputs if i in one},
             attrs={
-                name: [value[item]] if isinstance(value, list) else value
+                name: value[item : item + 1] if isinstance(value, list) else value
                 for name, value in zip(op.attrs, attrs, strict=True)
             },
             stop_gradient=True,

@@ -1,5 +1,6 @@
 """What ranks run for several tests, and the reference for it."""
 
+import functools
 import socket
 
 import numpy as np
@@ -61,7 +62,10 @@ def train(codec, options, shapes=SHAPES, mode="dynamic", steps=6):
 
 
 def references(codec="binary", shapes=SHAPES, **options):
-    return [reference.CompressedMomentum(x, codec, **options) for x in randoms(50, shapes)]
+    make = OPTIMIZERS.get(
+        codec, (None, functools.partial(reference.CompressedMomentum, codec=codec))
+    )
+    return [make[1](x, **options) for x in randoms(50, shapes)]
 
 
 def follow(expected, steps, size, shapes=SHAPES, grads_of=grads):

@@ -63,38 +63,50 @@ void RunAsgd(DType dtype, DType history) {
 }
 
 template <typename T>
-void RunExchange(DType dtype, Codec codec, int sources) {
+void RunExchange(DType dtype, Codec codec, int sources, bool adamw) {
+  constexpr int64_t kRowNumel = 24, kColumns = kBlocks + 2;
   auto param = Random(dtype, kNumel);
-  std::vector<float> up(kNumel), down(kBlocks * kBlock);
+  std::vector<float> up(kNumel), down(kBlocks * kBlock), m = down, v = down;
   std::vector<T> velocity(kNumel);
-  std::vector<uint8_t> sent(sources * kBlocks * PacketBytes(codec)), mean(sent.size() / sources);
-  const Packets received{sent.data(), sources, kBlocks, codec},
-      reduced{mean.data(), 1, kBlocks, codec};
+  std::vector<uint8_t> sent(sources * kColumns * PacketBytes(codec)), mean(sent.size() / sources);
+  const Packets received{sent.data(), sources, kColumns, codec},
+      reduced{mean.data(), 1, kColumns, codec};
   const Array weights{param.data(), dtype};
   const T rate = 0.1;
   for (int64_t step = 0; step < 3; ++step) {
-    const Span span{kNumel, 0, &step};
+    const Span span{kNumel, 0, &step, {adamw * kRowNumel, kBlocks * PacketBytes(codec)}};
     for (int source = 0; source < sources; ++source) {
       auto grad = Random(dtype, kNumel);
+      std::fill_n(&grad[grad.size() / 8 * (step + source)], grad.size() / 8, 0);
       cpu::kLoops.encode({span, {grad.data(), dtype}, up.data()},
-                         {{received.At(source, 0), 1, kBlocks, codec}, nullptr, 7}, 0, kBlocks);
+                         {{received.At(source, 0), 1, kColumns, codec}, nullptr, 7}, 0, kBlocks);
       if (step == 1) grad.back() = grad[grad.size() - 2] = 0xFF;
-      digest += cpu::kLoops.has_unfit_value({{grad.data(), dtype}, kNumel}, 0, kBlocks);
+      digest += BitCast<uint32_t>(
+          cpu::kLoops.largest_magnitude({{grad.data(), dtype}, kNumel}, 0, kBlocks));
     }
-    cpu::kLoops.reduce({span, down.data()}, {received, reduced, nullptr, sources, 0, 1, 7}, 0,
-                       kBlocks);
-    static_cast<const cpu::UpdateLoops<T>&>(cpu::kLoops)
-        .momentum({span, {weights, weights}, velocity.data()},
-                  {reduced, &rate, nullptr, 1, {0.9, 0.01, 1, true}, 7, Leg::kDown}, 0, kBlocks);
+    const cpu::UpdateLoops<T>& loops = cpu::kLoops;
+    const ReduceOptions reduce{received, reduced, nullptr, sources, 0, 1, 7};
+    const ApplyOptions<T> apply{reduced, &rate, nullptr, 1, 7, Leg::kDown};
+    if (adamw) {
+      cpu::kLoops.moments({{span, down.data()}, m.data(), v.data()}, {reduce, 0.9, 0.99, 1e-8}, 0,
+                          kBlocks);
+      loops.descend({span, {weights, weights}}, {apply, 0.01}, 0, kBlocks);
+    } else {
+      cpu::kLoops.reduce({span, down.data()}, reduce, 0, kBlocks);
+      loops.momentum({span, {weights, weights}, velocity.data()}, {apply, {0.9, 0.01, 1, true}}, 0,
+                     kBlocks);
+    }
   }
-  Absorb(param, up, down, velocity, sent, mean);
+  Absorb(param, up, down, m, v, velocity, sent, mean);
 }
 
 template <typename T>
 void RunAll(DType dtype) {
   for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);
   for (Codec codec : {Codec::kDense, Codec::kBinary, Codec::kTernary}) {
-    for (int sources : {2, 3}) RunExchange<T>(dtype, codec, sources);
+    for (int sources : {2, 3}) {
+      for (bool adamw : {false, true}) RunExchange<T>(dtype, codec, sources, adamw);
+    }
   }
 }
 

@@ -277,9 +277,9 @@ def test_another_batch_num_is_refused(mode):
 
 
 def test_another_optimizers_checkpoint_is_refused(kind, dynamic):
-    adam = Training(lambda params: paddle.optimizer.Adam(parameters=params))
-    adam.run([0])
-    assert_refused(trained(kind[0])[0], adam.optimizer.state_dict(), "moment1")
+    other = Training(lambda params: paddle.optimizer.RMSProp(0.1, parameters=params))
+    other.run([0])
+    assert_refused(trained(kind[0])[0], other.optimizer.state_dict(), "momentum")
 
 
 def test_another_models_checkpoint_is_refused(kind, dynamic):

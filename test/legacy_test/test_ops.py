@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reference
-from flows import OPTIMIZERS, Replay, assert_close, in_mode, randoms, stored
+from flows import OPTIMIZERS, Replay, assert_close, in_mode, randoms, snapshot, stored
 from paddle_ext import _library, _ops
 from paddle_ext.optimizer import ASGD, BinarySGD
 
@@ -71,13 +71,19 @@ def test_a_vanishing_block_has_scale_zero_and_leaves_no_denormals(codec, magnitu
     assert not residual.any()
 
 
-@pytest.mark.parametrize("codec", PACKET_BYTES)
-def test_the_largest_gradient_never_overflows(dynamic, codec):
+@pytest.mark.parametrize(
+    ("codec", "largest"),
+    [("binary", 1e32), ("ternary", 1e32), ("binary_adamw", 1e19), ("ternary_adamw", 1e19)],
+)
+def test_the_largest_gradient_never_overflows(dynamic, codec, largest):
     replay = Replay(lambda params: OPTIMIZERS[codec][0](1e-30, parameters=params), [np.zeros(514)])
     for step in range(300):
-        replay.step([np.sign(*randoms(step % 3, [(514,)])) * 1e32])
+        replay.step([np.sign(*randoms(step % 3, [(514,)])) * largest])
     assert replay.optimizer.stats.skipped_steps == 0
     assert np.isfinite(replay.values()[0]).all()
+    assert all(np.isfinite(x).all() for x in snapshot(replay.optimizer.state_dict()).values())
+    replay.step([np.full(514, largest * 1.001)])
+    assert replay.optimizer.stats.skipped_steps == 1
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -247,6 +253,12 @@ def test_a_bad_argument_is_named_before_any_tensor_changes(name, last, message):
         ({"first_slot": [1]}, r"first_slot\[0\] is 1, but its 2 blocks must lie in \[0, 2\)"),
         ({"first_slot": [-1]}, r"first_slot\[0\] is -1"),
         ({"first_slot": [0, 0]}, "first_slot has 2 items"),
+        (
+            {"row_numel": [10], "mask_offset": [60]},
+            r"is 60, but its 8 bytes must lie in \[68, 68\)",
+        ),
+        ({"row_numel": [-1], "mask_offset": [68]}, r"row_numel\[0\] must not be negative"),
+        ({"row_numel": [10]}, "mask_offset has 0 items"),
         ({"residual": None}, "residual is required"),
         ({"residual": []}, "residual must hold a tensor"),
         (

@@ -90,8 +90,8 @@ def test_clipping_comes_before_weight_decay(kind, mode, clip):
         assert_close(replay.values(), [one.x for one in expected])
 
 
-def test_l1_decay_joins_the_gradient(kind, mode):
-    make, make_reference = kind
+def test_l1_decay_joins_the_gradient(coupled_kind, mode):
+    make, make_reference = coupled_kind
     start = randoms(50, [(300,)])
     replay = Replay(lambda params: make(0.1, parameters=params, weight_decay=L1Decay(0.25)), start)
     expected = make_reference(start[0])
@@ -126,8 +126,8 @@ def test_groups_have_their_own_rate_decay_and_clip(kind, mode):
     assert_close(training.values(), [one.x for one in expected])
 
 
-def test_a_param_attr_overrides_the_optimizer(kind, mode):
-    make, make_reference = kind
+def test_a_param_attr_overrides_the_optimizer(coupled_kind, mode):
+    make, make_reference = coupled_kind
     attr = paddle.ParamAttr(learning_rate=0.5, regularizer=L2Decay(0.3))
     training = Training(
         lambda params: make(0.1, parameters=params, weight_decay=0.01),
@@ -141,8 +141,8 @@ def test_a_param_attr_overrides_the_optimizer(kind, mode):
     assert_close(training.values(), [one.x for one in expected])
 
 
-def test_options_changed_in_mid_run_take_effect(kind, dynamic):
-    make, make_reference = kind
+def test_options_changed_in_mid_run_take_effect(coupled_kind, dynamic):
+    make, make_reference = coupled_kind
     start = randoms(50, [(300,)])
     replay = Replay(lambda params: make(0.1, parameters=params), start)
     expected = [make_reference(start[0])]
@@ -487,7 +487,7 @@ def test_a_saved_program_runs_on(kind, static_mode, tmp_path):
 def test_pir_has_one_update_op_and_keeps_it_through_pruning(kind):
     with in_mode("pir"):
         training = Training(lambda params: kind[0](0.05, parameters=params))
-        assert sum(op.name().endswith("sgd_") for op in training.ops) == 1
+        assert sum(op.name().endswith(("sgd_", "adam_", "adamw_")) for op in training.ops) == 1
         before = training.values()
         feed = dict(zip("xy", batch(0), strict=True))
         training.executor.run(feed=feed, fetch_list=[training.loss], use_prune=True)

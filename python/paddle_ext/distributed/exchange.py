@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable
+import functools
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from paddle_ext import _modes, _ops
 from paddle_ext._modes import Tensor
 from paddle_ext.distributed.channel import Pending
-from paddle_ext.distributed.layout import Bucket, Share
+from paddle_ext.distributed.layout import Bucket
 from paddle_ext.distributed.program_channel import ProgramChannel
 from paddle_ext.distributed.topology import Route
 
@@ -28,6 +29,8 @@ TERNARY = Codec("ternary", 66, _ops.ternary_encode_, _ops.ternary_reduce_)
 
 # Yields each collective that it starts, and is sent the result.
 Journey = Generator[Pending, Tensor, Any]
+# Fills the packets of this rank's share, given the arguments of a reduce op that name the share.
+Owner = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -59,24 +62,43 @@ class Shipment:
     steps: list[Tensor]
     up_residuals: list[Tensor] | None
     down_residuals: list[Tensor] | None
+    # For each tensor, the length of the rows that get masks, or 0.
+    row_numels: list[int]
 
-    @property
-    def _columns(self) -> int:
-        # At least one, because an empty collective crashes Gloo.
-        return max(1, -(-self.bucket.end_slot // self.route.world_size))
+    @functools.cached_property
+    def _mask_offsets(self) -> list[int]:
+        world_size, packet = self.route.world_size, self.codec.packet_bytes
+        return self.bucket.mask_offsets(self.row_numels, world_size, packet)
+
+    def _columns(self, codec: Codec) -> int:
+        if codec is DENSE:
+            return self.bucket.columns(self.route.world_size)
+        return -(-self._mask_offsets[-1] // codec.packet_bytes)
+
+    def places(self, members: Sequence[int]) -> dict[str, Any]:
+        """The arguments that tell an op where some of the bucket's tensors lie."""
+        places = {"first_slot": self.bucket.first_slots}
+        if any(self.row_numels):
+            places |= {"row_numel": self.row_numels, "mask_offset": self._mask_offsets}
+        chosen = {name: [values[i] for i in members] for name, values in places.items()}
+        return chosen | {"step": [self.steps[i] for i in members], "seed": self.seed}
+
+    @functools.cached_property
+    def _all_places(self) -> dict[str, Any]:
+        return self.places(range(len(self.steps)))
 
     def traffic(self) -> Traffic:
         nodes, per_node = self.route.nodes, self.route.ranks_per_node
-        row = self._columns * self.codec.packet_bytes
-        dense_row = self._columns * DENSE.packet_bytes
+        row, dense_row = (self._columns(c) * c.packet_bytes for c in (self.codec, DENSE))
         return Traffic(
             across=2 * (nodes - 1) * row,
             within=(per_node - 1) * nodes * (dense_row + row),
             dense=2 * (nodes - 1) * 4 * self.bucket.numel // self.route.world_size,
         )
 
-    def travel(self, grads: list[Tensor], skip: Tensor | None) -> Journey:
-        """Returns the packets of the mean gradient, the same on every rank."""
+    def travel(self, grads: list[Tensor], skip: Tensor | None, owner: Owner | None) -> Journey:
+        """Returns packets that are the same on every rank: the mean gradient's, or what `owner`
+        makes of it."""
         within, across = (
             channel if channel is None or _modes.is_dynamic() else ProgramChannel(channel)
             for channel in (self.route.within, self.route.across)
@@ -85,42 +107,40 @@ class Shipment:
         packets, _ = first.encode(
             grad=grads,
             residual=None if within else self.up_residuals,
-            step=self.steps,
             packets=self._room(self.route.world_size, first),
             skip_update=skip,
-            first_slot=self.bucket.first_slots,
-            seed=self.seed,
+            **self._all_places,
         )
         if within:
             received = yield within.all_to_all(packets)
-            packets = self._reduce(received, self.route.node_share, self.up_residuals, skip)
+            packets = self._mean(self.up_residuals, **self._share(received, True, skip))
         if across:
-            received = yield across.all_to_all(packets)
-            packets = self._reduce(received, self.route.own_share, self.down_residuals, skip)
+            packets = yield across.all_to_all(packets)
+        if across or owner:
+            reduce = owner or functools.partial(self._mean, self.down_residuals)
+            packets = reduce(**self._share(packets, False, skip))
+        if across:
             packets = yield across.all_gather(packets)
         if within:
             packets = yield within.all_gather(packets)
         return packets
 
     def _room(self, rows: int, codec: Codec) -> Tensor:
-        return _modes.scratch([rows, self._columns, codec.packet_bytes], "uint8")
+        return _modes.scratch([rows, self._columns(codec), codec.packet_bytes], "uint8")
 
-    def _reduce(
-        self, received: Tensor, share: Share, residuals: list[Tensor] | None, skip: Tensor | None
-    ) -> Tensor:
-        packets, _ = self.codec.reduce(
-            received=received,
-            residual=residuals,
-            step=self.steps,
-            packets=self._room(share.rows, self.codec),
-            skip_update=skip,
-            first_slot=self.bucket.first_slots,
-            numel=self.bucket.numels,
-            first_row=share.first_row,
-            world_size=share.world_size,
-            seed=self.seed,
-        )
-        return packets
+    def _share(self, received: Tensor, in_node: bool, skip: Tensor | None) -> dict[str, Any]:
+        share = self.route.node_share if in_node else self.route.own_share
+        return {
+            "received": received,
+            "packets": self._room(share.rows, self.codec),
+            "skip_update": skip,
+            "first_row": share.first_row,
+            "world_size": share.world_size,
+        }
+
+    def _mean(self, residuals: list[Tensor] | None, **share: Any) -> Tensor:
+        numels = self.bucket.numels
+        return self.codec.reduce(residual=residuals, numel=numels, **share, **self._all_places)[0]
 
 
 def interleave(journeys: Iterable[Journey]) -> None:

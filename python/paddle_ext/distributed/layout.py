@@ -19,6 +19,11 @@ def blocks_of(numel: int) -> int:
     return -(-numel // BLOCK)
 
 
+def masked_row_numel(shape: Sequence[int]) -> int:
+    """The length of a matrix's rows, or 0 where no block holds parts of several."""
+    return shape[1] if len(shape) == 2 and shape[0] > 1 and shape[1] % BLOCK else 0
+
+
 @dataclass(frozen=True)
 class Share:
     """The rows of a bucket that a rank reduces, out of `world_size`."""
@@ -59,6 +64,18 @@ class Bucket:
     first_slots: list[int] = field(default_factory=list)
     end_slot: int = 0
     numel: int = 0
+
+    def columns(self, world_size: int) -> int:
+        # At least one, because an empty collective crashes Gloo.
+        return max(1, -(-self.end_slot // world_size))
+
+    def mask_offsets(self, row_numels: Sequence[int], world_size: int, packet: int) -> list[int]:
+        """Where each tensor's masks start in a row of the bucket, and then where the last end."""
+        offsets = [self.columns(world_size) * packet]
+        for numel, width in zip(self.numels, row_numels, strict=True):
+            rows = width and -(-BLOCK // width) + bool(BLOCK % width)
+            offsets.append(offsets[-1] + -(-blocks_of(numel) // world_size) * -(-rows // 8))
+        return offsets
 
 
 def split(

@@ -26,6 +26,12 @@ def non_negative(name: str, value: Any, *, slack: float = 0.0) -> float:
     return float(value)
 
 
+def function(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function or None, but is {value!r}.")
+    return value
+
+
 def boolean(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, but is {value!r}.")

@@ -56,7 +56,10 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
                 self._check_group(group)
         self._roster: dict[str, Tensor] = {}
         self._group_of: dict[str, Group] = {}
-        super().__init__(0.0, parameters, _arguments.regularizer(weight_decay), grad_clip, name)
+        # Not super(): stock Adam may come next, and does nothing more that we need.
+        paddle.optimizer.Optimizer.__init__(
+            self, 0.0, parameters, _arguments.regularizer(weight_decay), grad_clip, name
+        )
         self._learning_rate = learning_rate
         self._multi_precision = multi_precision
         self._state = State(self)
@@ -98,15 +101,21 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
             if param.name in self._group_of:
                 raise ValueError(f"{param.name} appears in more than one parameter group.")
         self._enrol(params)
-        group = self._default_dict | param_group | {"params": params}
+        group = self._group_defaults() | param_group | {"params": params}
         for param in params:
             # As in stock, a group's options replace those of a ParamAttr.
-            param.regularizer = _arguments.regularizer(group["weight_decay"])
+            self._adopt_decay(param, group)
             param.optimize_attr = (getattr(param, "optimize_attr", None) or {}) | {
                 "learning_rate": group.get("learning_rate", 1.0)
             }
             self._group_of[param.name] = group
         self._param_groups.append(group)
+
+    def _group_defaults(self) -> dict[str, Any]:
+        return self._default_dict
+
+    def _adopt_decay(self, param: Tensor, group: Group) -> None:
+        param.regularizer = _arguments.regularizer(group["weight_decay"])
 
     def _enrol(self, params: Iterable[Tensor]) -> None:
         """The roster lists every parameter met so far, in the order that checkpoints use."""
@@ -134,10 +143,26 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
     def _regularizer(self, param: Tensor) -> Any:
         return getattr(param, "regularizer", None) or self.regularization
 
+    def _kernel_decay(self, param: Tensor) -> float:
+        """The `weight_decay` of the parameter's op."""
+        regularizer = self._regularizer(param)
+        return float(regularizer._coeff) if type(regularizer) is L2Decay else 0.0
+
+    def _needs_regularizer_ops(self, param: Tensor) -> bool:
+        return type(self._regularizer(param)) not in (L2Decay, type(None))
+
     def _plan(self, params: list[Tensor]) -> Any:
         """`_make_plan`, again only when the parameters or their options have changed."""
         if not _modes.is_dynamic():
             return self._make_plan(params)
+        signature = self._options_of(params)
+        if signature != self._signature:
+            self._enrol(params)
+            self._cached_plan, self._signature = self._make_plan(params), signature
+        return self._cached_plan
+
+    def _options_of(self, params: list[Tensor]) -> list[Any]:
+        """All that a plan depends on, in a form that is quick to make and compare."""
         signature: list[Any] = [self._multi_precision, _coefficient(self.regularization)]
         for param in params:
             options = param.__dict__
@@ -148,10 +173,7 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
                 (options.get("optimize_attr") or options).get("learning_rate"),
                 regularizer and _coefficient(regularizer),
             )
-        if signature != self._signature:
-            self._enrol(params)
-            self._cached_plan, self._signature = self._make_plan(params), signature
-        return self._cached_plan
+        return signature
 
     def _create_state(self, params: Sequence[Tensor]) -> None:
         for param in params:
@@ -171,10 +193,8 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
             if param.name in seen:
                 continue
             seen.add(param.name)
-            group, regularizer = self._group(param), self._regularizer(param)
-            lr_scale = self._lr_scale(param)
-            decay = float(regularizer._coeff) if type(regularizer) is L2Decay else 0.0
-            state = self._state.of(param)
+            group, state = self._group(param), self._state.of(param)
+            lr_scale, decay = self._lr_scale(param), self._kernel_decay(param)
             key = (id(group), _modes.dtype_of(param), lr_scale, decay, frozenset(state))
             batch = batches.setdefault(key, Batch(group, lr_scale, decay))
             batch.positions.append(position)
@@ -188,11 +208,7 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
 
     def _unfused(self, params: Sequence[Tensor]) -> list[int]:
         """The positions of parameters whose regularizer is not the kernels' own L2 decay."""
-        return [
-            position
-            for position, param in enumerate(params)
-            if type(self._regularizer(param)) not in (L2Decay, type(None))
-        ]
+        return [i for i, param in enumerate(params) if self._needs_regularizer_ops(param)]
 
     # The parts of a step.
 

@@ -46,7 +46,7 @@ class Saved:
             key = self.key_template.replace("{}", spec.name)
             raise ValueError(f"The checkpoint lacks the key {key!r}.")
         for name in self.values.keys() & {spec.name, spec.name + EXACT}:
-            _check(self.keys[name], self.values[name], spec)
+            _check(self.keys.get(name, name), self.values[name], spec)
 
     def check(self, specs: Sequence[StateSpec], param: Tensor, wants_master: bool) -> None:
         for spec in specs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,32 +12,32 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_ext import _modes, _ops
-from paddle_ext._modes import Tensor
+from paddle_ext._modes import Array, Tensor
 from paddle_ext.distributed import exchange, fleet, layout, topology
 from paddle_ext.distributed.agreement import Agreement, RollCall, Verdict, checksum
 from paddle_ext.distributed.exchange import DENSE, Codec, Shipment, Traffic
 from paddle_ext.distributed.topology import Route
-from paddle_ext.optimizer import _arguments, _residuals
+from paddle_ext.optimizer import _arguments, _lanes, _resharding
 from paddle_ext.optimizer._base import Batch, Group
 from paddle_ext.optimizer._checkpoint import Saved
-from paddle_ext.optimizer._residuals import Lane
+from paddle_ext.optimizer._lanes import Lane
 from paddle_ext.optimizer._resumable import ResumableOptimizer
 from paddle_ext.optimizer._state import StateSpec
 from paddle_ext.optimizer._stats import Ledger, Stats
 
 
 @dataclass(frozen=True)
-class _Load:
-    """A shipment, whose gradients it is, and the ops that apply what arrives."""
+class Load:
+    """A shipment, whose gradients it is, and each op's batch with its places in the packets."""
 
     shipment: Shipment
     positions: list[int]
-    batches: list[tuple[Batch, list[int]]]
+    batches: list[tuple[Batch, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
 class _Plan:
-    loads: list[_Load]
+    loads: list[Load]
     unfused: list[int]
     traffic: Traffic
 
@@ -46,6 +47,10 @@ class CompressedOptimizer(ResumableOptimizer):
 
     _codec: ClassVar[Codec]
     _counter = "step"
+    # Leaves room for a residual hundreds of times the gradient, under the transform's gain of 4096.
+    _largest_gradient: ClassVar[float] = 1e32
+    # Whether the owner of a block does more than average it.
+    _owner_has_state: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -71,10 +76,12 @@ class CompressedOptimizer(ResumableOptimizer):
         if _modes.is_dynamic() and dist.is_initialized():
             self._connect()
 
-    def _apply(
-        self, batch: Batch, first_slots: list[int], shipment: Shipment, **op_inputs: Tensor
-    ) -> None:
-        """Updates a batch, given the op's `param`, `packets`, `learning_rate` and `skip_update`."""
+    def _apply(self, batch: Batch, shipment: Shipment, **op_arguments: Any) -> None:
+        """Updates a batch, given the arguments that all apply ops have."""
+        raise NotImplementedError
+
+    def _own(self, load: Load, **share: Any) -> Tensor:
+        """The load's `exchange.Owner`, for a class whose owners have state."""
         raise NotImplementedError
 
     def _group_facts(self, group: Group) -> dict[str, Any]:
@@ -120,7 +127,7 @@ class CompressedOptimizer(ResumableOptimizer):
         return [param for param in self._roster.values() if not fleet.is_local(param)]
 
     def _facts(self) -> dict[str, Any]:
-        shared, first = self._shared(), self._state_names[0]
+        shared = self._shared()
         facts: dict[str, Any] = {
             "the codec": self._codec.name,
             "seed": self._seed,
@@ -135,11 +142,14 @@ class CompressedOptimizer(ResumableOptimizer):
                 "shape": list(param.shape),
                 "dtype": _modes.dtype_of(param),
                 "compress": bool(group.get("compress", True)),
-                "weight_decay": getattr(self._regularizer(param), "_coeff", 0.0),
+                "weight_decay": self._kernel_decay(param),
+                "regularizer": getattr(self._regularizer(param), "_coeff", 0.0),
                 "learning_rate": self._lr_scale(param),
                 "step count": state["step"].item() if state else 0,
-                # Stock's checkpoints have no step counts to tell that only some ranks loaded one.
-                f"checksum of the {first}": checksum(state[first]) if state else 0,
+                # Momentum's checkpoints have no step counts to tell that only some ranks loaded one.
+                "checksum of the velocity": checksum(state["velocity"])
+                if "velocity" in state
+                else 0,
             }
             facts |= {f"the {name} of parameter {i}": value for name, value in options.items()}
         return facts
@@ -171,13 +181,19 @@ class CompressedOptimizer(ResumableOptimizer):
                 compress = self._group(member).get("compress", True) and not fleet.is_local(member)
                 codec = self._codec if compress else DENSE
                 slot = slots.get((codec, route), 0)
-                lane = Lane(codec, route, slot % route.world_size, tuple(member.shape))
+                lane = Lane(
+                    codec,
+                    route,
+                    slot % route.world_size,
+                    tuple(member.shape),
+                    self._owner_has_state,
+                )
                 self._lanes[member.name] = lane
                 slots[codec, route] = slot + layout.blocks_of(lane.numel)
         return self._lanes[param.name]
 
     def _state_specs(self, param: Tensor) -> list[StateSpec]:
-        return [StateSpec("step", (1,), "int64"), *self._lane(param).residual_specs()]
+        return [StateSpec("step", (1,), "int64"), *self._lane(param).specs()]
 
     def _make_plan(self, params: list[Tensor]) -> _Plan:
         self._create_state(params)
@@ -201,18 +217,18 @@ class CompressedOptimizer(ResumableOptimizer):
         bucket: layout.Bucket,
         codec: Codec,
         route: Route,
-    ) -> _Load:
+    ) -> Load:
         states = [self._state.of(params[position]) for position in members]
         up, down = (
             [state[name] for state in states] if name in states[0] else None
-            for name in _residuals.NAMES
+            for name in _lanes.RESIDUALS
         )
         steps = [state["step"] for state in states]
-        batches = [
-            (batch, [bucket.first_slots[i] for i in batch.positions])
-            for batch in self._batches([params[position] for position in members])
-        ]
-        return _Load(Shipment(bucket, codec, route, self._seed, steps, up, down), members, batches)
+        own = [params[position] for position in members]
+        rows = [self._lane(param).masked_row_numel for param in own]
+        shipment = Shipment(bucket, codec, route, self._seed, steps, up, down, rows)
+        batches = [(batch, shipment.places(batch.positions)) for batch in self._batches(own)]
+        return Load(shipment, members, batches)
 
     def _update(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
         if _modes.is_legacy() and dist.get_world_size() > 1:
@@ -225,7 +241,7 @@ class CompressedOptimizer(ResumableOptimizer):
         unfit = paddle.assign(found_inf) if from_scaler else _modes.scratch([1], "bool")
         # Before clipping, which can hide an infinity.
         if grads:
-            (unfit,) = _ops.check_range_(grad=grads, found=unfit)
+            (unfit,) = _ops.check_range_(grad=grads, found=unfit, limit=self._largest_gradient)
         if _modes.is_dynamic():
             verdict, stepping = self._agree(params, found_inf is True or bool(unfit))
             self._ledger.count(verdict.skip, Traffic(across=self._agreement.message_bytes))
@@ -256,62 +272,69 @@ class CompressedOptimizer(ResumableOptimizer):
         self._ledger.count_in_program(skip)
         # Kept in the program only so that paddle.static.save writes it beside the residuals.
         saved_layout = self._layout()
-        _modes.new_state(_residuals.LAYOUT, [len(saved_layout)], "int32", saved_layout)
+        _modes.new_state(_resharding.LAYOUT, [len(saved_layout)], "int32", saved_layout)
         return [param for param in self._roster.values() if param.name in names], skip
 
     def _journey(
-        self, load: _Load, grads: list[Tensor], learning_rate: Tensor, skip: Tensor | None
+        self, load: Load, grads: list[Tensor], learning_rate: Tensor, skip: Tensor | None
     ) -> exchange.Journey:
-        packets = yield from load.shipment.travel([grads[i] for i in load.positions], skip)
-        for batch, first_slots in load.batches:
+        owner = functools.partial(self._own, load) if self._owner_has_state else None
+        packets = yield from load.shipment.travel([grads[i] for i in load.positions], skip, owner)
+        for batch, places in load.batches:
             with _modes.writable(batch.params) as targets:
                 self._apply(
                     batch,
-                    first_slots,
                     load.shipment,
                     param=targets,
                     packets=packets,
                     learning_rate=learning_rate,
+                    master_param=batch.masters or None,
                     skip_update=skip,
+                    lr_scale=batch.lr_scale,
+                    weight_decay=batch.weight_decay,
+                    **places,
                 )
 
     # Checkpoints.
 
-    def _layout(self) -> _residuals.Layout:
+    def _layout(self) -> _resharding.Layout:
         self._connect()
-        return _residuals.layout_of(self._route, [self._lane(p) for p in self._roster.values()])
+        return _resharding.layout_of(self._route, [self._lane(p) for p in self._roster.values()])
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, which resumes bit-exactly on the same rank of a like job."""
-        return super().state_dict() | _residuals.entry(self._layout())
+        return super().state_dict() | _resharding.entry(self._layout())
 
     def consolidated_state_dict(self) -> dict[str, Any]:
         """The state of the whole group, which loads at any world size. Every rank must call it.
 
-        The ranks' residuals are merged into one, so no part of a gradient is lost.
+        The ranks' residuals are merged, so no part of a gradient is lost.
         """
-        result = self.state_dict() | _residuals.entry(_residuals.CONSOLIDATED)
-        replicas = self._connect().replicas
-        for param in self._checkpoint_params():
-            lane, state = self._lane(param), self._state.of(param)
-            up, down = (self._state.key(param, name) for name in _residuals.NAMES)
-            result.pop(down, None)
-            if replicas and state and lane.codec is not DENSE:
-                total = np.zeros(lane.shape, np.float32)
-                # The ranks agree on step counts, but not on which unused state they have made.
-                if _modes.read(state["step"]).item():
-                    part = lane.own_part(state)
-                    with _modes.eagerly():
-                        total = replicas.total(part)
-                result[up] = paddle.to_tensor(total) if _modes.is_dynamic() else total
+        result = self.state_dict() | _resharding.entry(_resharding.CONSOLIDATED)
+        for param in filter(self._state.of, self._checkpoint_params()):
+            for spec in self._lane(param).specs():
+                del result[self._state.key(param, spec.name)]
+            for name, whole in self._wholes(param).items():
+                value = paddle.to_tensor(whole) if _modes.is_dynamic() else whole
+                result[self._state.key(param, name)] = value
         return result
+
+    def _wholes(self, param: Tensor) -> dict[str, Array]:
+        """Collective. What a consolidated checkpoint has in place of each rank's own state."""
+        lane, state, replicas = self._lane(param), self._state.of(param), self._connect().replicas
+        parts = lane.parts({spec.name: _modes.read(state[spec.name]) for spec in lane.specs()})
+        # The ranks agree on step counts, but not on which unused state they have made.
+        if not (replicas and lane.route.across and _modes.read(state["step"]).item()):
+            return parts
+        with _modes.eagerly():
+            return {name: replicas.total(part) for name, part in parts.items()}
 
     def _specs_to_load(
         self, state_dict: Mapping[str, Any], saved: dict[str, Saved]
     ) -> dict[str, list[StateSpec]]:
         specs = super()._specs_to_load(state_dict, saved)
         lanes = {name: self._lane(self._roster[name]) for name in saved}
-        return _residuals.fit(state_dict, self._layout(), saved, lanes, specs)
+        return _resharding.fit(state_dict, self._layout(), saved, lanes, specs)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads a ``state_dict``, a ``consolidated_state_dict`` or the stock twin's state."""

@@ -7,7 +7,7 @@ from typing import Any
 from paddle_ext import _ops
 from paddle_ext._modes import Tensor
 from paddle_ext.distributed.exchange import BINARY, DENSE, TERNARY, Shipment
-from paddle_ext.optimizer import _arguments, _residuals
+from paddle_ext.optimizer import _arguments, _lanes
 from paddle_ext.optimizer._base import Batch, Group
 from paddle_ext.optimizer._compressed import CompressedOptimizer
 from paddle_ext.optimizer._state import StateSpec, math_type
@@ -16,7 +16,7 @@ _APPLY = {BINARY: _ops.binary_sgd_, TERNARY: _ops.ternary_sgd_, DENSE: _ops.dens
 
 
 class CompressedSGD(CompressedOptimizer):
-    _state_names = ("velocity", "step", *_residuals.NAMES)
+    _state_names = ("velocity", "step", *_lanes.RESIDUALS)
     _velocity_acc_str = "velocity"
 
     def __init__(
@@ -75,21 +75,13 @@ class CompressedSGD(CompressedOptimizer):
         velocity = StateSpec("velocity", tuple(param.shape), math_type(param))
         return [velocity, *super()._state_specs(param)]
 
-    def _apply(
-        self, batch: Batch, first_slots: list[int], shipment: Shipment, **op_inputs: Tensor
-    ) -> None:
+    def _apply(self, batch: Batch, shipment: Shipment, **op_arguments: Any) -> None:
         options = self._group_facts(batch.group)
         _APPLY[shipment.codec](
-            **op_inputs,
+            **op_arguments,
             velocity=batch.state["velocity"],
-            step=batch.state["step"],
-            master_param=batch.masters or None,
-            first_slot=first_slots,
             reduced=shipment.route.across is not None,
             mu=options["momentum"],
             use_nesterov=options["use_nesterov"],
             rescale_grad=options["rescale_grad"],
-            lr_scale=batch.lr_scale,
-            weight_decay=batch.weight_decay,
-            seed=shipment.seed,
         )

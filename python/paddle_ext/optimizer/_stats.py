@@ -49,7 +49,7 @@ class Ledger:
         if skipped and self._run_of_skips % WARN_EVERY == 0:
             warnings.warn(
                 f"The last {self._run_of_skips} steps were all skipped: some rank's gradient is "
-                "not finite, or is above 1e32.",
+                "not finite, or is too large.",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -1,32 +1,30 @@
-"""The residuals of error feedback: who holds which, and how they move between checkpoints."""
+"""Says whose state a checkpoint holds, and turns it into this rank's."""
 
 from __future__ import annotations
 
-import math
 import re
 import warnings
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
 from paddle_ext import _modes
-from paddle_ext._modes import Array, Tensor
-from paddle_ext.distributed.exchange import DENSE, Codec
+from paddle_ext._modes import Array
 from paddle_ext.distributed.topology import Route
 from paddle_ext.optimizer._checkpoint import Saved, as_array
-from paddle_ext.optimizer._state import StateSpec
+from paddle_ext.optimizer._lanes import DOWN, MOMENTS, RESIDUALS, UP, Lane
+from paddle_ext.optimizer._state import StateSpec, converted
 
 FORMAT_VERSION = 1
 LAYOUT = "paddle_ext_layout"
-UP, DOWN = NAMES = ("up_residual", "down_residual")
 
 
 class Layout(NamedTuple):
-    """Whose residuals a checkpoint holds. It is stored as an int32 tensor."""
+    """Whose state a checkpoint holds. It is stored as an int32 tensor."""
 
     format_version: int
     world_size: int
@@ -37,41 +35,6 @@ class Layout(NamedTuple):
 
 
 CONSOLIDATED = Layout(FORMAT_VERSION, 0, 0, 0, 0)
-
-
-@dataclass(frozen=True)
-class Lane:
-    """How one parameter's gradient travels."""
-
-    codec: Codec
-    route: Route
-    first_row: int
-    shape: tuple[int, ...]
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    def residual_specs(self) -> list[StateSpec]:
-        if self.codec is DENSE:
-            return []
-        up = self.route.node_share.shape(self.numel) if self.route.within else self.shape
-        specs = [StateSpec(UP, up, "float32")]
-        if self.route.across:
-            specs.append(StateSpec(DOWN, self.route.own_share.shape(self.numel), "float32"))
-        return specs
-
-    def own_part(self, state: Mapping[str, Tensor]) -> Array:
-        """What this rank still owes the mean gradient. The ranks' parts add up to the whole."""
-        up = _modes.read(state[UP])
-        if self.route.within:
-            up = self.route.node_share.spread(up, self.numel, self.first_row)
-        down = self.route.own_share.spread(_modes.read(state[DOWN]), self.numel, self.first_row)
-        return (up.reshape(-1) / self.route.nodes + down).reshape(self.shape)
-
-    def up_residual_from(self, whole: Array) -> Array:
-        """Every node owes the whole, so that their mean does."""
-        return self.route.node_share.take(whole, self.first_row) if self.route.within else whole
 
 
 def layout_of(route: Route, lanes: Sequence[Lane]) -> Layout:
@@ -100,6 +63,10 @@ def _saved_layout(state_dict: Mapping[str, Any]) -> tuple[str, Layout | None]:
     return f"{LAYOUT}_0", None
 
 
+def is_stocks(state_dict: Mapping[str, Any]) -> bool:
+    return _saved_layout(state_dict)[1] is None
+
+
 def fit(
     state_dict: Mapping[str, Any],
     ours: Layout,
@@ -107,7 +74,7 @@ def fit(
     lanes: Mapping[str, Lane],
     specs: Mapping[str, list[StateSpec]],
 ) -> dict[str, list[StateSpec]]:
-    """Rewrites the saved residuals for this rank, and returns what each entry must then hold."""
+    """Rewrites the saved entries for this rank, and returns what each must then hold."""
     key, theirs = _saved_layout(state_dict)
 
     def without(*names: str) -> dict[str, list[StateSpec]]:
@@ -117,14 +84,21 @@ def fit(
         }
 
     if theirs is None:
-        if any(UP in one.values for one in saved.values()):
+        if any(one.values.keys() & {UP, *MOMENTS} for one in saved.values()):
             raise ValueError(f"The checkpoint lacks the key {key!r}.")
-        return without("step", UP, DOWN)
-    if theirs == CONSOLIDATED or (theirs.world_size == 1 and ours.world_size > 1):
         for name, one in saved.items():
-            if lanes[name].codec is not DENSE:
-                one.check_state(StateSpec(UP, lanes[name].shape, "float32"))
-                one.values[UP] = lanes[name].up_residual_from(as_array(one.values[UP]))
+            moments = MOMENTS.values() if lanes[name].has_moments else ()
+            one.values |= lanes[name].own(_wholes(one, lanes[name], moments))
+        return without("step", UP, DOWN)
+    if theirs == CONSOLIDATED:
+        for name, one in saved.items():
+            wholes = _wholes(one, lanes[name], lanes[name].whole_names())
+            one.values |= lanes[name].own(wholes)
+        return without(DOWN)
+    if theirs.world_size == 1 and ours.world_size > 1:
+        for name, one in saved.items():
+            alone = replace(lanes[name], route=Route(), first_row=0)
+            one.values |= lanes[name].own(alone.parts(_arrays(one, alone.specs())))
         return without(DOWN)
     if theirs._replace(row=0) != ours._replace(row=0) and theirs.world_size > 1:
         raise ValueError(
@@ -135,6 +109,12 @@ def fit(
         )
     if theirs.row == ours.row:
         return dict(specs)
+    if any(lane.has_moments for lane in lanes.values()):
+        raise ValueError(
+            f"The checkpoint's {key!r} says that it is another rank's, with only that rank's "
+            f"1/{theirs.world_size} of the moments; Model.save writes no more. Save "
+            "consolidated_state_dict(), which every rank must call, or state_dict() on every rank."
+        )
     # Model.save writes only rank 0's, and the rest of its state is the same on every rank.
     warnings.warn(
         "The checkpoint is another rank's, so this rank's residuals start from zero. To resume "
@@ -142,5 +122,15 @@ def fit(
         stacklevel=2,
     )
     for one in saved.values():
-        one.values = {name: value for name, value in one.values.items() if name not in NAMES}
+        one.values = {name: value for name, value in one.values.items() if name not in RESIDUALS}
     return without(UP, DOWN)
+
+
+def _wholes(one: Saved, lane: Lane, names: Iterable[str]) -> dict[str, Array]:
+    return _arrays(one, [StateSpec(name, lane.shape, "float32") for name in names])
+
+
+def _arrays(one: Saved, specs: Sequence[StateSpec]) -> dict[str, Array]:
+    for spec in specs:
+        one.check_state(spec)
+    return {spec.name: converted(as_array(one.values[spec.name]), "float32") for spec in specs}

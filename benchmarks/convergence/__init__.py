@@ -1,0 +1,1 @@
+"""Trains three kinds of model with each method, to compare their accuracy with dense training."""

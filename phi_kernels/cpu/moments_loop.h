@@ -1,0 +1,29 @@
+// The reduce stage of the AdamW forms.
+#pragma once
+
+#include "phi_kernels/cpu/exchange_loop.h"
+#include "phi_kernels/funcs/shared_adam.h"
+
+namespace paddle_ext::cpu {
+namespace {
+
+void MomentsTurns(const MomentsTensor& t, const MomentsOptions& options, int64_t begin,
+                  int64_t end) {
+  const auto advance = [step = OwnerStep(options, *t.span.step), moment1 = t.moment1,
+                        moment2 = t.moment2](float* mean, int64_t offset) PADDLE_EXT_LAMBDA {
+    for (int i = 0; i < kBlock; i += kLanes) {
+      float *first = moment1 + offset + i, *second = moment2 + offset + i;
+      Prefetch(first, kPrefetchAhead * sizeof(float));
+      Prefetch(second, kPrefetchAhead * sizeof(float));
+      Floats m = Load<Floats>(first), v = Load<Floats>(second);
+      Store(mean + i, step.Advance(Load<Floats>(mean + i), m, v));
+      Store(first, m);
+      Store(second, v);
+    }
+  };
+  WithPlanes(options.packets.codec,
+             [&](auto planes) { ReduceTurnsWith<planes()>(t, options, begin, end, advance); });
+}
+
+}  // namespace
+}  // namespace paddle_ext::cpu

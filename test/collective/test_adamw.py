@@ -1,0 +1,179 @@
+"""The AdamW forms on real ranks: shared-out moments, silent rows and checkpoints."""
+
+import jobs
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from jobs import assert_replicas, follow, references
+from test_faults import one_bad_gradient, patchy, patchy_grads
+from test_resume import SHAPES, resume, save
+
+from flows import OPTIMIZERS, Replay, in_mode, randoms
+
+KIND = "binary_adamw"
+LAYOUTS = [(2, 1), (3, 1), (4, 2)]
+
+
+@pytest.mark.parametrize("kind", [KIND, "ternary_adamw"])
+@pytest.mark.parametrize(("size", "per_node"), [*LAYOUTS, (4, 1)])
+def test_replicas_follow_the_reference(ranks, kind, size, per_node):
+    options = {"beta1": 0.8, "beta2": 0.9, "seed": 5, "ranks_per_node": per_node}
+    results = [values for values, _ in ranks(size).run(jobs.train, kind, options)]
+    assert_replicas(results, follow(references(kind, **options), range(6), size))
+
+
+EMBEDDINGS = [(90, 24), (5,), (400, 5), (6, 300), (4, 256)]
+
+
+def sparse_grads(step, rank, shapes):
+    """Every third row never has a gradient, and the ranks touch different ones of the others."""
+    rng = np.random.default_rng((step, rank, 2))
+    touched = [(np.arange(s[0]) % 3 > 0) & (rng.random(s[0]) < 0.6) for s in shapes]
+    return [(g.T * rows).T for g, rows in zip(jobs.grads(step, rank, shapes), touched, strict=True)]
+
+
+def embeddings(mode, options):
+    def make(params):
+        groups = [{"params": params[::2]}, {"params": params[1::2], "beta1": 0.5}]
+        return OPTIMIZERS[KIND][0](0.1, parameters=groups, weight_decay=0, **options)
+
+    with in_mode(mode):
+        one = Replay(make, randoms(50, EMBEDDINGS))
+        for step in range(6):
+            one.step(sparse_grads(step, dist.get_rank(), EMBEDDINGS))
+        return one.values()
+
+
+@pytest.mark.parametrize(("size", "per_node"), LAYOUTS)
+def test_untouched_rows_stay_in_both_modes_at_any_bucket_size(ranks, size, per_node):
+    results = [
+        values
+        for mode, bucket in (("dynamic", 2**24), ("dynamic", 2200), ("pir", 4000))
+        for values in ranks(size).run(
+            embeddings, mode, {"ranks_per_node": per_node, "bucket_numel": bucket}
+        )
+    ]
+    expected = references(KIND, EMBEDDINGS, weight_decay=0, ranks_per_node=per_node)
+    for one in expected[1::2]:
+        one.beta1 = 0.5
+    assert_replicas(results, follow(expected, range(6), size, EMBEDDINGS, sparse_grads))
+    for x, start in zip(results[0], randoms(50, EMBEDDINGS), strict=True):
+        assert x.ndim == 1 or np.array_equal(x[::3], start[::3])
+
+
+@pytest.mark.parametrize(("mode", "bad"), [("dynamic", np.nan), ("dynamic", 2e19), ("pir", 2e19)])
+def test_one_ranks_bad_gradient_skips_the_step_on_all(ranks, mode, bad):
+    expected = follow(references(KIND, SHAPES[:4]), range(4), 3, SHAPES[:4])
+    assert_replicas(ranks(3).run(one_bad_gradient, mode, bad, {"codec": KIND}), expected)
+
+
+def test_each_parameter_counts_its_own_steps(ranks):
+    expected = follow(references(KIND, weight_decay=0.1), range(12), 2, grads_of=patchy_grads)
+    assert_replicas(ranks(2).run(patchy, {"codec": KIND}), expected)
+
+
+def held_and_sent():
+    with in_mode("dynamic"):
+        one = jobs.replay(KIND, [(4800, 64)])
+        jobs.run(one, [0], [(4800, 64)])
+        state = one.optimizer.state_dict()
+        return sum(int(x.size) for key, x in state.items() if "moment" in key), one.optimizer.stats
+
+
+def test_a_rank_holds_its_share_of_the_moments_and_the_masks_are_counted(ranks):
+    for held, stats in ranks(4).run(held_and_sent):
+        assert held == 2 * 4800 * 64 // 4
+        assert stats.compression_ratio == pytest.approx(1024 / 35, rel=2e-3)
+
+
+@pytest.mark.parametrize(("size", "per_node", "mode"), [(4, 2, "dynamic"), (2, 1, "pir")])
+def test_each_ranks_state_resumes_exactly(ranks, tmp_path, size, per_node, mode):
+    options = {"codec": KIND, "ranks_per_node": per_node}
+    values, expected = ranks(size).run(save, tmp_path, options, mode)[0]
+    results = ranks(size).run(resume, f"{tmp_path}/{{}}.pdopt", values, options, mode)
+    assert_replicas([values for values, _ in results], expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "consolidated"),
+    [
+        ((3, 1), (4, 2), True),
+        ((4, 2), (1, 1), True),
+        ((1, 1), (2, 1), True),
+        ((1, 1), (3, 1), False),
+    ],
+)
+def test_a_whole_state_is_resharded(ranks, tmp_path, before, after, consolidated):
+    (size, per_node), (new_size, new_per_node) = before, after
+    options = {"codec": KIND, "ranks_per_node": per_node}
+    values, _ = ranks(size).run(save, tmp_path, options, "dynamic", consolidated)[0]
+    options["ranks_per_node"] = new_per_node
+    results = ranks(new_size).run(resume, f"{tmp_path}/0.pdopt", values, options)
+    expected = references(KIND, SHAPES, ranks_per_node=per_node)
+    follow(expected, range(3), size, SHAPES)
+    for one in expected:
+        one.up = dict.fromkeys(range(4), np.mean(list(one.up.values()), axis=0))
+        one.ranks_per_node = new_per_node
+    wanted = follow(expected, range(3, 6), new_size, SHAPES)
+    assert_replicas([values for values, _ in results], wanted)
+
+
+def test_a_job_can_switch_from_stock_adamw(ranks, tmp_path):
+    with in_mode("dynamic"):
+        stock = Replay(
+            lambda p: paddle.optimizer.AdamW(0.1, epsilon=0.3, parameters=p), randoms(50, SHAPES)
+        )
+        for step in range(3):
+            grads = [paddle.to_tensor(g, "float32") for g in jobs.grads(step, 0, SHAPES)]
+            stock.optimizer._apply_optimize(None, None, list(zip(stock.params, grads, strict=True)))
+        paddle.save(stock.optimizer.state_dict(), f"{tmp_path}/stock.pdopt")
+        results = ranks(3).run(resume, f"{tmp_path}/stock.pdopt", stock.values(), {"codec": KIND})
+    expected = references(KIND, SHAPES)
+    for codec, steps, size in (("dense", range(3), 1), ("binary", range(3, 6), 3)):
+        for one in expected:
+            one.codec = codec
+        wanted = follow(expected, steps, size, SHAPES)
+    assert_replicas([values for values, _ in results], wanted)
+
+
+def load_the_first_ranks_file(path):
+    with in_mode("dynamic"):
+        one, said = jobs.replay(KIND, SHAPES), ""
+        try:
+            one.optimizer.set_state_dict(paddle.load(path))
+        except ValueError as error:
+            said = str(error)
+        if dist.get_world_size() > 1:
+            with pytest.raises(ValueError, match="disagree on the step count"):
+                jobs.run(one, [0], SHAPES)
+        return said
+
+
+def test_one_ranks_shard_is_never_trained_on_as_if_it_were_whole(ranks, tmp_path):
+    ranks(2).run(save, tmp_path, {"codec": KIND})
+    _, second = ranks(2).run(load_the_first_ranks_file, f"{tmp_path}/0.pdopt")
+    (alone,) = ranks(1).run(load_the_first_ranks_file, f"{tmp_path}/0.pdopt")
+    assert "1/2 of the moments" in second
+    assert "consolidated_state_dict()" in second
+    assert "consolidated_state_dict()" in alone
+
+
+def with_an_expert():
+    def make(params):
+        params[1].no_sync = True
+        return OPTIMIZERS[KIND][0](0.1, parameters=params)
+
+    with in_mode("dynamic"):
+        first = Replay(make, randoms(50, SHAPES))
+        second = Replay(make, jobs.run(first, range(3), SHAPES))
+        second.optimizer.set_state_dict(first.optimizer.consolidated_state_dict())
+        return jobs.run(second, range(3, 6), SHAPES)[1]
+
+
+def test_an_expert_gets_plain_adamw_and_keeps_its_own_moments(ranks):
+    for rank, x in enumerate(ranks(2).run(with_an_expert)):
+        expected = OPTIMIZERS[KIND][1](randoms(50, SHAPES)[1], codec="dense")
+        for step in range(6):
+            expected.step(jobs.grads(step, rank, SHAPES)[1], 0.1)
+        assert_replicas([[x]], [expected.x])
