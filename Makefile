@@ -13,13 +13,14 @@ BUILD_SOURCES := ops.yaml CMakeLists.txt pyproject.toml $(filter phi_kernels/%,$
 	$(shell find codegen -name '*.py' -o -name '*.j2')
 
 .PHONY: demo test lint format build wheel test-oldest test-install clean \
-	bench bench-accuracy bench-traffic bench-network bench-projection
+	bench bench-accuracy bench-convergence bench-traffic bench-network bench-projection
 
 demo: build
 	paddle-ext train $(ARGS)
 
 test: lint
 	pytest -n 2 --dist loadgroup $(ARGS)
+	paddle-ext kpi
 
 lint: build $(VENV)/.dev
 	ruff check .
@@ -55,6 +56,9 @@ bench: build $(VENV)/.bench
 
 bench-accuracy: build $(VENV)/.bench
 	python -m benchmarks.history_accuracy $(ARGS)
+
+bench-convergence: build $(VENV)/.bench
+	python -u -m benchmarks.convergence $(ARGS)
 
 bench-traffic: build $(VENV)/.bench
 	python -m benchmarks.traffic $(ARGS)

@@ -21,6 +21,28 @@
   inplace: (param -> param_out), (d -> d_out), (y -> y_out), (m -> m_out),
     (y_scale -> y_scale_out), (filled -> filled_out), (master_param -> master_param_out)
 
+# Adam, and with `decoupled` AdamW. Giving `moment2_max` turns AMSGrad on.
+- op: adam_
+  args: (Tensor[] param, Tensor[] grad, Tensor learning_rate, Tensor[] moment1, Tensor[] moment2,
+    Tensor[] moment2_max, Tensor[] beta1_pow, Tensor[] beta2_pow, Tensor[] master_param,
+    Tensor skip_update, double beta1=0.9, double beta2=0.999, double epsilon=1e-8,
+    double lr_scale=1.0, double weight_decay=0.0, bool decoupled=false)
+  output: Tensor[](param_out){param.size()}, Tensor[](moment1_out){param.size()},
+    Tensor[](moment2_out){param.size()}, Tensor[](moment2_max_out){param.size()},
+    Tensor[](beta1_pow_out){param.size()}, Tensor[](beta2_pow_out){param.size()},
+    Tensor[](master_param_out){param.size()}
+  infer_meta:
+    func: AdamInferMeta
+  kernel:
+    func: adam
+    data_type: param
+  data_transform:
+    support_trans_dtype: learning_rate
+  optional: moment2_max, master_param, skip_update, moment2_max_out, master_param_out
+  inplace: (param -> param_out), (moment1 -> moment1_out), (moment2 -> moment2_out),
+    (moment2_max -> moment2_max_out), (beta1_pow -> beta1_pow_out), (beta2_pow -> beta2_pow_out),
+    (master_param -> master_param_out)
+
 # Sets `found` if a gradient is not finite, or is above `limit`.
 - op: check_range_
   args: (Tensor[] grad, Tensor found, double limit)

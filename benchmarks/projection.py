@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from benchmarks import figures
-from benchmarks.step_time import floors, medians
+from benchmarks.timing import floors, medians
 from paddle_ext import _ops
 
 DEVICES = 8

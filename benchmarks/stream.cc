@@ -42,3 +42,8 @@ extern "C" float momentum(float** arrays, int64_t size, int threads) {
 extern "C" float compressed(float** arrays, int64_t size, int threads) {
   return Stream<1, 0>(arrays, size, threads) + Stream<1, 3>(arrays, size, threads);
 }
+
+// Reads the gradient; rewrites the weights and two moments.
+extern "C" float adam(float** arrays, int64_t size, int threads) {
+  return Stream<1, 3>(arrays, size, threads);
+}

@@ -8,7 +8,7 @@ import paddle
 from paddle.base import unique_name
 
 import reference
-from paddle_ext.optimizer import ASGD, BinaryAdamW, BinarySGD, TernaryAdamW, TernarySGD
+from paddle_ext.optimizer import ASGD, Adam, AdamW, BinaryAdamW, BinarySGD, TernaryAdamW, TernarySGD
 
 MODES = ["dynamic", "pir", "legacy"]
 SHAPES = [(3,), (17, 31), (1,), (5, 2, 256), (2500,), ()]
@@ -18,9 +18,14 @@ OPTIMIZERS = {
     "asgd": (functools.partial(ASGD, batch_num=3), functools.partial(reference.Sag, batch_num=3)),
     "binary": (BinarySGD, functools.partial(reference.CompressedMomentum, codec="binary")),
     "ternary": (TernarySGD, functools.partial(reference.CompressedMomentum, codec="ternary")),
+    "adam": (functools.partial(Adam, beta2=0.99), functools.partial(reference.Adam, beta2=0.99)),
 }
 # Those whose weight decay joins the gradient.
 COUPLED = list(OPTIMIZERS)
+OPTIMIZERS["adamw"] = (
+    functools.partial(AdamW, beta2=0.99),
+    functools.partial(reference.AdamW, beta2=0.99),
+)
 # With a small epsilon the first direction is all ±1, which rotates to exact zeros: toss-ups.
 OPTIMIZERS |= {
     f"{codec}_adamw": (

@@ -101,6 +101,37 @@ class Sag:
         self.x = self.x - rate * np.mean(list(self.history.values()), axis=0)
 
 
+class Adam:
+    """One parameter, with its own step count."""
+
+    def __init__(self, x, beta1=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0.0, amsgrad=False):
+        self.x = np.array(x, np.float64)
+        self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
+        self.weight_decay, self.amsgrad = weight_decay, amsgrad
+        self.m = self.v = self.largest = self.steps = 0
+
+    def direction(self, grad):
+        self.steps += 1
+        self.m = self.beta1 * self.m + (1 - self.beta1) * grad
+        self.v = self.beta2 * self.v + (1 - self.beta2) * grad**2
+        self.largest = np.maximum(self.largest, self.v) if self.amsgrad else self.v
+        root = np.sqrt(self.largest / (1 - self.beta2**self.steps))
+        return self.m / (1 - self.beta1**self.steps) / (root + self.epsilon)
+
+    def step(self, grad, rate):
+        if grad is not None:
+            self.x = self.x - rate * self.direction(grad + self.weight_decay * self.x)
+
+
+class AdamW(Adam):
+    def __init__(self, x, weight_decay=0.01, **options):
+        super().__init__(x, weight_decay=weight_decay, **options)
+
+    def step(self, grad, rate):
+        if grad is not None:
+            self.x = self.x * (1 - rate * self.weight_decay) - rate * self.direction(grad)
+
+
 def send_live_rows(codec, x, residual, seed, step, leg):
     """Like `send`, but a matrix's rows of zeros, within each block, arrive as zeros and keep their
     residual."""

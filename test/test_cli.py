@@ -101,9 +101,14 @@ def test_a_wrong_install_gets_one_sentence(before, environment, message):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("name", paddle_ext.optimizer.__all__)
-def test_the_docstrings_example_runs(name):
-    (example, *_) = doctest.DocTestFinder().find(getattr(paddle_ext.optimizer, name))
+PACKAGES = [getattr(paddle_ext, name) for name in paddle_ext.__all__ if name != "install"]
+
+
+@pytest.mark.parametrize(
+    "public", [getattr(package, name) for package in PACKAGES for name in package.__all__]
+)
+def test_the_docstrings_example_runs(public):
+    (example, *_) = doctest.DocTestFinder().find(public)
     result = doctest.DocTestRunner().run(example)
     assert result.attempted > 0
     assert result.failed == 0

@@ -40,7 +40,7 @@ void ApplyBlocksWith(const Span span, const Weights weights, const ApplyOptions<
       update(Load<V>(arrived + i, count), rate, w, offset + i, count);
       Store(weight + i, w, count);
     });
-    WriteBack(weight, valid, weights, offset);
+    WriteBack(weight, valid, weights.param, offset);
   }
 }
 

@@ -134,7 +134,7 @@ void AsgdChunks(const AsgdTensor<T>& t, const AsgdStep<T>& step, int64_t begin, 
     } else {
       StepInStages(step, size, grad, weight, t.d + offset, {t, offset, size}, refresh);
     }
-    WriteBack(weight, size, t.weights, offset);
+    WriteBack(weight, size, t.weights.param, offset);
   }
 }
 

@@ -120,10 +120,11 @@ void NarrowInto(const T* from, int size, Array array, int64_t offset) {
   }
 }
 
-// Finishes an update of what Widen(weights.exact) returned.
+// Finishes an update of what Widen returned. A master weight was updated in place, so for weights
+// the array is the parameter.
 template <typename T>
-PADDLE_EXT_INLINE void WriteBack(const T* updated, int size, Weights weights, int64_t offset) {
-  if (weights.param.dtype != kDTypeOf<T>) NarrowInto(updated, size, weights.param, offset);
+PADDLE_EXT_INLINE void WriteBack(const T* updated, int size, Array array, int64_t offset) {
+  if (array.dtype != kDTypeOf<T>) NarrowInto(updated, size, array, offset);
 }
 
 }  // namespace

@@ -66,13 +66,24 @@ void Launch(Cpu, const std::vector<DescentTensor>& tensors, const DescentOptions
   RunApply(UpdateLoops<T>().descend, tensors, options);
 }
 
-template void Launch(Cpu, const std::vector<AsgdTensor<float>>&, const AsgdOptions<float>&);
-template void Launch(Cpu, const std::vector<AsgdTensor<double>>&, const AsgdOptions<double>&);
-template void Launch(Cpu, const std::vector<MomentumTensor<float>>&, const MomentumOptions<float>&);
-template void Launch(Cpu, const std::vector<MomentumTensor<double>>&,
-                     const MomentumOptions<double>&);
-template void Launch(Cpu, const std::vector<DescentTensor>&, const DescentOptions<float>&);
-template void Launch(Cpu, const std::vector<DescentTensor>&, const DescentOptions<double>&);
+template <typename T>
+void Launch(Cpu, const std::vector<AdamTensor<T>>& tensors, const AdamOptions<T>& options) {
+  if (Skips(options)) return;
+  cpu::ParallelFor(
+      ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, cpu::kAdamChunk); }),
+      cpu::kAdamChunk, [&](size_t i, int64_t begin, int64_t end) {
+        UpdateLoops<T>().adam(tensors[i], options, begin, end);
+      });
+  for (const auto& t : tensors) EndAdamStep(t, options);
+}
+
+#define PADDLE_EXT_INSTANTIATE(T)                                                              \
+  template void Launch(Cpu, const std::vector<AsgdTensor<T>>&, const AsgdOptions<T>&);         \
+  template void Launch(Cpu, const std::vector<AdamTensor<T>>&, const AdamOptions<T>&);         \
+  template void Launch(Cpu, const std::vector<MomentumTensor<T>>&, const MomentumOptions<T>&); \
+  template void Launch(Cpu, const std::vector<DescentTensor>&, const DescentOptions<T>&);
+PADDLE_EXT_INSTANTIATE(float)
+PADDLE_EXT_INSTANTIATE(double)
 
 void Launch(Cpu, const std::vector<MomentsTensor>& tensors, const MomentsOptions& options) {
   RunStage(cpu::ActiveLoops().moments, tensors, options, options.world_size);

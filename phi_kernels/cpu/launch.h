@@ -12,6 +12,8 @@ namespace paddle_ext {
 struct Cpu {};
 
 template <typename T>
+void Launch(Cpu, const std::vector<AdamTensor<T>>& tensors, const AdamOptions<T>& options);
+template <typename T>
 void Launch(Cpu, const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>& options);
 template <typename T>
 void Launch(Cpu, const std::vector<MomentumTensor<T>>& tensors, const MomentumOptions<T>& options);

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with PADDLE_EXT_LOOPS and PADDLE_EXT_LANES set.
 #include "phi_kernels/cpu/loops.h"
 
+#include "phi_kernels/cpu/adam_loop.h"
 #include "phi_kernels/cpu/apply_loop.h"
 #include "phi_kernels/cpu/asgd_loop.h"
 #include "phi_kernels/cpu/exchange_loop.h"
@@ -8,12 +9,11 @@
 
 namespace paddle_ext::cpu {
 
-extern constexpr Loops PADDLE_EXT_LOOPS{
-    {AsgdChunks<float>, MomentumBlocks<float>, DescendBlocks<float>},
-    {AsgdChunks<double>, MomentumBlocks<double>, DescendBlocks<double>},
-    LargestMagnitude,
-    EncodeBlocks,
-    ReduceTurns,
-    MomentsTurns};
+template <typename T>
+static constexpr UpdateLoops<T> kUpdates{AsgdChunks<T>, AdamChunks<T>, MomentumBlocks<T>,
+                                         DescendBlocks<T>};
+
+extern constexpr Loops PADDLE_EXT_LOOPS{kUpdates<float>, kUpdates<double>, LargestMagnitude,
+                                        EncodeBlocks,    ReduceTurns,      MomentsTurns};
 
 }  // namespace paddle_ext::cpu

@@ -7,12 +7,15 @@
 
 namespace paddle_ext::cpu {
 
+inline constexpr int64_t kAdamChunk = 1024;
+
 template <typename Tensor, typename Options>
 using Loop = void (*)(const Tensor&, const Options&, int64_t begin, int64_t end);
 
 template <typename T>
 struct UpdateLoops {
   Loop<AsgdTensor<T>, AsgdStep<T>> asgd;
+  Loop<AdamTensor<T>, AdamOptions<T>> adam;
   Loop<MomentumTensor<T>, MomentumOptions<T>> momentum;
   Loop<DescentTensor, DescentOptions<T>> descend;
 };

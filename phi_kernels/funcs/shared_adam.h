@@ -34,9 +34,7 @@ class OwnerStep {
   // Returns the direction.
   template <typename V>
   PADDLE_EXT_INLINE V Advance(V mean, V& m, V& v) const {
-    m = MovingAverage(m, mean, beta1_);
-    // The m of a rare row would decay into denormals, which are slow, and stay there.
-    m = (m > -kSmallestScale) & (m < kSmallestScale) ? 0 : m;
+    m = FirstMoment(m, mean, beta1_);
     // The codec's noise would inflate the mean's square, but error feedback cancels it in m.
     const V sample = exact_ ? mean : m * deviation_per_m_;
     v = MovingAverage(v, sample * sample, beta2_);

@@ -5,15 +5,16 @@ from paddle_ext import _library  # noqa: F401 - first: it registers the ops, or 
 # isort: split
 import paddle
 
-from paddle_ext import optimizer
+from paddle_ext import ce, optimizer, passes
 
-__all__ = ["install", "optimizer"]
+__all__ = ["ce", "install", "optimizer", "passes"]
 
 
 def install() -> None:
     """Makes ``paddle.optimizer.ASGD`` ours, and adds the compressed optimizers beside it.
 
-    Call it before the script reads ``paddle.optimizer.ASGD``. A second call changes nothing.
+    Stock ``Adam`` and ``AdamW`` stay. Call it before the script reads ``paddle.optimizer.ASGD``.
+    A second call changes nothing.
 
     Examples:
         >>> import paddle, paddle_ext
@@ -21,7 +22,7 @@ def install() -> None:
         >>> paddle.optimizer.ASGD is paddle_ext.optimizer.ASGD
         True
     """
-    for name in optimizer.__all__:
+    for name in sorted({*optimizer.__all__} - {"Adam", "AdamW"}):
         setattr(paddle.optimizer, name, getattr(optimizer, name))
         if name not in paddle.optimizer.__all__:
             paddle.optimizer.__all__.append(name)

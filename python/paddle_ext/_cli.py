@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from paddle_ext import _doctor
+from paddle_ext.ce import _command as kpi
 from paddle_ext.examples import train
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="paddle-ext", description="Optimizers for PaddlePaddle.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("doctor", _doctor), ("train", train)):
+    for name, module in (("doctor", _doctor), ("train", train), ("kpi", kpi)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
     args = parser.parse_args(argv)

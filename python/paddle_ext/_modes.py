@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from paddle import _C_ops
+from paddle import _C_ops, profiler
 from paddle.base import core, framework, unique_name
 from paddle.base.data_feeder import convert_dtype
 from paddle.base.layer_helper import LayerHelper
@@ -54,7 +54,9 @@ def run_op(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> Any:
         if (given is None and not slot.optional) or (slot.is_list and given in ([], ())):
             raise ValueError(f"{op.name}: {slot.name} must hold a tensor, but is {given!r}.")
     if is_dynamic():
-        _C_ops._run_custom_op(f"{op.name}_dynamic", *inputs, *attrs)
+        # Paddle's profiler does not see custom ops in dynamic mode.
+        with profiler.RecordEvent(op.name, profiler.TracerEventType.PythonOp):
+            _C_ops._run_custom_op(f"{op.name}_dynamic", *inputs, *attrs)
     elif is_legacy():
         _append_legacy(op, inputs, attrs)
     else:
@@ -133,6 +135,13 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def building(pir_program: Any) -> Iterator[None]:
+    """Adds ops to a PIR program, whatever the mode outside."""
+    with paddle.pir_utils.IrGuard(), paddle.pir.core.program_guard(pir_program):
+        yield
+
+
 def untraced(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Runs as plain Python inside `to_static(full_graph=False)`, whose simulator fails on it."""
 
@@ -147,15 +156,18 @@ def untraced(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
     return run
 
 
-def new_state(name: str, shape: Sequence[int], dtype: str, values: Sequence[int] = ()) -> Tensor:
-    """A tensor that lasts from step to step. It starts as `values`, or as zeros."""
+def new_state(
+    name: str, shape: Sequence[int], dtype: str, start: float | Sequence[int] = 0
+) -> Tensor:
+    """A tensor that lasts from step to step. It starts as the values, or filled with one."""
+    is_one = not isinstance(start, Sequence)
     if is_dynamic():
-        tensor = paddle.to_tensor(values, dtype) if values else paddle.zeros(shape, dtype)
+        tensor = paddle.full(shape, start, dtype) if is_one else paddle.to_tensor(start, dtype)
         tensor.name = f"{name}_0"
         return tensor
     initializers = paddle.nn.initializer
     initializer = (
-        initializers.Assign(np.array(values, dtype)) if values else initializers.Constant()
+        initializers.Constant(start) if is_one else initializers.Assign(np.array(start, dtype))
     )
     name = unique_name.generate(name)
     if not is_legacy():
@@ -217,18 +229,24 @@ def gradients(params: list[Tensor]) -> list[Tensor | None]:
     return grads
 
 
-def densified(params: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
-    """Turns the gradients of sparse embeddings into dense ones."""
+def are_sparse(grads: list[Tensor]) -> list[bool]:
     if is_dynamic():
-        sparse = list(map(paddle.Tensor.is_selected_rows, grads))
-    elif is_legacy():
-        sparse = [grad.type == core.VarDesc.VarType.SELECTED_ROWS for grad in grads]
-    else:
-        sparse = [grad.is_selected_row_type() for grad in grads]
-    if not any(sparse):
+        return list(map(paddle.Tensor.is_selected_rows, grads))
+    if is_legacy():
+        return [grad.type == core.VarDesc.VarType.SELECTED_ROWS for grad in grads]
+    return [grad.is_selected_row_type() for grad in grads]
+
+
+def densified(
+    params: list[Tensor], grads: list[Tensor], stays_sparse: Callable[[Tensor], bool]
+) -> list[Tensor]:
+    """Turns the gradients of sparse embeddings into dense ones."""
+    if not any(sparse := are_sparse(grads)):
         return grads
     return [
-        paddle.add_n([paddle.zeros(param.shape, param.dtype), grad]) if is_sparse else grad
+        paddle.add_n([paddle.zeros(param.shape, param.dtype), grad])
+        if is_sparse and not stays_sparse(param)
+        else grad
         for param, grad, is_sparse in zip(params, grads, sparse, strict=True)
     ]
 

@@ -63,6 +63,29 @@ void RunAsgd(DType dtype, DType history) {
 }
 
 template <typename T>
+void RunAdam(DType dtype, bool amsgrad) {
+  auto param = Random(dtype, kNumel);
+  std::vector<double> m(kNumel), v(kNumel), largest(kNumel);
+  const Array weights{param.data(), dtype};
+  T rate = 0.1, beta1_pow = 0.9, beta2_pow = 0.99;
+  for (int step = 0; step < 3; ++step) {
+    auto grad = Random(dtype, kNumel);
+    const AdamTensor<T> t{{weights, weights},
+                          {grad.data(), dtype},
+                          {m.data(), dtype},
+                          {v.data(), dtype},
+                          {amsgrad ? largest.data() : nullptr, dtype},
+                          &beta1_pow,
+                          &beta2_pow,
+                          kNumel};
+    static_cast<const cpu::UpdateLoops<T>&>(cpu::kLoops)
+        .adam(t, {&rate, nullptr, 0.9, 0.99, 1e-8, 1, 0.1, 0.01}, 0,
+              CeilDiv(kNumel, cpu::kAdamChunk));
+  }
+  Absorb(param, m, v, largest);
+}
+
+template <typename T>
 void RunExchange(DType dtype, Codec codec, int sources, bool adamw) {
   constexpr int64_t kRowNumel = 24, kColumns = kBlocks + 2;
   auto param = Random(dtype, kNumel);
@@ -103,6 +126,7 @@ void RunExchange(DType dtype, Codec codec, int sources, bool adamw) {
 template <typename T>
 void RunAll(DType dtype) {
   for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);
+  for (bool amsgrad : {false, true}) RunAdam<T>(dtype, amsgrad);
   for (Codec codec : {Codec::kDense, Codec::kBinary, Codec::kTernary}) {
     for (int sources : {2, 3}) {
       for (bool adamw : {false, true}) RunExchange<T>(dtype, codec, sources, adamw);

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ import paddle
 from paddle_ext._modes import Tensor
 from paddle_ext.optimizer import _arguments
 from paddle_ext.optimizer._base import Group, KernelOptimizer
+
+NUMBERS = ("beta1", "beta2", "epsilon")
 
 
 class AdamOptions(KernelOptimizer):
@@ -22,10 +24,10 @@ class AdamOptions(KernelOptimizer):
     def _option(self, group: Group, name: str) -> Any:
         return group.get(name, getattr(self, f"_{name}"))
 
-    def _adam_options(self, group: Group) -> dict[str, float]:
+    def _adam_options(self, group: Group, names: Iterable[str] = NUMBERS) -> dict[str, float]:
         """The ops' `beta1`, `beta2` and `epsilon`."""
-        options = {name: self._number(group, name) for name in ("beta1", "beta2", "epsilon")}
-        for name in ("beta1", "beta2"):
+        options = {name: self._number(group, name) for name in names}
+        for name in options.keys() - {"epsilon"}:
             if np.float32(options[name]) >= 1:
                 raise ValueError(f"{name} must be below 1, but is {options[name]!r}.")
         return options
@@ -37,7 +39,11 @@ class AdamOptions(KernelOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        self._adam_options(group)
+        self._adam_options(group, [name for name in NUMBERS if not self._is_fed(group, name)])
+
+    def _is_fed(self, group: Group, name: str) -> bool:
+        """Whether the option is a program's variable, whose value is unknown yet."""
+        return False
 
 
 class DecoupledDecay(AdamOptions):

@@ -151,6 +151,10 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
     def _needs_regularizer_ops(self, param: Tensor) -> bool:
         return type(self._regularizer(param)) not in (L2Decay, type(None))
 
+    def _is_lazy(self, param: Tensor) -> bool:
+        """Whether `_update` takes the parameter's sparse gradient as it is."""
+        return False
+
     def _plan(self, params: list[Tensor]) -> Any:
         """`_make_plan`, again only when the parameters or their options have changed."""
         if not _modes.is_dynamic():
@@ -184,10 +188,10 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
         for param in params:
             self._state.create(param, self._state_specs(param))
 
-    def _batches(self, params: Sequence[Tensor]) -> list[Batch]:
+    def _batches(self, params: Sequence[Tensor], leave_out: Iterable[str] = ()) -> list[Batch]:
         """Splits parameters, whose state exists, by what an op needs to be alike."""
         batches: dict[tuple[Any, ...], Batch] = {}
-        seen: set[str] = set()
+        seen = set(leave_out)
         for position, param in enumerate(params):
             # A shared weight that is listed twice still takes one step.
             if param.name in seen:
@@ -265,7 +269,7 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
 
     def _optimize(self, params: list[Tensor], grads: list[Tensor]) -> None:
         found_inf, self._found_inf = self._found_inf, None
-        skipped = self._update(params, _modes.densified(params, grads), found_inf)
+        skipped = self._update(params, _modes.densified(params, grads, self._is_lazy), found_inf)
         if _modes.is_dynamic():
             self._auxiliary_vars["found_inf"] = skipped
 

@@ -56,10 +56,14 @@ class ResumableOptimizer(KernelOptimizer):
             # Listing frozen parameters too lets a model with other names be matched by position.
             return {key: paddle.zeros([1], "int64")} if name == self._counter else {}
         value = _modes.exported(state[name])
-        if name != self._state_names[0] or dtype not in HALF_TYPES or self._multi_precision:
+        if dtype not in HALF_TYPES or not self._is_half_in_stock(name):
             return {key: value}
         narrow = value.astype(dtype) if _modes.is_dynamic() else converted(value, dtype)
         return {key: narrow, self._state.key(param, name + _checkpoint.EXACT): value}
+
+    def _is_half_in_stock(self, name: str) -> bool:
+        """Whether stock keeps in a half parameter's type what we keep in float32."""
+        return name == self._state_names[0] and not self._multi_precision
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads our own or the stock twin's state, whole or not at all.
@@ -100,11 +104,13 @@ class ResumableOptimizer(KernelOptimizer):
     def _load(self, param: Tensor, entry: _checkpoint.Saved, specs: list[StateSpec]) -> None:
         if specs:
             self._state.create(param, specs)
+        if not self._state.of(param):
+            return
+        starts = {spec.name: spec.start for spec in self._state_specs(param)}
         for name, tensor in self._state.of(param).items():
-            value = entry.value(name)
-            array = (
-                np.zeros(tensor.shape, np.int8) if value is None else _checkpoint.as_array(value)
-            )
+            if (value := entry.value(name)) is None:
+                value = np.broadcast_to(starts.get(name, 0.0), tensor.shape)
+            array = _checkpoint.as_array(value)
             _modes.write(tensor, converted(array, _modes.dtype_of(tensor)))
         if self._state.master(param) is not None:
             master = None if entry.master is None else _checkpoint.as_array(entry.master)

@@ -19,10 +19,11 @@ class StateSpec:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    # Starts as zeros where a checkpoint lacks it.
+    # Starts afresh where a checkpoint lacks it.
     optional: bool = False
     # Ends the message that refuses a checkpoint where it has another shape.
     hint: str = ""
+    start: float = 0.0
 
 
 def math_type(param: Tensor) -> str:
@@ -75,7 +76,9 @@ class State:
         for spec in specs:
             label, tensor = self._label(spec.name), tensors.get(spec.name)
             if tensor is None:
-                tensor = _modes.new_state(f"{owner.name}_{label}", spec.shape, spec.dtype)
+                tensor = _modes.new_state(
+                    f"{owner.name}_{label}", spec.shape, spec.dtype, spec.start
+                )
                 self._optimizer._opti_name_list.append(tensor.name)
             elif _modes.dtype_of(tensor) != spec.dtype:
                 tensor = tensor.astype(spec.dtype)

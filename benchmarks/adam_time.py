@@ -1,0 +1,60 @@
+"""Adam's part of `benchmarks.step_time`: the fused op, its peers, and the pass."""
+
+from typing import Any
+
+import paddle
+import torch
+
+from benchmarks.sizes import transformer_base
+from benchmarks.timing import Step, dynamic_params, floors, medians, static_step, torch_params
+from paddle_ext.optimizer import Adam, AdamW, BinaryAdamW, TernaryAdamW
+from paddle_ext.passes import fuse_optimizer_ops
+
+TORCH, STOCK = "PyTorch AdamW, fused", "stock AdamW"
+
+
+def _stock_fused_op(params: list[Any]) -> Step:
+    """The bare op, which no optimizer uses: the lists are made once, outside the timing."""
+    grads, rate = [param.grad for param in params], paddle.full([1], 1e-3)
+    moments = [[paddle.zeros_like(param) for param in params] for _ in range(2)]
+    powers = [[paddle.full([1], beta) for _ in params] for beta in (0.9, 0.999)]
+    tensors = params, grads, rate, *moments, None, *powers, None, None
+    options = 0.9, 0.999, 1e-8, 32 * 2048, 0.01, True, False, False, False
+    return paddle.no_grad()(lambda: paddle._C_ops.fused_adam_(*tensors, *options))
+
+
+def compare(size: str, divisor: int, repeats: int) -> None:
+    sizes = transformer_base(divisor)
+    params = dynamic_params(sizes)
+    steps = {
+        make.__name__: make(parameters=params).step
+        for make in (Adam, AdamW, BinaryAdamW, TernaryAdamW)
+    }
+    steps |= {
+        STOCK: paddle.optimizer.AdamW(parameters=params).step,
+        "stock Adam, multi-tensor": paddle.optimizer.Adam(
+            parameters=params, use_multi_tensor=True
+        ).step,
+        "_C_ops.fused_adam_": _stock_fused_op(params),
+        TORCH: torch.optim.AdamW(torch_params(sizes), fused=True).step,
+    }
+    times = medians(steps | floors(sum(sizes), "adam"), repeats)
+    print(f"\n{size}: {len(sizes)} tensors, {sum(sizes):,} elements")
+    for name, took in times.items():
+        print(
+            f"  {name:26}{took:9.3f} ms {took / times['adam floor']:7.2f} × floor; as fast as "
+            f"{times[STOCK] / took:5.2f} × stock, {times[TORCH] / took:5.2f} × PyTorch"
+        )
+    del steps, params
+    paddle.enable_static()
+    for make in (paddle.optimizer.Adam, paddle.optimizer.AdamW):
+        programs = {
+            "before": static_step(sizes, make()),
+            "after": static_step(sizes, make(), fuse_optimizer_ops),
+        }
+        before, after = medians(programs, repeats // 4 + 1).values()
+        print(
+            f"  PIR {make.__name__:6}{before:9.3f} ms, after the pass {after:9.3f} ms: {before / after:.2f} ×"
+        )
+        del programs
+    paddle.disable_static()

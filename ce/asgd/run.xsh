@@ -1,0 +1,3 @@
+#!/bin/bash
+set -euo pipefail
+python job.py | python _ce.py

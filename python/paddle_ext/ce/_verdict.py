@@ -1,0 +1,85 @@
+"""Compares a KPI's records with its baseline, by CE's rule."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_ext._modes import Array
+from paddle_ext.ce._task import TaskError
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kpi: Any
+    baseline: float | None = None
+    current: float | None = None
+    is_worse: bool = False
+    # Why the values can't be compared.
+    fault: str = ""
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.fault or (self.is_worse and self.kpi.actived))
+
+
+def _records(path: Path) -> list[Any]:
+    records = []
+    for number, line in enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1):
+        try:
+            if line.strip():
+                records.append(np.array(json.loads(line), float, ndmin=1))
+        except (ValueError, TypeError):
+            raise TaskError(
+                f"line {number} of {path.parent.name}/{path.name} is {line[:40]!r}, "
+                "not a JSON list of numbers"
+            ) from None
+    return records
+
+
+def values(task: Path, kpi: Any, name: str) -> Array:
+    """The numbers of one of the KPI's files that count."""
+    records = _records(task / name)
+    if not all(np.isfinite(record).all() for record in records):
+        raise TaskError(f"{name} holds a NaN or an infinity")
+    counted = np.concatenate([[], *records[kpi.skip_head :]], axis=None)
+    if not counted.size:
+        raise TaskError(
+            f"{name} has {len(records)} record(s), and skip_head={kpi.skip_head} leaves none"
+        )
+    return counted
+
+
+def collect_printed(task: Path, kpis: list[Any], log: Path) -> None:
+    """Writes the factor files of a job that only prints its records."""
+    lines = [line.strip().split("\t") for line in log.read_text(errors="replace").splitlines()]
+    for kpi in kpis:
+        printed = [fields[2] for fields in lines if fields[:-1] == ["kpis", kpi.name]]
+        if printed and not (task / kpi.out_file).exists():
+            try:
+                (task / kpi.out_file).write_text("\n".join(json.dumps([float(x)]) for x in printed))
+            except ValueError as error:
+                raise TaskError(f"the job's {kpi.name} is no number: {error}") from None
+
+
+def judge(task: Path, kpi: Any, needs_baseline: bool) -> Verdict:
+    if not (task / kpi.out_file).exists():
+        return Verdict(kpi, fault="the job did not report it")
+    try:
+        current = values(task, kpi, kpi.out_file)
+    except TaskError as error:
+        return Verdict(kpi, fault=str(error))
+    try:
+        if not (task / kpi.his_file).exists():
+            raise TaskError(f"there is no {kpi.his_file}; --update writes it")
+        baseline = values(task, kpi, kpi.his_file)
+        if baseline.mean() == 0:
+            raise TaskError("its baseline is 0, which CE's ratio divides by")
+    except TaskError as error:
+        return Verdict(kpi, None, current.mean(), fault=str(error) if needs_baseline else "")
+    is_worse = not -kpi.compare_with(current, baseline) < kpi.diff_thre
+    return Verdict(kpi, baseline.mean(), current.mean(), is_worse)
