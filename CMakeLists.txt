@@ -34,7 +34,8 @@ file(WRITE ${generated}/paddle_ext/_built_against.py
 
 add_library(paddle_ext MODULE
   ${generated}/register_cpu.cc ${generated}/glue.cc
-  phi_kernels/glue/op.cc phi_kernels/glue/gloo.cc
+  phi_kernels/glue/op.cc phi_kernels/glue/dynamic.cc phi_kernels/glue/static.cc
+  phi_kernels/glue/gloo.cc
   phi_kernels/cpu/launch.cc phi_kernels/cpu/runtime.cc)
 target_compile_definitions(paddle_ext PRIVATE PADDLE_WITH_CUSTOM_KERNEL)
 target_compile_options(paddle_ext PRIVATE -O2 -Wall -ffp-contract=off)

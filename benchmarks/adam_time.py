@@ -53,8 +53,7 @@ def compare(size: str, divisor: int, repeats: int) -> None:
             "after": static_step(sizes, make(), fuse_optimizer_ops),
         }
         before, after = medians(programs, repeats // 4 + 1).values()
-        print(
-            f"  PIR {make.__name__:6}{before:9.3f} ms, after the pass {after:9.3f} ms: {before / after:.2f} ×"
-        )
+        name = f"PIR {make.__name__}"
+        print(f"  {name:10}{before:9.3f} ms, after the pass {after:9.3f}: {before / after:.2f} ×")
         del programs
     paddle.disable_static()

@@ -33,7 +33,7 @@ def codec_cost(numel: int = 2**24) -> float:
 
     dense, packed, rate = packets(world, 1024), packets(world, 34), paddle.full([], 1e-3)
     stages = {
-        "check": lambda: _ops.check_range_(grad=grad, found=paddle.zeros([1], "bool")),
+        "check": lambda: _ops.check_range_(grad=grad, found=paddle.zeros([1], "bool"), limit=1e32),
         "pack": lambda: _ops.dense_encode_(grad=grad, packets=dense, **common),
         "reduce in the node": reducer(dense, 2),
         "reduce between nodes": reducer(packets(2, 34), 1),
@@ -47,7 +47,7 @@ def codec_cost(numel: int = 2**24) -> float:
             **common,
         ),
     }
-    times = medians(stages | {"floor": floors(numel)["momentum floor"]}, 3)
+    times = medians(stages | {"floor": floors(numel, "momentum")["momentum floor"]}, 3)
     floor = times.pop("floor")
     print("measured, in floors:", {name: round(took / floor, 2) for name, took in times.items()})
     return sum(times.values()) / floor - 1

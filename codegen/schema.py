@@ -22,14 +22,16 @@ class AttrType:
     literal: str
     # What Paddle's custom-op layer carries it as.
     carrier: str
+    # Its name in glue/op.h.
+    tag: str
 
 
 ATTR_TYPES = {
-    "bool": AttrType("bool", "bool", "true|false", "bool"),
-    "int64_t": AttrType("int64_t", "int", r"-?\d+", "int64_t"),
+    "bool": AttrType("bool", "bool", "true|false", "bool", "kBool"),
+    "int64_t": AttrType("int64_t", "int", r"-?\d+", "int64_t", "kInt"),
     # Custom ops have no double before Paddle 3.1, and a float would round float64 training.
-    "double": AttrType("double", "float", r"-?\d+(\.\d*)?(e-?\d+)?", "std::string"),
-    "int64_t[]": AttrType("std::vector<int64_t>", "Sequence[int]", r"\{\}", "std::vector<int64_t>"),
+    "double": AttrType("double", "float", r"-?\d+(\.\d*)?(e-?\d+)?", "std::string", "kDouble"),
+    "int64_t[]": AttrType("std::vector<int64_t>", "Sequence[int]", r"\{\}", "std::vector<int64_t>", "kInts"),
 }
 
 

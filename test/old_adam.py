@@ -1,4 +1,4 @@
-"""Adam as Paddle once built it in the legacy IR: two `scale` ops advance each parameter's powers."""
+"""Adam as Paddle once built it: two `scale` ops advance each parameter's powers."""
 
 import paddle
 

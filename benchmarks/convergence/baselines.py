@@ -56,7 +56,7 @@ class Baseline:
         return total.numpy() / dist.get_world_size()
 
     def _signs(self, x: Any, residual: Any, norm: int) -> Any:
-        """One scale for each tensor: the mean (norm 1) or root mean square (2) of its magnitudes."""
+        """A tensor's scale is the mean (norm 1) or root mean square (2) of its magnitudes."""
         residual += x
         scales = (np.add.reduceat(np.abs(residual) ** norm, self._starts) / self._sizes) ** (
             1 / norm

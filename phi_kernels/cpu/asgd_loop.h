@@ -24,8 +24,7 @@ class HistoryChunk {
   void Write(int64_t slot, T* values) const {
     if (t_.y_scale) {
       ForEachScale(slot, [&](float& scale, int start, int size) PADDLE_EXT_LAMBDA {
-        scale = Largest(values + start, size) / kInt8Levels;
-        if (scale < 0x1p-126f) scale = 0;
+        scale = Int8Scale(Largest(values + start, size));
         Multiply(values + start, size, scale == 0 ? 0 : 1 / static_cast<T>(scale));
       });
     }

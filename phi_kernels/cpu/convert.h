@@ -9,16 +9,6 @@ namespace {
 using Halves = Vector<uint16_t>;
 
 template <typename T>
-constexpr DType kDTypeOf = sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
-
-PADDLE_EXT_INLINE constexpr int SizeOf(DType dtype) {
-  return dtype == DType::kFloat64   ? 8
-         : dtype == DType::kFloat32 ? 4
-         : dtype == DType::kInt8    ? 1
-                                    : 2;
-}
-
-template <typename T>
 PADDLE_EXT_INLINE T* As(Array array, int64_t offset) {
   return static_cast<T*>(array.data) + offset;
 }

@@ -49,11 +49,12 @@ const cpu::UpdateLoops<T>& UpdateLoops() {
 template <typename T>
 void Launch(Cpu, const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>& options) {
   if (Skips(options)) return;
-  const auto steps = ForEach(tensors, [&](const auto& t) { return BeginAsgdStep(t, options); });
+  const auto steps = ForEach(tensors, [&](const auto& t) { return PlanAsgdStep(t, options); });
   cpu::ParallelFor(ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, kAsgdChunk); }),
                    kAsgdChunk, [&](size_t i, int64_t begin, int64_t end) {
                      UpdateLoops<T>().asgd(tensors[i], steps[i], begin, end);
                    });
+  for (size_t i = 0; i < tensors.size(); ++i) EndAsgdStep(tensors[i], steps[i].slot);
 }
 
 template <typename T>

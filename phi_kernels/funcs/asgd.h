@@ -45,24 +45,38 @@ struct AsgdStep {
   }
 };
 
-// Advances a tensor's counters, and returns the step that they described.
+// Changes nothing, so that every thread can call it. The slot may be out of range.
 template <typename T>
-PADDLE_EXT_INLINE AsgdStep<T> BeginAsgdStep(const AsgdTensor<T>& t, const AsgdOptions<T>& options) {
-  const int64_t steps = (*t.m)++;
-  const int64_t slot = options.batch_index ? *options.batch_index : steps % t.batch_num;
+PADDLE_EXT_INLINE AsgdStep<T> PlanAsgdStep(const AsgdTensor<T>& t, const AsgdOptions<T>& options) {
+  const int64_t steps = *t.m, phase = steps % t.batch_num;
+  const int64_t slot = options.batch_index ? *options.batch_index : phase;
   int64_t in_use = Min(steps + 1, t.batch_num);
-  if (t.filled) {
-    int32_t& count = t.filled[t.batch_num];
+  if (t.filled && slot >= 0 && slot < t.batch_num) {
     // The steps taken before the flags existed filled the slots in order.
-    if (count == 0) {
-      while (count < Min(steps, t.batch_num)) t.filled[count++] = 1;
-    }
-    count += !t.filled[slot];
-    t.filled[slot] = 1;
-    in_use = count;
+    const int64_t count = t.filled[t.batch_num], in_order = Min(steps, t.batch_num);
+    in_use = count ? count + !t.filled[slot] : in_order + (slot >= in_order);
   }
   const T rate = *options.learning_rate * options.lr_scale / static_cast<T>(in_use);
-  return {slot, steps % t.batch_num, rate, options.weight_decay};
+  return {slot, phase, rate, options.weight_decay};
+}
+
+// Advances a tensor's counters, once all of its elements are done.
+template <typename T>
+PADDLE_EXT_INLINE void EndAsgdStep(const AsgdTensor<T>& t, int64_t slot) {
+  const int64_t steps = (*t.m)++;
+  if (!t.filled) return;
+  int32_t& count = t.filled[t.batch_num];
+  if (count == 0) {
+    while (count < Min(steps, t.batch_num)) t.filled[count++] = 1;
+  }
+  count += !t.filled[slot];
+  t.filled[slot] = 1;
+}
+
+// What one level of an int8 block is worth. Zero where its inverse would not be finite.
+PADDLE_EXT_INLINE float Int8Scale(float largest) {
+  const float scale = largest / kInt8Levels;
+  return scale < 0x1p-126f ? 0 : scale;
 }
 
 template <typename V>

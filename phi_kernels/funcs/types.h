@@ -1,6 +1,7 @@
 // What every kernel's math stands on. Nothing in funcs/ includes a Paddle header.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -21,6 +22,16 @@ struct Array {
   DType dtype;
 };
 
+PADDLE_EXT_INLINE constexpr int SizeOf(DType dtype) {
+  return dtype == DType::kFloat64   ? 8
+         : dtype == DType::kFloat32 ? 4
+         : dtype == DType::kInt8    ? 1
+                                    : 2;
+}
+
+template <typename T>
+inline constexpr DType kDTypeOf = sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
+
 // A parameter, and the copy that the update reads: its master weight, or else itself.
 struct Weights {
   Array param;
@@ -38,9 +49,9 @@ PADDLE_EXT_INLINE constexpr T Min(T a, T b) {
 template <typename V>
 PADDLE_EXT_INLINE V Sqrt(V x) {
   if constexpr (std::is_same_v<V, float>) {
-    return __builtin_sqrtf(x);
+    return sqrtf(x);
   } else if constexpr (std::is_same_v<V, double>) {
-    return __builtin_sqrt(x);
+    return sqrt(x);
   } else {
     for (unsigned lane = 0; lane < sizeof(x) / sizeof(x[0]); ++lane) x[lane] = Sqrt(+x[lane]);
     return x;

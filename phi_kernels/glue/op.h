@@ -1,4 +1,4 @@
-// Joins Paddle's custom-op interface to PHI: casts, InferMeta, then the registry's kernel.
+// Runs an op through PHI: casts, InferMeta, then the registry's kernel.
 #pragma once
 
 #include <vector>
@@ -10,6 +10,8 @@ namespace paddle_ext::glue {
 
 inline constexpr int kAnyType = -1;
 
+enum class AttrType { kBool, kInt, kDouble, kInts };
+
 struct Op {
   struct Input {
     const char* name;
@@ -19,7 +21,7 @@ struct Op {
   };
   struct Attr {
     const char* declaration;
-    phi::Attribute (*read)(const paddle::any&);
+    AttrType type;
   };
   struct Output {
     const char* name;
@@ -35,19 +37,22 @@ struct Op {
   void (*infer_meta)(phi::KernelContext&);
 };
 
-template <typename T>
-phi::Attribute ReadAttr(const paddle::any& carried) {
-  return paddle::any_cast<T>(carried);
-}
-template <>
-phi::Attribute ReadAttr<double>(const paddle::any& carried);
+struct Call {
+  // The tensors of each input; none for one that is absent.
+  std::vector<std::vector<const paddle::Tensor*>> inputs;
+  std::vector<phi::Attribute> attrs;
+};
+
+// In the order of ops.yaml.
+const Op& OpAt(int64_t index);
 
 Meta MetaAt(phi::KernelContext& ctx, int index, const char* op, const char* name);
 MetaList MetaListAt(phi::KernelContext& ctx, int index, const char* op, const char* name);
 
-void Run(const Op& op, paddle::CustomOpKernelContext& call);
+void Run(const Op& op, const Call& call);
 
-// Registers the op's three forms, one for each mode.
-bool Register(const Op& op, paddle::KernelFunc run);
+// Static programs reach an op as a custom op, in a form for PIR and one for the legacy IR.
+bool RegisterCustomOp(const Op& op, paddle::KernelFunc run);
+void RunCustomOp(const Op& op, paddle::CustomOpKernelContext& context);
 
 }  // namespace paddle_ext::glue

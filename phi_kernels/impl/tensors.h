@@ -21,10 +21,11 @@ constexpr bool kOnHost = std::is_same_v<Context, phi::CPUContext>;
 
 inline Cpu DeviceOf(const phi::CPUContext&) { return {}; }
 
-// A tensor with no elements may have no storage, and data() would throw.
+// A tensor with no elements may have no storage. The glue has checked that any other has.
 template <typename T>
 T* Data(const phi::DenseTensor& tensor) {
-  return tensor.numel() == 0 ? nullptr : static_cast<T*>(const_cast<void*>(tensor.data()));
+  if (!tensor.Holder() || !tensor.Holder()->ptr()) return nullptr;
+  return reinterpret_cast<T*>(static_cast<uint8_t*>(tensor.Holder()->ptr()) + tensor.meta().offset);
 }
 
 template <typename T>

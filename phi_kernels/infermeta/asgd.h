@@ -11,11 +11,10 @@ void AsgdInferMeta(const Args& a) {
   a.param.Leads({&a.grad, &a.d, &a.y, &a.m, &a.y_scale, &a.filled});
   a.batch_index.IsScalar(DataType::INT64);
   PADDLE_EXT_REQUIRE(!a.batch_index || a.filled, "asgd_: batch_index needs filled.");
-  const DataType dtype = a.param[0].tensor.dtype();
+  const DataType dtype = a.param[0].dtype();
   for (size_t i = 0; i < a.param.size(); ++i) {
-    const phi::DDim history = a.y[i].tensor.dims();
-    const int64_t numel = a.param[i].tensor.numel(),
-                  batch_num = history.size() > 0 ? history[0] : 0;
+    const phi::DDim history = a.y[i].dims();
+    const int64_t numel = a.param[i].numel(), batch_num = history.size() > 0 ? history[0] : 0;
     PADDLE_EXT_REQUIRE(batch_num > 0, "%s needs at least one slot, but has the shape [%s].",
                        a.y[i].Label(), history);
     a.grad[i].Is({dtype, MathType(dtype)}).Holds(numel);

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "paddle/phi/core/kernel_registry.h"
-#include "paddle/phi/core/meta_tensor.h"
 
 #define PADDLE_EXT_REQUIRE(condition, ...)                                     \
   do {                                                                         \
@@ -29,33 +28,36 @@ struct Meta {
   const char* op;
   const char* name;
   int index;  // in its list, or -1
-  phi::MetaTensor tensor;
+  // Null if absent. Not a MetaTensor, whose getters cost more than updating a small tensor.
+  const phi::DenseTensorMeta* meta;
 
-  explicit operator bool() const { return tensor.initialized(); }
+  explicit operator bool() const { return meta; }
+  DataType dtype() const { return meta->dtype; }
+  const phi::DDim& dims() const { return meta->dims; }
+  int64_t numel() const { return phi::product(meta->dims); }
 
   std::string Label() const {
     return std::string(op) + ": " + name + (index < 0 ? "" : "[" + std::to_string(index) + "]");
   }
 
   const Meta& Is(std::initializer_list<DataType> allowed) const {
-    const DataType dtype = tensor.dtype();
-    if (std::find(allowed.begin(), allowed.end(), dtype) != allowed.end()) return *this;
+    if (std::find(allowed.begin(), allowed.end(), dtype()) != allowed.end()) return *this;
     std::string names;
     for (DataType one : allowed) {
       const std::string spelled = phi::DataTypeToString(one);
       if (names.find(" " + spelled) == std::string::npos) names += " or " + spelled;
     }
     PADDLE_THROW(phi::errors::InvalidArgument("%s must be %s, but is %s.", Label(), names.substr(4),
-                                              phi::DataTypeToString(dtype)));
+                                              phi::DataTypeToString(dtype())));
   }
 
   const Meta& IsFloating() const {
     return Is({DataType::FLOAT32, DataType::FLOAT64, DataType::FLOAT16, DataType::BFLOAT16});
   }
 
-  const Meta& Holds(int64_t numel) const {
-    PADDLE_EXT_REQUIRE(tensor.numel() == numel, "%s must hold %d elements, but has the shape [%s].",
-                       Label(), numel, tensor.dims());
+  const Meta& Holds(int64_t count) const {
+    PADDLE_EXT_REQUIRE(numel() == count, "%s must hold %d elements, but has the shape [%s].",
+                       Label(), count, dims());
     return *this;
   }
 
@@ -91,7 +93,7 @@ struct MetaList {
 template <typename Args>
 void CheckUpdate(const Args& a) {
   a.param.Leads({&a.master_param});
-  const DataType dtype = a.param[0].tensor.dtype();
+  const DataType dtype = a.param[0].dtype();
   a.learning_rate.IsScalar(MathType(dtype));
   a.skip_update.IsScalar(DataType::BOOL);
   PADDLE_EXT_REQUIRE(!a.master_param || IsHalf(dtype),
@@ -99,7 +101,7 @@ void CheckUpdate(const Args& a) {
                      phi::DataTypeToString(dtype));
   for (size_t i = 0; i < a.param.size(); ++i) {
     a.param[i].Is({dtype});
-    if (a.master_param) a.master_param[i].Is({DataType::FLOAT32}).Holds(a.param[i].tensor.numel());
+    if (a.master_param) a.master_param[i].Is({DataType::FLOAT32}).Holds(a.param[i].numel());
   }
 }
 

@@ -19,7 +19,7 @@ void CountStepInferMeta(const Args& a) {
 
 // Returns the shape of the packets, once it is known to be [rows, columns, bytes].
 inline phi::DDim CheckPackets(const Meta& packets, Codec codec) {
-  const phi::DDim dims = packets.Is({DataType::UINT8}).tensor.dims();
+  const phi::DDim dims = packets.Is({DataType::UINT8}).dims();
   PADDLE_EXT_REQUIRE(dims.size() == 3 && dims[0] > 0 && dims[2] == PacketBytes(codec),
                      "%s must have the shape [rows, columns, %d], but has [%s].", packets.Label(),
                      PacketBytes(codec), dims);
@@ -85,10 +85,10 @@ void EncodeInferMeta(Codec codec, const Args& a) {
   a.grad.Leads({&a.residual, &a.step});
   CheckResidualIsGiven(a.residual, codec);
   const phi::DDim dims = CheckPackets(a.packets, codec);
-  CheckSpans(a, dims, dims[0], [&](size_t i) { return a.grad[i].tensor.numel(); });
+  CheckSpans(a, dims, dims[0], [&](size_t i) { return a.grad[i].numel(); });
   for (size_t i = 0; i < a.grad.size(); ++i) {
     a.grad[i].IsFloating();
-    if (a.residual) a.residual[i].Is({DataType::FLOAT32}).Holds(a.grad[i].tensor.numel());
+    if (a.residual) a.residual[i].Is({DataType::FLOAT32}).Holds(a.grad[i].numel());
   }
 }
 
@@ -98,7 +98,7 @@ void CheckShares(const Args& a, const MetaList& shares) {
   a.step.Leads({&shares});
   for (size_t i = 0; i < shares.size(); ++i) {
     const int64_t turns = CeilDiv(CeilDiv(a.numel[i], kBlock), a.world_size);
-    shares[i].Is({DataType::FLOAT32}).Holds(a.packets.tensor.dims()[0] * turns * kBlock);
+    shares[i].Is({DataType::FLOAT32}).Holds(a.packets.dims()[0] * turns * kBlock);
   }
 }
 
@@ -106,7 +106,7 @@ template <typename Args>
 void ReduceInferMeta(Codec codec, const Args& a) {
   a.step.Counts("numel", a.numel.size());
   CheckResidualIsGiven(a.residual, codec);
-  const phi::DDim out = CheckPackets(a.packets, codec), given = a.received.tensor.dims();
+  const phi::DDim out = CheckPackets(a.packets, codec), given = a.received.dims();
   const bool dense = given.size() == 3 && given[2] == PacketBytes(Codec::kDense);
   const phi::DDim in = CheckPackets(a.received, dense ? Codec::kDense : codec);
   PADDLE_EXT_REQUIRE(in[0] % out[0] == 0,
@@ -135,7 +135,7 @@ void ApplyInferMeta(Codec codec, const Args& a) {
   CheckUpdate(a);
   a.param.Leads({&a.step});
   const phi::DDim dims = CheckPackets(a.packets, codec);
-  CheckSpans(a, dims, dims[0], [&](size_t i) { return a.param[i].tensor.numel(); });
+  CheckSpans(a, dims, dims[0], [&](size_t i) { return a.param[i].numel(); });
 }
 
 template <typename Args>
@@ -147,9 +147,9 @@ template <typename Args>
 void SgdInferMeta(Codec codec, const Args& a) {
   ApplyInferMeta(codec, a);
   a.param.Leads({&a.velocity});
-  const DataType math_type = MathType(a.param[0].tensor.dtype());
+  const DataType math_type = MathType(a.param[0].dtype());
   for (size_t i = 0; i < a.param.size(); ++i) {
-    a.velocity[i].Is({math_type}).Holds(a.param[i].tensor.numel());
+    a.velocity[i].Is({math_type}).Holds(a.param[i].numel());
   }
 }
 

@@ -39,6 +39,8 @@ def _load() -> ctypes.CDLL:
     library.paddle_ext_instruction_set.restype = ctypes.c_char_p
     library.paddle_ext_set_gloo_timeout.argtypes = (ctypes.c_int64, ctypes.c_int64)
     library.paddle_ext_set_gloo_timeout.restype = None
+    library.paddle_ext_call.argtypes = (ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
+    library.paddle_ext_last_error.restype = ctypes.c_char_p
     return library
 
 
@@ -58,6 +60,12 @@ if INSTRUCTION_SET not in INSTRUCTION_SETS:
 # Importing Paddle has set the variable to a whole number, 1 by default.
 THREADS = max(1, int(os.environ.get("OMP_NUM_THREADS", "1")))
 _library.paddle_ext_configure(INSTRUCTION_SETS.index(INSTRUCTION_SET), THREADS)
+
+
+def call(op_index: int, words: bytes) -> tuple[int, str]:
+    """The status, and for an error its message."""
+    status = _library.paddle_ext_call(op_index, words, object.__basicsize__)
+    return status, _library.paddle_ext_last_error().decode(errors="replace") if status else ""
 
 
 def set_gloo_timeout(group_id: int, seconds: int) -> None:

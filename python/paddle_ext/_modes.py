@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from paddle import _C_ops, profiler
+from paddle import _C_ops
 from paddle.base import core, framework, unique_name
 from paddle.base.data_feeder import convert_dtype
 from paddle.base.layer_helper import LayerHelper
+
+from paddle_ext import _direct
+from paddle_ext._direct import OpSpec
 
 # A paddle.Tensor, a PIR value or a legacy variable.
 Tensor: TypeAlias = Any
@@ -31,36 +33,20 @@ def is_legacy() -> bool:
     return not framework.in_dynamic_or_pir_mode()
 
 
-@dataclass(frozen=True)
-class Slot:
-    name: str
-    is_list: bool
-    optional: bool
-
-
-@dataclass(frozen=True)
-class OpSpec:
-    name: str
-    inputs: tuple[Slot, ...]
-    attrs: tuple[str, ...]
-    # Each output's name, and the index of the input that it overwrites.
-    outputs: tuple[tuple[str, int], ...]
-
-
 def run_op(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> Any:
     """Runs or appends an op, and returns what later ops should read its outputs from."""
     for slot, given in zip(op.inputs, inputs, strict=True):
         # Paddle aborts the process on an empty list.
         if (given is None and not slot.optional) or (slot.is_list and given in ([], ())):
             raise ValueError(f"{op.name}: {slot.name} must hold a tensor, but is {given!r}.")
+    # A program's custom ops can't carry a double, except as text.
+    carried = [repr(value) if isinstance(value, float) else value for value in attrs]
     if is_dynamic():
-        # Paddle's profiler does not see custom ops in dynamic mode.
-        with profiler.RecordEvent(op.name, profiler.TracerEventType.PythonOp):
-            _C_ops._run_custom_op(f"{op.name}_dynamic", *inputs, *attrs)
+        _direct.call(op, inputs, attrs)
     elif is_legacy():
-        _append_legacy(op, inputs, attrs)
+        _append_legacy(op, inputs, carried)
     else:
-        return _append_pir(op, inputs, attrs)
+        return _append_pir(op, inputs, carried)
     return tuple(inputs[index] for _, index in op.outputs)
 
 
@@ -249,19 +235,6 @@ def densified(
         else grad
         for param, grad, is_sparse in zip(params, grads, sparse, strict=True)
     ]
-
-
-@contextlib.contextmanager
-def writable(params: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Paddle hands an op a copy of a non-contiguous tensor, so the update is copied back."""
-    if not is_dynamic() or all(map(paddle.Tensor.is_contiguous, params)):
-        yield params
-        return
-    copies = [param if param.is_contiguous() else param.detach().clone() for param in params]
-    yield copies
-    for param, copy in zip(params, copies, strict=True):
-        if copy is not param:
-            param.detach()[...] = copy
 
 
 def clip_by_attribute(pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:

@@ -14,6 +14,7 @@ import reference
 from benchmarks import hosts
 from benchmarks import ranks as rank_pool
 from flows import Replay, Training, assert_close, in_mode, randoms, value
+from paddle_ext import _direct
 from paddle_ext.optimizer import BinarySGD
 
 
@@ -184,10 +185,10 @@ def calls_in_a_step(tensor_count, bucket_numel):
         one = jobs.replay(shapes=shapes, bucket_numel=bucket_numel)
         jobs.run(one, [0], shapes)
         patch.setattr(group, "_pg", Recorder(group.process_group, events))
-        run_op = paddle._C_ops._run_custom_op
-        patch.setattr(paddle._C_ops, "_run_custom_op", lambda *a: (events.append(a[0]), run_op(*a)))
+        call = _direct.call
+        patch.setattr(_direct, "call", lambda op, *a: (events.append(op.name), call(op, *a)))
         jobs.run(one, [1], shapes)
-    return [name.removeprefix("paddle_ext_").removesuffix("_dynamic") for name in events]
+    return [name.removeprefix("paddle_ext_").rstrip("_") for name in events]
 
 
 def test_calls_grow_with_the_buckets_not_the_tensors(ranks):

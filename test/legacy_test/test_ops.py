@@ -279,6 +279,20 @@ def test_packets_are_never_overrun(change, message):
         _ops.binary_encode_(**arguments | change)
 
 
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"d": [np.zeros(4), np.zeros(6)]}, TypeError, "d must hold tensors, but has a.*ndarray"),
+        ({"learning_rate": 0.5}, TypeError, "learning_rate must hold tensors"),
+        ({"d": [paddle.Tensor()] * 2}, ValueError, "d"),
+        ({"lr_scale": float("nan")}, ValueError, "lr_scale must be finite, but is nan"),
+    ],
+)
+def test_only_real_tensors_and_numbers_reach_the_library(change, error, message):
+    with pytest.raises(error, match=message):
+        _ops.asgd_(**asgd_arguments() | change)
+
+
 def test_a_program_warns_of_a_long_run_of_skips(capfd):
     with in_mode("pir"):
         replay = Replay(lambda params: BinarySGD(parameters=params), [np.zeros(3)])

@@ -42,7 +42,7 @@ def op_changes(task: Path) -> Iterator[str]:
             ops = json.loads((task / name).read_bytes())["ops"]
             profiles.append({op: (float(x["count"]), float(x["ms"])) for op, x in ops.items()})
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            yield f"No readable {name}: a job that calls paddle_ext.ce.profile_ops is explained here."
+            yield f"No readable {name}: paddle_ext.ce.profile_ops would show which ops changed."
             return
     before, after = profiles
     rows = [(op, *before.get(op, (0, 0)), *after.get(op, (0, 0))) for op in before | after]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_ext import _modes
+from paddle_ext import _direct, _modes
 from paddle_ext._modes import Array, Tensor
 from paddle_ext.distributed.fleet import is_local
 from paddle_ext.distributed.program_channel import ProgramChannel
@@ -99,7 +99,7 @@ class Agreement:
         for tensor, *copies in zip(tensors, *digests, strict=True):
             if len(set(copies)) > 1:
                 first = paddle.to_tensor(replicas.broadcast(tensor.numpy()))
-                with _modes.writable([tensor]) as (target,):
+                with _direct.contiguous([tensor], write_back=True) as (target,):
                     paddle.assign(first, target.detach())
 
     def vote(self, skip: bool, present: Array | None, rate: float = 0.0) -> Verdict:

@@ -24,7 +24,7 @@ class AdamOptions(KernelOptimizer):
     def _option(self, group: Group, name: str) -> Any:
         return group.get(name, getattr(self, f"_{name}"))
 
-    def _adam_options(self, group: Group, names: Iterable[str] = NUMBERS) -> dict[str, float]:
+    def _adam_options(self, group: Group, names: Iterable[str] = NUMBERS) -> dict[str, Any]:
         """The ops' `beta1`, `beta2` and `epsilon`."""
         options = {name: self._number(group, name) for name in names}
         for name in options.keys() - {"epsilon"}:
@@ -47,7 +47,7 @@ class AdamOptions(KernelOptimizer):
 
 
 class DecoupledDecay(AdamOptions):
-    """The kernel decays the weights themselves. A ParamAttr's regularizer still joins the gradient."""
+    """The kernel decays the weights. A ParamAttr's regularizer still joins the gradient."""
 
     _weight_decay: Any
     _lr_ratio: Callable[[Tensor], float] | None

@@ -80,7 +80,7 @@ class CompressedOptimizer(ResumableOptimizer):
         """Updates a batch, given the arguments that all apply ops have."""
         raise NotImplementedError
 
-    def _own(self, load: Load, **share: Any) -> Tensor:
+    def _own(self, load: Load, *, packets: Tensor, **share: Any) -> Tensor:
         """The load's `exchange.Owner`, for a class whose owners have state."""
         raise NotImplementedError
 
@@ -146,7 +146,7 @@ class CompressedOptimizer(ResumableOptimizer):
                 "regularizer": getattr(self._regularizer(param), "_coeff", 0.0),
                 "learning_rate": self._lr_scale(param),
                 "step count": state["step"].item() if state else 0,
-                # Momentum's checkpoints have no step counts to tell that only some ranks loaded one.
+                # Stock Momentum has no step count to show that only some ranks loaded one.
                 "checksum of the velocity": checksum(state["velocity"])
                 if "velocity" in state
                 else 0,
@@ -281,19 +281,18 @@ class CompressedOptimizer(ResumableOptimizer):
         owner = functools.partial(self._own, load) if self._owner_has_state else None
         packets = yield from load.shipment.travel([grads[i] for i in load.positions], skip, owner)
         for batch, places in load.batches:
-            with _modes.writable(batch.params) as targets:
-                self._apply(
-                    batch,
-                    load.shipment,
-                    param=targets,
-                    packets=packets,
-                    learning_rate=learning_rate,
-                    master_param=batch.masters or None,
-                    skip_update=skip,
-                    lr_scale=batch.lr_scale,
-                    weight_decay=batch.weight_decay,
-                    **places,
-                )
+            self._apply(
+                batch,
+                load.shipment,
+                param=batch.params,
+                packets=packets,
+                learning_rate=learning_rate,
+                master_param=batch.masters or None,
+                skip_update=skip,
+                lr_scale=batch.lr_scale,
+                weight_decay=batch.weight_decay,
+                **places,
+            )
 
     # Checkpoints.
 

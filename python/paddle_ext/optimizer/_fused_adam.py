@@ -69,28 +69,28 @@ class FusedAdam(AdamOptions, ResumableOptimizer):
         options = [self._adam_options(batch.group) for batch in batches]
         grads = self._prepared(params, grads, unfused)
         for batch, numbers in zip(batches, options, strict=True):
-            with _modes.writable(batch.params) as targets:
-                _ops.adam_(
-                    param=targets,
-                    grad=[grads[position] for position in batch.positions],
-                    learning_rate=learning_rate,
-                    master_param=batch.masters or None,
-                    skip_update=None if _modes.is_dynamic() else found_inf,
-                    lr_scale=batch.lr_scale,
-                    weight_decay=batch.weight_decay,
-                    decoupled=self._decoupled,
-                    **{name.removesuffix("_acc"): own for name, own in batch.state.items()},
-                    **numbers,
-                )
+            _ops.adam_(
+                param=batch.params,
+                grad=[grads[position] for position in batch.positions],
+                learning_rate=learning_rate,
+                master_param=batch.masters or None,
+                skip_update=None if _modes.is_dynamic() else found_inf,
+                lr_scale=batch.lr_scale,
+                weight_decay=batch.weight_decay,
+                decoupled=self._decoupled,
+                **{name.removesuffix("_acc"): own for name, own in batch.state.items()},
+                **numbers,
+            )
         for position in for_stock.values():
             self._stock_update(params[position], grads[position], learning_rate, found_inf)
         return False
 
     def _left_to_stock(self, params: list[Tensor], grads: list[Tensor]) -> dict[str, int]:
         """Lazy sparse gradients, and betas that a program computes, need stock's own op."""
-        sparse = _modes.are_sparse(grads)
-        if _modes.is_dynamic() and not any(sparse):
+        groups = self._param_groups if self._group_of else [{}]
+        if _modes.is_dynamic() and not any(self._option(group, "lazy_mode") for group in groups):
             return {}
+        sparse = _modes.are_sparse(grads)
         return {
             param.name: position
             for position, param in enumerate(params)
@@ -101,10 +101,10 @@ class FusedAdam(AdamOptions, ResumableOptimizer):
         self, param: Tensor, grad: Tensor, learning_rate: Tensor, found_inf: Any
     ) -> None:
         rate = paddle.cast(learning_rate, math_type(param)) * self._lr_scale(param)
-        stock = copy.copy(self)
+        stock: Any = copy.copy(self)
         for name in (*NUMBERS, "lazy_mode"):
             setattr(stock, f"_{name}", self._option(self._group(param), name))
-        vars(stock).update(_create_param_lr=lambda _: rate, type="adam")
+        stock._create_param_lr, stock.type = lambda _: rate, "adam"
         # Not stock's adamw op, which crashes on a sparse gradient on the CPU.
         if self._decoupled and (decay := self._kernel_decay(param)):
             kept = 1 - rate * decay

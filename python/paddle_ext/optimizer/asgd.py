@@ -184,18 +184,17 @@ class ASGD(ResumableOptimizer):
         batches, unfused = self._plan(params)
         grads = self._prepared(params, grads, unfused)
         for batch in batches:
-            with _modes.writable(batch.params) as targets:
-                _ops.asgd_(
-                    param=targets,
-                    grad=[grads[position] for position in batch.positions],
-                    learning_rate=learning_rate,
-                    master_param=batch.masters or None,
-                    batch_index=self._batch_index,
-                    skip_update=None if _modes.is_dynamic() else found_inf,
-                    lr_scale=batch.lr_scale,
-                    weight_decay=batch.weight_decay,
-                    **batch.state,
-                )
+            _ops.asgd_(
+                param=batch.params,
+                grad=[grads[position] for position in batch.positions],
+                learning_rate=learning_rate,
+                master_param=batch.masters or None,
+                batch_index=self._batch_index,
+                skip_update=None if _modes.is_dynamic() else found_inf,
+                lr_scale=batch.lr_scale,
+                weight_decay=batch.weight_decay,
+                **batch.state,
+            )
         return False
 
 

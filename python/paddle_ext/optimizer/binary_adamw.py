@@ -20,7 +20,7 @@ class BinaryAdamW(CompressedAdamW):
         p = Q(d + r), \quad r \leftarrow d + r - p \\
         x \leftarrow x - \eta (p + \lambda x)
 
-    :math:`v` is fed from :math:`m`, in which the codec's noise cancels. A row of a matrix that never
+    :math:`v` is fed from :math:`m`, in which the codec's noise cancels. A matrix row that never
     gets a gradient moves only by its weight decay. Save ``consolidated_state_dict()``, or every
     rank's ``state_dict()``: one rank's alone is refused.
 

@@ -51,8 +51,8 @@ def _gather(block: Any) -> tuple[list[_Gathering], list[tuple[str, str]]]:
             try:
                 update = _stock_update.read(op, storage)
                 touched |= storage.of([*update.tensors.values(), *update.scalars.values()])
-            except UnsafeError as reason:
-                left.append((name_of(op), str(reason)))
+            except UnsafeError as error:
+                left.append((name_of(op), str(error)))
         for kind, earlier in latest.items():
             if op.num_regions() or earlier.written & touched or earlier.touched & written:
                 closed.setdefault(kind, op.name())
@@ -89,16 +89,20 @@ def _results_and_operands(op: Any) -> list[tuple[Any, Any]]:
 
 def _replace(updates: list[Update]) -> None:
     last = updates[-1]
-    lists = {name: [one.tensors[name] for one in updates] for name in last.tensors}
+    lists: dict[str, Any] = {name: [one.tensors[name] for one in updates] for name in last.tensors}
     paddle.pir.set_insertion_point(last.op)
     outputs = _ops.adam_(**lists, **last.scalars, **last.options)
     for name, value in _stock_update.roles(last.op).items():
-        outputs[0][0].get_defining_op().set_int_attr(name, value)
+        outputs[0][0].get_defining_op().operand_source(0).get_defining_op().set_int_attr(name, value)
     for i, one in enumerate(updates):
         for result, fused in zip(one.op.results(), outputs, strict=True):
             if fused is not None:
                 result.replace_all_uses_with(fused[i])
     paddle.pir.reset_insertion_point_to_end()
+    # The executor prints the whole program at every run, so each unused op costs time.
+    for unpacking in [fused[0].get_defining_op() for fused in outputs if fused is not None]:
+        if all(result.use_empty() for result in unpacking.results()):
+            unpacking.erase()
     for one in updates:
         _erase(one.op)
 

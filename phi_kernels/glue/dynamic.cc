@@ -1,0 +1,69 @@
+// How dynamic mode reaches an op: by a plain call. Paddle's custom-op interface spends microseconds
+// on each tensor of each list, which for a small model is several times the whole update.
+#include "phi_kernels/funcs/types.h"
+#include "phi_kernels/glue/op.h"
+
+namespace paddle_ext::glue {
+namespace {
+
+// _direct.py knows these by their values.
+enum Status : int { kDone, kNotContiguous, kInvalidArgument, kFailed };
+
+thread_local std::string last_error;
+
+// A Python tensor is an object header and then a paddle::Tensor: see paddle/utils/pybind.h.
+Call Unpack(const Op& op, const int64_t* words, int64_t header_bytes) {
+  Call call;
+  for (size_t i = 0; i < op.inputs.size(); ++i) {
+    for (const paddle::Tensor*& tensor : call.inputs.emplace_back(*words++)) {
+      tensor = reinterpret_cast<const paddle::Tensor*>(*words++ + header_bytes);
+    }
+  }
+  for (const Op::Attr& attr : op.attrs) {
+    const int64_t word = *words++;
+    if (attr.type == AttrType::kBool) call.attrs.emplace_back(word != 0);
+    if (attr.type == AttrType::kInt) call.attrs.emplace_back(word);
+    if (attr.type == AttrType::kDouble) call.attrs.emplace_back(BitCast<double>(word));
+    if (attr.type == AttrType::kInts) {
+      call.attrs.emplace_back(std::vector<int64_t>(words, words + word));
+      words += word;
+    }
+  }
+  return call;
+}
+
+bool IsContiguous(const phi::DenseTensorMeta& meta) {
+  int64_t stride = 1;
+  for (int axis = meta.dims.size(); meta.strides.size() == meta.dims.size() && axis-- > 0;) {
+    if (meta.dims[axis] > 1 && meta.strides[axis] != stride) return phi::product(meta.dims) == 0;
+    stride *= meta.dims[axis];
+  }
+  return true;
+}
+
+Status TryRun(const Op& op, const Call& call) {
+  for (const auto& tensors : call.inputs) {
+    for (const paddle::Tensor* tensor : tensors) {
+      const auto* dense = static_cast<const phi::DenseTensor*>(tensor->impl().get());
+      if (dense && tensor->is_dense_tensor() && !IsContiguous(dense->meta())) return kNotContiguous;
+    }
+  }
+  Run(op, call);
+  return kDone;
+}
+
+}  // namespace
+}  // namespace paddle_ext::glue
+
+// `words` holds each input's length and the addresses of its Python tensors, then the attributes.
+extern "C" int paddle_ext_call(int64_t op_index, const int64_t* words, int64_t header_bytes) {
+  using namespace paddle_ext::glue;
+  try {
+    return TryRun(OpAt(op_index), Unpack(OpAt(op_index), words, header_bytes));
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return last_error.find("InvalidArgument") == std::string::npos ? kFailed : kInvalidArgument;
+  }
+}
+
+extern "C" const char* paddle_ext_last_error() { return paddle_ext::glue::last_error.c_str(); }
