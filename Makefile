@@ -8,7 +8,7 @@ BUILD ?= build/cmake
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 PIP := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
-CXX_SOURCES := $(shell find phi_kernels test benchmarks -name '*.h' -o -name '*.cc')
+CXX_SOURCES := $(shell find phi_kernels test benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 BUILD_SOURCES := ops.yaml CMakeLists.txt pyproject.toml $(filter phi_kernels/%,$(CXX_SOURCES)) \
 	$(shell find codegen -name '*.py' -o -name '*.j2')
 

@@ -31,7 +31,9 @@ ATTR_TYPES = {
     "int64_t": AttrType("int64_t", "int", r"-?\d+", "int64_t", "kInt"),
     # Custom ops have no double before Paddle 3.1, and a float would round float64 training.
     "double": AttrType("double", "float", r"-?\d+(\.\d*)?(e-?\d+)?", "std::string", "kDouble"),
-    "int64_t[]": AttrType("std::vector<int64_t>", "Sequence[int]", r"\{\}", "std::vector<int64_t>", "kInts"),
+    "int64_t[]": AttrType(
+        "std::vector<int64_t>", "Sequence[int]", r"\{\}", "std::vector<int64_t>", "kInts"
+    ),
 }
 
 

@@ -9,9 +9,9 @@ from paddle.base import unique_name
 
 import reference
 from paddle_ext.optimizer import ASGD, Adam, AdamW, BinaryAdamW, BinarySGD, TernaryAdamW, TernarySGD
+from reference import randoms, stored
 
 MODES = ["dynamic", "pir", "legacy"]
-SHAPES = [(3,), (17, 31), (1,), (5, 2, 256), (2500,), ()]
 
 # Each optimizer, and its reference for one parameter.
 OPTIMIZERS = {
@@ -52,19 +52,6 @@ def in_mode(mode):
         yield
 
 
-def randoms(seed, shapes=SHAPES, dtype="float32"):
-    rng = np.random.default_rng(seed)
-    return [np.asarray(reference.rounded(rng.normal(size=shape), dtype)) for shape in shapes]
-
-
-def stored(array, dtype):
-    """As Paddle takes it from NumPy, where bfloat16 is uint16."""
-    if dtype != "bfloat16":
-        return np.asarray(array, dtype)
-    bits = np.asarray(reference.to_bfloat16(array), np.float32).view(np.uint32)
-    return np.asarray(bits >> 16, np.uint16)
-
-
 def value(tensor):
     if not isinstance(tensor, np.ndarray | paddle.Tensor):
         tensor = paddle.static.global_scope().find_var(tensor.name).get_tensor()
@@ -86,11 +73,6 @@ def snapshot(state_dict):
         key: snapshot(item) if isinstance(item, dict) else np.array(item)
         for key, item in state_dict.items()
     }
-
-
-def assert_close(actual, expected, tolerance=1e-5):
-    for got, wanted in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
 
 
 class Replay:

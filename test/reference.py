@@ -7,6 +7,7 @@ import numpy as np
 BLOCK = 256
 HADAMARD = functools.reduce(np.kron, [np.array([[1.0, 1.0], [1.0, -1.0]])] * 8)
 UP, DOWN = 0, 1
+SHAPES = [(3,), (17, 31), (1,), (5, 2, 256), (2500,), ()]
 
 
 def to_bfloat16(x):
@@ -16,6 +17,24 @@ def to_bfloat16(x):
 
 def rounded(x, dtype):
     return to_bfloat16(x) if dtype == "bfloat16" else np.asarray(x).astype(dtype).astype(np.float64)
+
+
+def randoms(seed, shapes=SHAPES, dtype="float32"):
+    rng = np.random.default_rng(seed)
+    return [np.asarray(rounded(rng.normal(size=shape), dtype)) for shape in shapes]
+
+
+def stored(array, dtype):
+    """As Paddle takes it from NumPy, where bfloat16 is uint16."""
+    if dtype != "bfloat16":
+        return np.asarray(array, dtype)
+    bits = np.asarray(to_bfloat16(array), np.float32).view(np.uint32)
+    return np.asarray(bits >> 16, np.uint16)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    for got, wanted in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
 
 
 def blocks(x):

@@ -1,7 +1,6 @@
 #include "phi_kernels/cpu/launch.h"
 
 #include <atomic>
-#include <cinttypes>
 #include <cstdio>
 
 #include "phi_kernels/cpu/runtime.h"
@@ -110,12 +109,8 @@ void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, float limit, boo
 }
 
 void LaunchCount(Cpu, int64_t* counters, const bool* skip_update, int64_t warn_every) {
-  const int64_t run = CountStep(counters, *skip_update);
-  if (warn_every > 0 && run > 0 && run % warn_every == 0) {
-    std::fprintf(stderr,
-                 "paddle_ext: the last %" PRId64
-                 " steps were all skipped: some rank's gradient is not finite, or is too large.\n",
-                 run);
+  if (const long long run = CountStep(counters, *skip_update, warn_every)) {
+    std::fprintf(stderr, PADDLE_EXT_SKIP_WARNING, run);
   }
 }
 

@@ -64,11 +64,13 @@ PADDLE_EXT_INLINE uint16_t BlockScale(float energy, float alignment, float norma
 
 // What one unit of H * (the sum of a packet's planes) is worth. The product is exact in float,
 // so every device decodes to the same bits.
+PADDLE_EXT_INLINE float UnitOfScale(uint32_t scale, int planes) {
+  return BitCast<float>(scale << 16) * (planes == 1 ? 1.0f / 16 : 1.0f / 32);
+}
+
 PADDLE_EXT_INLINE float DecodeUnit(const uint8_t* packet, int planes) {
   const uint8_t* scale = packet + planes * kPlaneBytes;
-  const uint32_t bits = static_cast<uint32_t>(scale[0]) << 16 | static_cast<uint32_t>(scale[1])
-                                                                    << 24;
-  return BitCast<float>(bits) * (1.0f / (16 * planes));
+  return UnitOfScale(scale[0] | scale[1] << 8, planes);
 }
 
 }  // namespace paddle_ext

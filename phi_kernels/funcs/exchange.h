@@ -117,10 +117,16 @@ struct ApplyOptions {
   Leg leg;
 };
 
-// Counts a step as taken or skipped, and returns the length of the current run of skips.
-PADDLE_EXT_INLINE int64_t CountStep(int64_t* counters, bool skipped) {
+// Counts a step as taken or skipped. Returns the length of the current run of skips where a warning
+// is due, or else 0.
+PADDLE_EXT_INLINE int64_t CountStep(int64_t* counters, bool skipped, int64_t warn_every) {
   ++counters[skipped];
-  return counters[2] = skipped ? counters[2] + 1 : 0;
+  counters[2] = skipped ? counters[2] + 1 : 0;
+  return warn_every > 0 && counters[2] % warn_every == 0 ? counters[2] : 0;
 }
+
+#define PADDLE_EXT_SKIP_WARNING                                                                  \
+  "paddle_ext: the last %lld steps were all skipped: some rank's gradient is not finite, or is " \
+  "too large.\n"
 
 }  // namespace paddle_ext

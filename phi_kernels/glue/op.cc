@@ -37,6 +37,14 @@ const phi::Kernel& SelectKernel(const Op& op, const Call& call, const phi::Place
   return kernel;
 }
 
+bool HoldsData(const phi::DenseTensor& tensor, const phi::Place& place) {
+  const phi::DenseTensorMeta& meta = tensor.meta();
+  const size_t bytes = phi::product(meta.dims) * phi::SizeOf(meta.dtype);
+  const auto& holder = tensor.Holder();
+  return bytes == 0 || (holder && holder->ptr() && holder->place() == place &&
+                        holder->size() >= meta.offset + bytes);
+}
+
 bool IsWritten(const Op& op, int input) {
   return std::any_of(op.outputs.begin(), op.outputs.end(),
                      [&](const Op::Output& output) { return output.input == input; });
@@ -85,11 +93,9 @@ void Run(const Op& op, const Call& call) {
         tensor = &copies.emplace_back(tensor->cast(kernel.InputAt(i).dtype));
       }
       const auto* dense = static_cast<const phi::DenseTensor*>(tensor->impl().get());
-      const auto& holder = dense->Holder();
-      PADDLE_EXT_REQUIRE(
-          (holder && holder->ptr() && holder->place() == place) || dense->numel() == 0,
-          "%s: %s must hold data on %s, like the other tensors.", op.name, input.name,
-          place.DebugString());
+      PADDLE_EXT_REQUIRE(HoldsData(*dense, place),
+                         "%s: %s must hold data on %s, like the other tensors.", op.name,
+                         input.name, place.DebugString());
       tensors[i].push_back(dense);
     }
     ctx.EmplaceBackInputs(tensors[i]);

@@ -9,7 +9,8 @@ import paddle.distributed as dist
 from paddle.distributed import collective
 
 import reference
-from flows import OPTIMIZERS, Replay, assert_close, in_mode, randoms
+from flows import OPTIMIZERS, Replay, in_mode
+from reference import assert_close, randoms
 
 SHAPES = [(3,), (17, 31), (1,), (7, 256), (0,), (2500,), ()]
 

@@ -9,7 +9,8 @@ from jobs import assert_replicas, follow, references
 from test_faults import one_bad_gradient, patchy, patchy_grads
 from test_resume import SHAPES, resume, save
 
-from flows import OPTIMIZERS, Replay, in_mode, randoms
+from flows import OPTIMIZERS, Replay, in_mode
+from reference import randoms
 
 KIND = "binary_adamw"
 LAYOUTS = [(2, 1), (3, 1), (4, 2)]

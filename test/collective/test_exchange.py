@@ -13,9 +13,10 @@ from jobs import SHAPES, assert_replicas, follow, references
 import reference
 from benchmarks import hosts
 from benchmarks import ranks as rank_pool
-from flows import Replay, Training, assert_close, in_mode, randoms, value
+from flows import Replay, Training, in_mode, value
 from paddle_ext import _direct
 from paddle_ext.optimizer import BinarySGD
+from reference import assert_close, randoms
 
 
 @pytest.mark.parametrize("codec", ["binary", "ternary"])

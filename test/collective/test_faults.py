@@ -16,8 +16,9 @@ import pytest
 from jobs import SHAPES, assert_replicas, follow, references
 
 from benchmarks import ranks as rank_pool
-from flows import Replay, in_mode, randoms, snapshot
+from flows import Replay, in_mode, snapshot
 from paddle_ext.optimizer import BinarySGD, TernarySGD
+from reference import randoms
 
 
 def one_bad_gradient(mode, bad, options):

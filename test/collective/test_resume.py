@@ -9,7 +9,8 @@ import paddle.distributed as dist
 import pytest
 from jobs import assert_replicas, follow, references
 
-from flows import Replay, assert_close, assign, in_mode, randoms, snapshot
+from flows import Replay, assign, in_mode, snapshot
+from reference import assert_close, randoms
 
 SHAPES = [shape for shape in jobs.SHAPES if shape != (0,)]
 

@@ -16,10 +16,10 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 from paddle.distributed.fleet.utils import mix_precision_utils
 from paddle.nn.functional import cross_entropy
 
-import flows
 from benchmarks import ranks as rank_pool
 from flows import Training, assign, batch, in_mode, mlp, value
 from paddle_ext.optimizer import BinarySGD
+from reference import randoms
 
 # Dropping a DataParallel while its layers live on crashes Paddle.
 kept = []
@@ -27,7 +27,7 @@ kept = []
 
 def start_weights(model):
     for param, x in zip(
-        model.parameters(), flows.randoms(99, [p.shape for p in model.parameters()]), strict=True
+        model.parameters(), randoms(99, [p.shape for p in model.parameters()]), strict=True
     ):
         assign(param, (0.3 * x).astype("float32"))
     return model

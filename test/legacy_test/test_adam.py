@@ -8,8 +8,9 @@ import pytest
 
 import paddle_ext
 import reference
-from flows import Replay, Training, assert_close, in_mode, randoms, snapshot, value
+from flows import Replay, Training, in_mode, snapshot, value
 from paddle_ext.optimizer import Adam, AdamW
+from reference import assert_close, randoms
 
 
 @pytest.fixture(params=["Adam", "AdamW"])

@@ -15,8 +15,9 @@ from sklearn.linear_model import LogisticRegression
 
 import paddle_ext
 import reference
-from flows import Replay, Training, assert_close, in_mode, mlp, randoms, value
+from flows import Replay, Training, in_mode, mlp, value
 from paddle_ext.optimizer import ASGD
+from reference import assert_close, randoms
 
 
 def replay_of(start, rate=0.1, batch_num=3, dtype="float32", feeds=None, **options):

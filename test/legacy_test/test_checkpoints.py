@@ -8,22 +8,9 @@ import numpy as np
 import paddle
 import pytest
 
-from flows import (
-    MODES,
-    OPTIMIZERS,
-    SHAPES,
-    Replay,
-    Training,
-    assert_close,
-    assign,
-    in_mode,
-    mlp,
-    randoms,
-    snapshot,
-    stored,
-    value,
-)
+from flows import MODES, OPTIMIZERS, Replay, Training, assign, in_mode, mlp, snapshot, value
 from paddle_ext.optimizer import ASGD, BinarySGD
+from reference import SHAPES, assert_close, randoms, stored
 
 
 def run(replay, steps, dtype="float32", absent=()):

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reference
-from flows import OPTIMIZERS, Replay, Training, assert_close, in_mode, mlp, randoms
+from flows import OPTIMIZERS, Replay, Training, in_mode, mlp
 from paddle_ext.optimizer import BinaryAdamW, TernaryAdamW
+from reference import assert_close, randoms
 
 make, make_reference = OPTIMIZERS["binary_adamw"]
 

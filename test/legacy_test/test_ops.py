@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reference
-from flows import OPTIMIZERS, Replay, assert_close, in_mode, randoms, snapshot, stored
+from flows import OPTIMIZERS, Replay, in_mode, snapshot
 from paddle_ext import _library, _ops
 from paddle_ext.optimizer import ASGD, BinarySGD
+from reference import assert_close, randoms, stored
 
 PACKET_BYTES = {"binary": 34, "ternary": 66}
 

@@ -8,9 +8,10 @@ import paddle
 import pytest
 from paddle.optimizer import Adam, AdamW
 
-from flows import Replay, Training, assert_close, batch, in_mode, mlp, randoms, value
+from flows import Replay, Training, batch, in_mode, mlp, value
 from old_adam import AdamWithScaleOps
 from paddle_ext.passes import fuse_optimizer_ops
+from reference import assert_close, randoms
 
 FUSED = "custom_op.paddle_ext_adam_"
 

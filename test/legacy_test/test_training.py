@@ -8,19 +8,8 @@ from paddle.nn import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from paddle.regularizer import L1Decay, L2Decay
 
 import reference
-from flows import (
-    MODES,
-    SHAPES,
-    Replay,
-    Training,
-    assert_close,
-    assign,
-    batch,
-    in_mode,
-    mlp,
-    randoms,
-    value,
-)
+from flows import MODES, Replay, Training, assign, batch, in_mode, mlp, value
+from reference import SHAPES, assert_close, randoms
 
 
 def follow(replay, expected, steps=8, rate=0.1, shapes=SHAPES, dtype="float32"):

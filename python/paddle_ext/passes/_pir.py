@@ -93,7 +93,9 @@ def _replace(updates: list[Update]) -> None:
     paddle.pir.set_insertion_point(last.op)
     outputs = _ops.adam_(**lists, **last.scalars, **last.options)
     for name, value in _stock_update.roles(last.op).items():
-        outputs[0][0].get_defining_op().operand_source(0).get_defining_op().set_int_attr(name, value)
+        outputs[0][0].get_defining_op().operand_source(0).get_defining_op().set_int_attr(
+            name, value
+        )
     for i, one in enumerate(updates):
         for result, fused in zip(one.op.results(), outputs, strict=True):
             if fused is not None:

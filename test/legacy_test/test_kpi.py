@@ -159,7 +159,7 @@ with in_mode("legacy"):
 
 
 def test_the_old_regression_is_explained_and_is_gone_after_the_pass(kpi, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     (tmp_path / "job.py").write_text(OLD_REGRESSION)
 
     def run(program, *options):

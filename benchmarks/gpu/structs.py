@@ -1,0 +1,78 @@
+"""The structs of phi_kernels/funcs, as NumPy record types with C's alignment."""
+
+from typing import Any
+
+import numpy as np
+
+DTYPES = ["float32", "float64", "float16", "bfloat16", "int8"]
+CODECS = ["dense", "binary", "ternary"]
+PACKET_BYTES = {"dense": 1024, "binary": 34, "ternary": 66}
+UP, DOWN = 0, 1
+
+
+def _struct(**fields: Any) -> Any:
+    return np.dtype(list(fields.items()), align=True)
+
+
+def _all(names: str, dtype: Any) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), dtype)
+
+
+_POINTER, _INT, _ENUM = np.uint64, np.int64, np.uint8
+_ARRAY = _struct(data=_POINTER, dtype=_ENUM)
+_WEIGHTS = _struct(param=_ARRAY, exact=_ARRAY)
+_PACKETS = _struct(data=_POINTER, rows=_INT, columns=_INT, codec=_ENUM)
+_SPAN = _struct(numel=_INT, first_slot=_INT, step=_POINTER, row_numel=_INT, mask_offset=_INT)
+_GRADIENT = _struct(grad=_ARRAY, numel=_INT)
+_REDUCE = {"received": _PACKETS, "packets": _PACKETS, "skip_update": _POINTER}
+_REDUCE |= _all("sources first_row world_size seed", _INT)
+
+
+def of(op: str, math: Any) -> tuple[Any, Any]:
+    """The types of an op's tensors and of its options."""
+    rate = _all("learning_rate skip_update", _POINTER)
+    apply = _struct(packets=_PACKETS, **rate, lr_scale=math, seed=_INT, leg=_ENUM)
+    rule = _struct(**_all("mu weight_decay rescale_grad", math), use_nesterov=np.bool_)
+    return {
+        "asgd": (
+            _struct(
+                weights=_WEIGHTS,
+                grad=_ARRAY,
+                d=_POINTER,
+                y=_ARRAY,
+                **_all("y_scale m filled", _POINTER),
+                **_all("numel batch_num", _INT),
+            ),
+            _struct(
+                **_all("learning_rate batch_index skip_update", _POINTER),
+                **_all("lr_scale weight_decay", math),
+            ),
+        ),
+        "adam": (
+            _struct(
+                weights=_WEIGHTS,
+                **_all("grad moment1 moment2 moment2_max", _ARRAY),
+                **_all("beta1_pow beta2_pow", _POINTER),
+                numel=_INT,
+            ),
+            _struct(
+                **rate, **_all("beta1 beta2 epsilon lr_scale gradient_decay weight_decay", math)
+            ),
+        ),
+        "momentum": (
+            _struct(span=_SPAN, weights=_WEIGHTS, velocity=_POINTER),
+            _struct(apply=apply, rule=rule),
+        ),
+        "descent": (_struct(span=_SPAN, weights=_WEIGHTS), _struct(apply=apply, weight_decay=math)),
+        "encode": (
+            _struct(span=_SPAN, grad=_ARRAY, residual=_POINTER),
+            _struct(packets=_PACKETS, skip_update=_POINTER, seed=_INT),
+        ),
+        "reduce": (_struct(span=_SPAN, residual=_POINTER), _struct(**_REDUCE)),
+        "moments": (
+            _struct(span=_SPAN, **_all("residual moment1 moment2", _POINTER)),
+            _struct(**_REDUCE, **_all("beta1 beta2 epsilon", np.float32)),
+        ),
+        "check": (_GRADIENT, _struct(limit=np.float32, found=_POINTER)),
+        "count": (_GRADIENT, _struct(**_all("counters skip_update", _POINTER), warn_every=_INT)),
+    }[op.removeprefix("host_")]

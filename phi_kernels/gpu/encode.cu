@@ -1,0 +1,73 @@
+// The stages before the all-to-all: check, count and encode.
+#include <cstdio>
+
+#include "phi_kernels/gpu/multi_tensor.cuh"
+#include "phi_kernels/gpu/parcel.cuh"
+
+namespace paddle_ext {
+
+using namespace gpu;
+
+struct CheckOptions {
+  const bool* skip_update;
+  float limit;
+  bool* found;
+};
+
+// Reading one block would leave a warp too little in flight.
+constexpr int kCheckBlocks = 4;
+
+PADDLE_EXT_INLINE int64_t Units(const GradientView& t, const CheckOptions&) {
+  return CeilDiv(t.numel, kCheckBlocks * kBlock);
+}
+
+PADDLE_EXT_DEVICE void Process(const GradientView& t, const CheckOptions& options, int64_t unit) {
+  Floats grads[kCheckBlocks];
+  PADDLE_EXT_FOR_EACH(part, kCheckBlocks) {
+    const Window window = WindowOf(unit * kCheckBlocks + part, t.numel);
+    grads[part] = window.valid > 0 ? window.Load<float>(t.grad) : Floats{};
+  }
+  bool fits = true;
+  PADDLE_EXT_FOR_EACH(part, kCheckBlocks) {
+    PADDLE_EXT_FOR_EACH(i, kPerLane) fits &= fabsf(grads[part][i]) <= options.limit;
+  }
+  if (!fits) *options.found = true;
+}
+
+void LaunchCheck(Gpu gpu, const std::vector<GradientView>& tensors, float limit, bool* found) {
+  Launch(gpu, tensors, CheckOptions{nullptr, limit, found});
+}
+
+struct Count {
+  int64_t* counters;
+  const bool* skip_update;
+  int64_t warn_every;
+};
+
+__global__ void CountOnDevice(Count count) {
+  if (const long long run = CountStep(count.counters, *count.skip_update, count.warn_every)) {
+    printf(PADDLE_EXT_SKIP_WARNING, run);
+  }
+}
+
+void LaunchCount(Gpu gpu, int64_t* counters, const bool* skip_update, int64_t warn_every) {
+  Count count{counters, skip_update, warn_every};
+  Start(gpu, CountOnDevice, 1, 1, count);
+}
+
+PADDLE_EXT_INLINE int64_t Units(const EncodeTensor& t, const EncodeOptions&) {
+  return t.span.Blocks();
+}
+
+PADDLE_EXT_DEVICE void Process(const EncodeTensor& t, const EncodeOptions& options, int64_t block) {
+  const Window window = WindowOf(block, t.span.numel);
+  Floats residual = t.residual ? window.Load(t.residual) : Floats{};
+  const Floats grad = window.Load<float>(t.grad);
+  Send(grad, residual, options.packets.codec, RotationKey(options.seed, *t.span.step, Leg::kUp),
+       t.span, block, ParcelOf(options.packets, t.span, block));
+  if (t.residual) window.Store(t.residual, residual);
+}
+
+template void Launch(Gpu, const std::vector<EncodeTensor>&, const EncodeOptions&);
+
+}  // namespace paddle_ext

@@ -1,0 +1,23 @@
+// Runs an op on a table of tensors, in a stream. Nothing here waits for the device.
+#pragma once
+
+#include <vector>
+
+#include "phi_kernels/funcs/asgd.h"
+#include "phi_kernels/funcs/momentum.h"
+#include "phi_kernels/funcs/shared_adam.h"
+
+namespace paddle_ext {
+
+struct Gpu {
+  int device;
+  void* stream;  // a cudaStream_t
+};
+
+// Each op's .cu file instantiates it.
+template <typename Tensor, typename Options>
+void Launch(Gpu gpu, const std::vector<Tensor>& tensors, const Options& options);
+void LaunchCheck(Gpu gpu, const std::vector<GradientView>& tensors, float limit, bool* found);
+void LaunchCount(Gpu gpu, int64_t* counters, const bool* skip_update, int64_t warn_every);
+
+}  // namespace paddle_ext
