@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.24)
 project(paddle_ext LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -10,7 +10,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c
-          "import paddle; print(paddle.__path__[0], paddle.__version__, sep=';')"
+          "import paddle as p; print(p.__path__[0], p.__version__, p.is_compiled_with_cuda(), sep=';')"
   OUTPUT_VARIABLE paddle_facts OUTPUT_STRIP_TRAILING_WHITESPACE
   ERROR_VARIABLE paddle_error RESULT_VARIABLE paddle_missing)
 if(paddle_missing)
@@ -18,30 +18,36 @@ if(paddle_missing)
 endif()
 list(GET paddle_facts 0 paddle_dir)
 list(GET paddle_facts 1 paddle_version)
+list(GET paddle_facts 2 paddle_has_cuda)
 message(STATUS "Building against Paddle ${paddle_version} in ${paddle_dir}")
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
-file(GLOB_RECURSE generator_sources CONFIGURE_DEPENDS codegen/*.py codegen/*.j2)
+file(GLOB_RECURSE generator_sources CONFIGURE_DEPENDS codegen/*.py codegen/templates/*)
 file(GLOB kernel_headers CONFIGURE_DEPENDS phi_kernels/impl/*.h phi_kernels/infermeta/*.h)
 add_custom_command(
-  OUTPUT ${generated}/kernels.h ${generated}/register_cpu.cc ${generated}/glue.cc
-         ${generated}/paddle_ext/_ops.py
+  OUTPUT ${generated}/kernels.h ${generated}/register_cpu.cc ${generated}/register_gpu.cc
+         ${generated}/glue.cc ${generated}/paddle_ext/_ops.py
   COMMAND ${Python_EXECUTABLE} -B -m codegen ops.yaml ${generated}
   DEPENDS ops.yaml ${generator_sources} ${kernel_headers}
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-file(WRITE ${generated}/paddle_ext/_built_against.py
-     "PADDLE_VERSION = \"${paddle_version}\"\n")
+
+add_library(paddle_headers INTERFACE)
+target_compile_definitions(paddle_headers INTERFACE PADDLE_WITH_CUSTOM_KERNEL)
+target_compile_options(paddle_headers INTERFACE -O2 -Wall -ffp-contract=off)
+target_include_directories(paddle_headers SYSTEM INTERFACE ${paddle_dir}/include)
 
 add_library(paddle_ext MODULE
   ${generated}/register_cpu.cc ${generated}/glue.cc
   phi_kernels/glue/op.cc phi_kernels/glue/dynamic.cc phi_kernels/glue/static.cc
   phi_kernels/glue/gloo.cc
   phi_kernels/cpu/launch.cc phi_kernels/cpu/runtime.cc)
-target_compile_definitions(paddle_ext PRIVATE PADDLE_WITH_CUSTOM_KERNEL)
-target_compile_options(paddle_ext PRIVATE -O2 -Wall -ffp-contract=off)
-target_include_directories(paddle_ext SYSTEM PRIVATE ${paddle_dir}/include)
 target_link_directories(paddle_ext PRIVATE ${paddle_dir}/libs)
-target_link_libraries(paddle_ext PRIVATE phi_core common OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+if(paddle_version VERSION_LESS 3)
+  target_link_libraries(paddle_ext PRIVATE phi common)
+else()
+  target_link_libraries(paddle_ext PRIVATE phi_core common)
+endif()
+target_link_libraries(paddle_ext PRIVATE paddle_headers OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Paddle is imported first, so its libraries are already loaded, wherever it is installed.
 set_target_properties(paddle_ext PROPERTIES SKIP_BUILD_RPATH ON)
 
@@ -60,6 +66,24 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_loops(Avx2 8 -mavx2 -mf16c)
   add_loops(Avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -Wno-uninitialized)
 endif()
+
+include(CheckLanguage)
+set(cuda "off, since this Paddle has no CUDA")
+if(DEFINED ENV{PADDLE_EXT_CUDA} AND NOT "$ENV{PADDLE_EXT_CUDA}")
+  set(cuda "off, as PADDLE_EXT_CUDA asked")
+elseif(paddle_has_cuda OR "$ENV{PADDLE_EXT_CUDA}")
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    include(cmake/cuda.cmake)
+    set(cuda "on, ${CUDAToolkit_VERSION}, for the architectures ${CMAKE_CUDA_ARCHITECTURES}")
+  else()
+    set(cuda "off, since no nvcc was found")
+    message(WARNING "This Paddle has CUDA, but no nvcc was found: there will be no GPU kernels.")
+  endif()
+endif()
+message(STATUS "CUDA is ${cuda}")
+file(WRITE ${generated}/paddle_ext/_built_against.py
+     "PADDLE_VERSION = \"${paddle_version}\"\nCUDA = \"${cuda}\"\n")
 
 install(TARGETS paddle_ext DESTINATION paddle_ext)
 install(FILES ${generated}/paddle_ext/_ops.py ${generated}/paddle_ext/_built_against.py

@@ -4,15 +4,17 @@ VENV ?= .venv
 PADDLE ?= 3.3.1
 OLDEST_PADDLE := 3.0.0
 BUILD ?= build/cmake
+GPU_VENV ?= .venv-gpu
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 PIP := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 CXX_SOURCES := $(shell find phi_kernels test benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu*')
-BUILD_SOURCES := ops.yaml CMakeLists.txt pyproject.toml $(filter phi_kernels/%,$(CXX_SOURCES)) \
-	$(shell find codegen -name '*.py' -o -name '*.j2')
+BUILD_SOURCES := ops.yaml CMakeLists.txt pyproject.toml $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
+	$(shell find codegen -name '*.py' -o -path '*/templates/*')
 
-.PHONY: demo test lint format build wheel test-oldest test-install clean \
+.PHONY: demo test lint format build wheel test-oldest test-install test-gpu-wheel \
+	test-gpu-headers gpu clean \
 	bench bench-accuracy bench-convergence bench-traffic bench-network bench-projection
 
 demo: build
@@ -47,6 +49,30 @@ test-oldest: wheel
 	.venv-oldest/bin/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	.venv-oldest/bin/pytest -n 2 test/legacy_test $(ARGS)
 
+# Needs nvcc 13, but no GPU: the GPU kernels are only registered, and the tests run on the CPU.
+test-gpu-wheel:
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install --quiet paddlepaddle-gpu==2.6.2 -r requirements-build.txt \
+		hypothesis pytest pytest-xdist scikit-learn
+	$(GPU_VENV)/bin/pip install --quiet --no-deps -r requirements-cuda-headers.txt \
+		nvidia-cudnn-cu11==8.6.0.163
+	PATH="$(abspath $(GPU_VENV))/bin:$$PATH" $(GPU_VENV)/bin/pip install --quiet --no-build-isolation \
+		--config-settings=build-dir=build/gpu-wheel .
+	$(GPU_VENV)/bin/paddle-ext doctor | grep 'registry, for cpu and gpu'
+	$(GPU_VENV)/bin/pytest -n 2 test/legacy_test $(ARGS)
+
+# Compiles PHI's GPU layer against the headers of Paddle $(PADDLE). A CPU wheel can't load it.
+test-gpu-headers: $(VENV)/.tools
+	$(PIP) --no-deps --upgrade --target build/nvidia -r requirements-cuda-headers.txt nvidia-cudnn-cu13
+	PADDLE_EXT_CUDA=ON cmake -G Ninja -B build/gpu-headers -DPython_EXECUTABLE="$(BIN)/python" \
+		-DCMAKE_INCLUDE_PATH="$$(printf '%s;' "$(CURDIR)"/build/nvidia/nvidia/*/include)"
+	cmake --build build/gpu-headers --target gpu_layer
+
+# On a machine with a GPU, nvcc, PyTorch, CuPy and pytest. It needs no Paddle, and installs nothing.
+gpu:
+	$(PYTHON) -m pytest -k 'not emulated' test/gpu $(ARGS)
+	$(PYTHON) -m benchmarks.gpu
+
 # Installs the last commit and a wheel into empty environments, and runs the demo from each.
 test-install: wheel
 	PYTHON=$(PYTHON) bash test/install.sh
@@ -70,7 +96,7 @@ bench-projection: build $(VENV)/.bench
 	python -m benchmarks.projection $(ARGS)
 
 clean:
-	rm -rf build dist .venv .venv-oldest
+	rm -rf build dist .venv .venv-oldest .venv-gpu
 
 $(VENV)/.tools: requirements-build.txt
 	$(PYTHON) -m venv $(VENV)

@@ -5,13 +5,16 @@ import functools
 
 import numpy as np
 import paddle
+import pytest
 from paddle.base import unique_name
 
 import reference
+from paddle_ext._versions import HAS_PIR
 from paddle_ext.optimizer import ASGD, Adam, AdamW, BinaryAdamW, BinarySGD, TernaryAdamW, TernarySGD
 from reference import randoms, stored
 
-MODES = ["dynamic", "pir", "legacy"]
+MODES = ["dynamic", "pir", "legacy"] if HAS_PIR else ["dynamic", "legacy"]
+needs_paddle_3 = pytest.mark.skipif(not HAS_PIR, reason="Paddle 2.6 itself can't do this")
 
 # Each optimizer, and its reference for one parameter.
 OPTIMIZERS = {
@@ -39,11 +42,13 @@ OPTIMIZERS |= {
 @contextlib.contextmanager
 def in_mode(mode):
     """Fresh names, and in the static modes fresh programs and a fresh scope."""
+    if mode not in MODES:
+        pytest.skip("this Paddle has no PIR")
     with contextlib.ExitStack() as stack:
         if mode != "dynamic":
             paddle.enable_static()
             stack.callback(paddle.disable_static)
-            if mode == "legacy":
+            if mode == "legacy" and HAS_PIR:
                 stack.enter_context(paddle.pir_utils.OldIrGuard())
             programs = paddle.static.Program(), paddle.static.Program()
             stack.enter_context(paddle.static.program_guard(*programs))

@@ -37,6 +37,7 @@ def test_an_entry_becomes_a_kernel_a_registration_glue_and_a_binding(tmp_path):
     text = {path.name: " ".join(path.read_text().split()) for path in tmp_path.glob("out/**/*.*")}
     assert "const paddle::optional<Tensors>& extra, double by, bool twice," in text["kernels.h"]
     assert "PD_REGISTER_KERNEL(paddle_ext_nudge, CPU" in text["register_cpu.cc"]
+    assert "PD_REGISTER_KERNEL(paddle_ext_nudge, GPU" in text["register_gpu.cc"]
     assert "InputAt(1).SetDataType" in text["register_cpu.cc"]
     assert '{"param_out", 0}, {"extra_out", 2}' in text["glue.cc"]
     assert (

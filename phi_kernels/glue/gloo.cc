@@ -4,6 +4,7 @@
 
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
+#include "phi_kernels/glue/holder.h"
 #include "phi_kernels/infermeta/checks.h"
 
 // Paddle exports these, but their headers need Gloo's own, which no wheel ships. They are weak, so
@@ -50,7 +51,7 @@ phi::DenseTensor BytesOf(const paddle::Tensor& tensor, int part = 0, int parts =
   const int64_t size = dense.numel() * phi::SizeOf(dense.dtype()) / parts;
   phi::DenseTensorMeta meta(phi::DataType::UINT8, phi::make_ddim({size}));
   meta.offset = dense.meta().offset + part * size;
-  return {dense.Holder(), meta};
+  return {paddle_ext::HolderOf(dense), meta};
 }
 
 // Paddle's own static collectives have no all-to-all on Gloo, and use one group whatever their

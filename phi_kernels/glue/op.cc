@@ -4,6 +4,7 @@
 #include <list>
 
 #include "paddle/phi/api/include/context_pool.h"
+#include "phi_kernels/glue/holder.h"
 
 namespace paddle_ext::glue {
 namespace {
@@ -40,7 +41,7 @@ const phi::Kernel& SelectKernel(const Op& op, const Call& call, const phi::Place
 bool HoldsData(const phi::DenseTensor& tensor, const phi::Place& place) {
   const phi::DenseTensorMeta& meta = tensor.meta();
   const size_t bytes = phi::product(meta.dims) * phi::SizeOf(meta.dtype);
-  const auto& holder = tensor.Holder();
+  const auto& holder = HolderOf(tensor);
   return bytes == 0 || (holder && holder->ptr() && holder->place() == place &&
                         holder->size() >= meta.offset + bytes);
 }
@@ -56,15 +57,15 @@ MetaList MetaListAt(phi::KernelContext& ctx, int index, const char* op, const ch
   MetaList list{op, name, {}};
   const auto [begin, end] = ctx.InputRangeAt(index);
   list.items.reserve(end - begin);
-  for (int i = begin; i < end && ctx.MutableInputAt(i); ++i) {
-    list.items.push_back({op, name, i - begin, &ctx.InputAt<phi::DenseTensor>(i).meta()});
+  for (const auto* tensor : ctx.InputsBetween<phi::DenseTensor>(begin, end)) {
+    if (tensor) list.items.push_back({op, name, static_cast<int>(list.size()), &tensor->meta()});
   }
   return list;
 }
 
 Meta MetaAt(phi::KernelContext& ctx, int index, const char* op, const char* name) {
-  const int i = ctx.InputRangeAt(index).first;
-  return {op, name, -1, ctx.MutableInputAt(i) ? &ctx.InputAt<phi::DenseTensor>(i).meta() : nullptr};
+  const MetaList list = MetaListAt(ctx, index, op, name);
+  return {op, name, -1, list ? list[0].meta : nullptr};
 }
 
 void Run(const Op& op, const Call& call) {

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "phi_kernels/cpu/launch.h"
+#include "phi_kernels/glue/holder.h"
 #include "phi_kernels/infermeta/checks.h"
 
 namespace paddle_ext {
@@ -24,8 +25,9 @@ inline Cpu DeviceOf(const phi::CPUContext&) { return {}; }
 // A tensor with no elements may have no storage. The glue has checked that any other has.
 template <typename T>
 T* Data(const phi::DenseTensor& tensor) {
-  if (!tensor.Holder() || !tensor.Holder()->ptr()) return nullptr;
-  return reinterpret_cast<T*>(static_cast<uint8_t*>(tensor.Holder()->ptr()) + tensor.meta().offset);
+  const auto& holder = HolderOf(tensor);
+  if (!holder || !holder->ptr()) return nullptr;
+  return reinterpret_cast<T*>(static_cast<uint8_t*>(holder->ptr()) + tensor.meta().offset);
 }
 
 template <typename T>

@@ -26,5 +26,6 @@ def install() -> None:
         setattr(paddle.optimizer, name, getattr(optimizer, name))
         if name not in paddle.optimizer.__all__:
             paddle.optimizer.__all__.append(name)
-    # For `from paddle.optimizer.asgd import ASGD`.
-    paddle.optimizer.asgd.ASGD = optimizer.ASGD
+    # For `from paddle.optimizer.asgd import ASGD`, which Paddle 2.6 lacks.
+    if hasattr(paddle.optimizer, "asgd"):
+        paddle.optimizer.asgd.ASGD = optimizer.ASGD

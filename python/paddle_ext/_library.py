@@ -19,6 +19,8 @@ except ModuleNotFoundError as error:
         " (or paddlepaddle-gpu)."
     ) from None
 
+from paddle_ext import _versions
+
 
 def _load() -> ctypes.CDLL:
     built, found = _built_against.PADDLE_VERSION, paddle.__version__
@@ -26,10 +28,7 @@ def _load() -> ctypes.CDLL:
         f"paddle-ext was built for Paddle {built} and can't run on Paddle {found}: install "
         f"paddlepaddle=={built}, or reinstall paddle-ext with pip install --no-build-isolation."
     )
-    # The headers of 3.0 to 3.3 agree on all that the library inlines.
-    alike = {"3.0", "3.1", "3.2", "3.3"}
-    series = {".".join(version.split(".")[:2]) for version in (built, found)}
-    if len(series) > 1 and not series <= alike:
+    if not _versions.can_load(built):
         raise mismatch
     try:
         library = ctypes.CDLL(str(PATH), os.RTLD_NOW)

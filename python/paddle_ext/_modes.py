@@ -15,7 +15,7 @@ from paddle.base import core, framework, unique_name
 from paddle.base.data_feeder import convert_dtype
 from paddle.base.layer_helper import LayerHelper
 
-from paddle_ext import _direct
+from paddle_ext import _direct, _versions
 from paddle_ext._direct import OpSpec
 
 # A paddle.Tensor, a PIR value or a legacy variable.
@@ -122,9 +122,9 @@ def eagerly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def building(pir_program: Any) -> Iterator[None]:
+def building(pir_program: Any, startup: Any = None) -> Iterator[None]:
     """Adds ops to a PIR program, whatever the mode outside."""
-    with paddle.pir_utils.IrGuard(), paddle.pir.core.program_guard(pir_program):
+    with paddle.pir_utils.IrGuard(), paddle.pir.core.program_guard(pir_program, startup):
         yield
 
 
@@ -171,7 +171,7 @@ def new_state(
 def scratch(shape: Sequence[int], dtype: str) -> Tensor:
     """Zeros that last for one step."""
     if is_dynamic():
-        return _C_ops.full(shape, 0, core.DataType.__members__[dtype.upper()], place())
+        return _C_ops.full(shape, 0, _versions.kernel_dtype(dtype), place())
     return paddle.zeros(shape, dtype)
 
 
@@ -210,7 +210,7 @@ def gradients(params: list[Tensor]) -> list[Tensor | None]:
     """In dynamic mode: Fleet's float32 `main_grad` where there is one, else the gradient."""
     grads = core.eager.get_all_grads(params)
     for i, param in enumerate(params):
-        if "main_grad" in param.__dict__ and param.main_grad is not None:
+        if "main_grad" in getattr(param, "__dict__", ()) and param.main_grad is not None:
             grads[i] = param.main_grad
     return grads
 

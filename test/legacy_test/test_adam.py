@@ -8,7 +8,7 @@ import pytest
 
 import paddle_ext
 import reference
-from flows import Replay, Training, in_mode, snapshot, value
+from flows import Replay, Training, in_mode, needs_paddle_3, snapshot, value
 from paddle_ext.optimizer import Adam, AdamW
 from reference import assert_close, randoms
 
@@ -30,7 +30,11 @@ def test_it_is_a_subclass_with_stocks_arguments(twins):
     assert [pair for pair in ours if pair in stock] == stock
 
 
-OPTIONS = [{}, {"amsgrad": True, "beta2": 0.5}, {"beta1": 0.0, "epsilon": 0.1, "weight_decay": 0.2}]
+OPTIONS = [
+    {},
+    pytest.param({"amsgrad": True, "beta2": 0.5}, marks=needs_paddle_3),
+    {"beta1": 0.0, "epsilon": 0.1, "weight_decay": 0.2},
+]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -82,7 +86,9 @@ def test_parameters_updated_at_different_rates_keep_their_own_clocks(twins, dyna
 
 
 @pytest.mark.parametrize("to_stock", [False, True])
-@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "name": "foo"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"amsgrad": True, "name": "foo"}, marks=needs_paddle_3)], ids=str
+)
 def test_checkpoints_go_both_ways_with_stock(twins, to_stock, options, tmp_path):
     with in_mode("dynamic"):
         first = Training(lambda params: twins[not to_stock](0.01, parameters=params, **options))
@@ -112,6 +118,7 @@ def test_static_checkpoints_go_both_ways_with_stock(twins, static_mode, to_stock
 
 
 @pytest.mark.parametrize("multi_precision", [False, True])
+@needs_paddle_3
 def test_a_half_checkpoint_has_stocks_keys_and_types(twins, dynamic, multi_precision):
     replay = Replay(
         lambda p: twins[0](parameters=p, multi_precision=multi_precision), randoms(50), "float16"

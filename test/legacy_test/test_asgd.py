@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 
 import paddle_ext
 import reference
-from flows import Replay, Training, in_mode, mlp, value
+from flows import Replay, Training, in_mode, mlp, needs_paddle_3, value
 from paddle_ext.optimizer import ASGD
 from reference import assert_close, randoms
 
@@ -58,6 +58,7 @@ def test_gradients_one_to_twelve(mode, stride_kernels):
 @pytest.mark.parametrize(
     "twin", [("ASGD", "ASGD"), ("BinarySGD", "Momentum"), ("TernarySGD", "Momentum")]
 )
+@needs_paddle_3
 def test_the_signature_is_stocks_and_then_keywords(twin):
     ours = inspect.signature(getattr(paddle_ext.optimizer, twin[0])).parameters.values()
     stock = inspect.signature(getattr(paddle.optimizer, twin[1])).parameters.values()
@@ -66,6 +67,7 @@ def test_the_signature_is_stocks_and_then_keywords(twin):
 
 
 @pytest.mark.parametrize("grouped", [False, True])
+@needs_paddle_3
 def test_it_matches_stock_in_dynamic_mode(grouped):
     results = []
     for make in (paddle.optimizer.ASGD, ASGD):
@@ -96,14 +98,14 @@ def test_it_matches_stock_in_dynamic_mode(grouped):
 
 def test_install_is_opt_in_and_can_be_repeated():
     script = """
-import paddle, paddle_ext
-stock, adam = paddle.optimizer.ASGD, paddle.optimizer.Adam
-assert paddle_ext.optimizer.ASGD is not stock is paddle.optimizer.ASGD
+import sys, paddle, paddle_ext
+stock, adam = getattr(paddle.optimizer, "ASGD", None), paddle.optimizer.Adam
+assert paddle_ext.optimizer.ASGD is not stock
 assert not hasattr(paddle.optimizer, "BinarySGD")
 paddle_ext.install()
 paddle_ext.install()
 from paddle.optimizer import ASGD, BinarySGD, TernarySGD, TrinarySGD
-from paddle.optimizer.asgd import ASGD as from_its_module
+from_its_module = sys.modules.get("paddle.optimizer.asgd", paddle.optimizer).ASGD
 assert ASGD is from_its_module is paddle_ext.optimizer.ASGD and TrinarySGD is TernarySGD
 assert paddle.optimizer.Adam is adam and paddle.optimizer.__all__.count("BinarySGD") == 1
 """

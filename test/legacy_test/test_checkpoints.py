@@ -8,7 +8,18 @@ import numpy as np
 import paddle
 import pytest
 
-from flows import MODES, OPTIMIZERS, Replay, Training, assign, in_mode, mlp, snapshot, value
+from flows import (
+    MODES,
+    OPTIMIZERS,
+    Replay,
+    Training,
+    assign,
+    in_mode,
+    mlp,
+    needs_paddle_3,
+    snapshot,
+    value,
+)
 from paddle_ext.optimizer import ASGD, BinarySGD
 from reference import SHAPES, assert_close, randoms, stored
 
@@ -129,8 +140,10 @@ def test_filled_slots_and_narrow_histories_resume_exactly(dynamic, history_dtype
 
 
 @pytest.mark.parametrize("name", [None, "foo"])
-@pytest.mark.parametrize("classes", [(paddle.optimizer.ASGD, ASGD), (ASGD, paddle.optimizer.ASGD)])
-def test_checkpoints_go_both_ways_with_stock(classes, name, tmp_path):
+@pytest.mark.parametrize("direction", [1, -1])
+@needs_paddle_3
+def test_checkpoints_go_both_ways_with_stock(direction, name, tmp_path):
+    classes = (paddle.optimizer.ASGD, ASGD)[::direction]
     with in_mode("dynamic"):
         first = Training(lambda params: classes[0](0.05, 3, params, name=name))
         values = first.run(range(4))
@@ -143,6 +156,7 @@ def test_checkpoints_go_both_ways_with_stock(classes, name, tmp_path):
         assert_close(second.run(range(4, 9)), expected)
 
 
+@needs_paddle_3
 def test_a_half_checkpoint_has_stocks_types(dynamic):
     replay = Replay(lambda params: ASGD(0.1, 3, params), randoms(50), "float16")
     stock = paddle.optimizer.ASGD(0.1, 3, replay.params)
@@ -176,6 +190,7 @@ def test_stocks_half_history_loads_under_master_weights(dynamic):
     assert_close(replay.values(), [[8, 17]], 0)
 
 
+@needs_paddle_3
 def test_stock_state_in_order_of_first_gradient_finds_its_parameters(dynamic):
     def train(make, model, layers):
         optimizer = make(0.1, 3, model.parameters())

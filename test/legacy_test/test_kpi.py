@@ -14,6 +14,10 @@ from paddle_ext import ce
 from paddle_ext._cli import main
 from paddle_ext.optimizer import Adam
 
+needs_the_profiler = pytest.mark.skipif(
+    paddle.is_compiled_with_cuda() and not paddle.device.cuda.device_count(),
+    reason="a GPU wheel's profiler needs a GPU",
+)
 TRACKER = """
 import os, sys
 sys.path.append(os.environ["ceroot"])
@@ -132,6 +136,7 @@ def test_a_folder_with_no_task_is_named(kpi, tmp_path):
     assert f"{tmp_path} is not a folder with a run.xsh" in kpi(tmp_path)[1]
 
 
+@needs_the_profiler
 def test_the_op_profile_sees_our_ops_in_every_mode(mode, tmp_path):
     training = Training(lambda params: Adam(parameters=params))
     training.run([0])
@@ -158,6 +163,7 @@ with in_mode("legacy"):
 """
 
 
+@needs_the_profiler
 def test_the_old_regression_is_explained_and_is_gone_after_the_pass(kpi, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     (tmp_path / "job.py").write_text(OLD_REGRESSION)
@@ -173,6 +179,7 @@ def test_the_old_regression_is_explained_and_is_gone_after_the_pass(kpi, tmp_pat
     assert (passed, "scale" in output) == (True, False), output
 
 
+@needs_the_profiler
 def test_a_time_that_is_not_gated_is_explained_too(kpi, tmp_path):
     with in_mode("dynamic"):
         x = paddle.ones([4])

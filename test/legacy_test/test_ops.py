@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import reference
 from flows import OPTIMIZERS, Replay, in_mode, snapshot
-from paddle_ext import _library, _ops
+from paddle_ext import _built_against, _library, _ops
+from paddle_ext._versions import HAS_PIR
 from paddle_ext.optimizer import ASGD, BinarySGD
 from reference import assert_close, randoms, stored
 
@@ -125,7 +126,7 @@ def test_every_half_value_converts_exactly(dtype):
 
 
 def digest_of_everything():
-    digest, shapes = hashlib.sha256(), [(3,), (70001,), (0,), (300, 401)]
+    digest, shapes = hashlib.sha256(), [(3,), (70001,), (0 if HAS_PIR else 1,), (300, 401)]
     makers = [make for make, _ in OPTIMIZERS.values()]
     makers += [lambda *a, t=t, **k: ASGD(*a, 3, history_dtype=t, **k) for t in ("bfloat16", "int8")]
     for dtype in ("float32", "float64", "float16", "bfloat16"):
@@ -193,8 +194,11 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 
 def test_the_kernels_are_in_phis_registry_beside_stocks():
     kernels = paddle.base.core._get_registered_phi_kernels()
-    assert len(kernels["paddle_ext_asgd"]) == len(kernels["paddle_ext_binary_sgd"]) == 4
-    assert len(kernels["asgd"]) == 2
+    devices = 1 + _built_against.CUDA.startswith("on")
+    assert len(kernels["paddle_ext_asgd"]) == len(kernels["paddle_ext_binary_sgd"]) == 4 * devices
+    assert "(CPU, Undefined(AnyLayout), float16)" in set(kernels["paddle_ext_adam"]) - set(
+        kernels["adam"]
+    )
 
 
 def asgd_arguments():

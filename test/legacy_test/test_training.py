@@ -8,7 +8,7 @@ from paddle.nn import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from paddle.regularizer import L1Decay, L2Decay
 
 import reference
-from flows import MODES, Replay, Training, assign, batch, in_mode, mlp, value
+from flows import MODES, Replay, Training, assign, batch, in_mode, mlp, needs_paddle_3, value
 from reference import SHAPES, assert_close, randoms
 
 
@@ -39,8 +39,8 @@ def test_the_modes_give_the_same_bits(kind):
             for step in range(8):
                 replay.step(randoms(step))
             results.append(replay.values())
-    assert_close(results[0], results[1], 0)
-    assert_close(results[0], results[2], 0)
+    for other in results[1:]:
+        assert_close(results[0], other, 0)
 
 
 def test_a_scheduler_sets_each_steps_rate(kind, mode):
@@ -236,6 +236,7 @@ def test_a_real_grad_scaler_backs_off_and_resumes(kind, dynamic, monkeypatch):
     assert_close(replay.values(), [expected.x])
 
 
+@needs_paddle_3
 def test_zero_size_tensors(kind, mode):
     make, make_reference = kind
     shapes = [(0,), (5,), (3, 0), (300,), (0, 2)]
@@ -375,6 +376,7 @@ def test_to_static_models(kind):
 
 
 @pytest.mark.parametrize("way", ["step", "minimize"])
+@needs_paddle_3
 def test_a_whole_step_inside_to_static(kind, way):
     def train(wrap):
         with in_mode("dynamic"):
@@ -397,6 +399,7 @@ def test_a_whole_step_inside_to_static(kind, way):
     assert_close(train(lambda f: paddle.jit.to_static(f, full_graph=False)), train(lambda f: f))
 
 
+@needs_paddle_3
 def test_static_amp_skips_an_overflowing_step(kind):
     with in_mode("legacy"):
         layer = paddle.nn.Linear(4, 300)

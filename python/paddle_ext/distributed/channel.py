@@ -58,7 +58,8 @@ class Channel:
         """One row for each rank. The messages must be equally long, and not empty."""
         tensor = paddle.to_tensor(message[None])
         out = self._room_to_gather(tensor)
-        self.group.process_group.all_gather_into_tensor(out, tensor, True)
+        # On NCCL, only `wait` is sure to make the computing stream wait for the collective's.
+        self.group.process_group.all_gather_into_tensor(out, tensor, True).wait()
         return out.numpy()
 
     def gather_json(self, value: Any) -> list[Any]:
@@ -70,7 +71,7 @@ class Channel:
     def broadcast(self, array: Array) -> Array:
         """The first rank's array. It travels as bytes, since Gloo lacks some types."""
         tensor = paddle.to_tensor(np.frombuffer(array.tobytes(), np.uint8))
-        self.group.process_group.broadcast(tensor, 0, True)
+        self.group.process_group.broadcast(tensor, 0, True).wait()
         return tensor.numpy().view(array.dtype).reshape(array.shape)
 
     def total(self, array: Array) -> Array:

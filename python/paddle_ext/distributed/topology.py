@@ -141,4 +141,7 @@ def _subgroup(parent: Channel, members: list[int], host: str) -> Channel:
         parent.group.backend.lower(), _stores[-1], rank, len(members), name, None, group_id
     )
     ranks = [parent.group.ranks[member] for member in members]
-    return open_channel(Group(rank, group_id, ranks, process_group, name))
+    channel = open_channel(Group(rank, group_id, ranks, process_group, name))
+    # NCCL makes its communicator at the first collective, and a program looks for one that exists.
+    channel.gather_json(None)
+    return channel

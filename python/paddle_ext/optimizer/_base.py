@@ -169,7 +169,7 @@ class KernelOptimizer(paddle.optimizer.Optimizer):
         """All that a plan depends on, in a form that is quick to make and compare."""
         signature: list[Any] = [self._multi_precision, _coefficient(self.regularization)]
         for param in params:
-            options = param.__dict__
+            options = getattr(param, "__dict__", {})
             regularizer = options.get("regularizer")
             signature += (
                 id(param),

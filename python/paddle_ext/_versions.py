@@ -1,0 +1,22 @@
+"""The one module that knows how Paddle's releases differ."""
+
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+# The headers of these agree on all that the library inlines, so one build serves them all.
+_ALIKE = {"3.0", "3.1", "3.2", "3.3"}
+
+# Paddle 2.6 has the beginnings of PIR, but no custom ops in it.
+HAS_PIR = not paddle.__version__.startswith("2.")
+
+
+def kernel_dtype(name: str) -> Any:
+    """The type as `_C_ops` takes it. For "bool" and "uint8", whose spellings all releases share."""
+    return getattr(core.DataType if HAS_PIR else core.VarDesc.VarType, name.upper())
+
+
+def can_load(built_against: str) -> bool:
+    series = {".".join(version.split(".")[:2]) for version in (built_against, paddle.__version__)}
+    return len(series) == 1 or series <= _ALIKE
