@@ -48,12 +48,18 @@ def compare(size: str, divisor: int, repeats: int) -> None:
     del steps, params
     paddle.enable_static()
     for make in (paddle.optimizer.Adam, paddle.optimizer.AdamW):
-        programs = {
-            "before": static_step(sizes, make()),
-            "after": static_step(sizes, make(), fuse_optimizer_ops),
-        }
-        before, after = medians(programs, repeats // 4 + 1).values()
-        name = f"PIR {make.__name__}"
-        print(f"  {name:10}{before:9.3f} ms, after the pass {after:9.3f}: {before / after:.2f} ×")
-        del programs
+        _compare_programs(make, sizes, repeats // 4 + 1)
     paddle.disable_static()
+
+
+def _compare_programs(make: Any, sizes: list[int], repeats: int) -> None:
+    runs = [static_step(sizes, make(), rewrite) for rewrite in (id, fuse_optimizer_ops)]
+    # Executor.run prints the whole program each time, to look it up in its cache.
+    steps = [*runs, *(run.args[0].__str__ for run in runs)]
+    stock, fused, *printing = medians(dict(zip("abcd", steps, strict=True)), repeats).values()
+    for part, before, after in (
+        ("Executor.run", stock, fused),
+        ("less printing", stock - printing[0], fused - printing[1]),
+    ):
+        name = f"PIR {make.__name__}, {part}"
+        print(f"  {name:26}{before:9.3f} ms, after the pass {after:9.3f}: {before / after:.2f} ×")

@@ -1,5 +1,7 @@
 """Steps to time, in Paddle, in PyTorch and at the streaming floor, and a fair way to time them."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import statistics
@@ -67,7 +69,7 @@ def medians(steps: dict[str, Step], repeats: int, rounds: int = 7) -> dict[str, 
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def static_step(sizes: list[int], optimizer: Any, rewrite: Callable[[Any], Any] = id) -> Step:
+def static_step(sizes: list[int], optimizer: Any, rewrite: Callable[[Any], Any] = id) -> functools.partial[Any]:
     """A program that holds nothing but the optimizer's ops."""
     main, startup, scope = paddle.static.Program(), paddle.static.Program(), paddle.static.Scope()
     with paddle.static.program_guard(main, startup):
