@@ -63,6 +63,17 @@
     func: count_step
   inplace: (counters -> counters_out)
 
+# Fills row `row[i]` of the float64 `table` from `x[i]`; funcs/summary.h lists the columns.
+- op: summarise_
+  args: (Tensor[] x, Tensor table, Tensor bounds, int64_t[] row)
+  output: Tensor(table_out)
+  infer_meta:
+    func: SummariseInferMeta
+  kernel:
+    func: summarise
+  optional: bounds
+  inplace: (table -> table_out)
+
 # Each stage of the exchange has one signature, and an op for each codec.
 - &encode
   op: binary_encode_

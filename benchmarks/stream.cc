@@ -47,3 +47,7 @@ extern "C" float compressed(float** arrays, int64_t size, int threads) {
 extern "C" float adam(float** arrays, int64_t size, int threads) {
   return Stream<1, 3>(arrays, size, threads);
 }
+
+extern "C" float reading(float** arrays, int64_t size, int threads) {
+  return Stream<1, 0>(arrays, size, threads);
+}

@@ -69,7 +69,9 @@ def medians(steps: dict[str, Step], repeats: int, rounds: int = 7) -> dict[str, 
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def static_step(sizes: list[int], optimizer: Any, rewrite: Callable[[Any], Any] = id) -> functools.partial[Any]:
+def static_step(
+    sizes: list[int], optimizer: Any, rewrite: Callable[[Any], Any] = id
+) -> functools.partial[Any]:
     """A program that holds nothing but the optimizer's ops."""
     main, startup, scope = paddle.static.Program(), paddle.static.Program(), paddle.static.Scope()
     with paddle.static.program_guard(main, startup):

@@ -103,6 +103,29 @@ def send(codec, x, seed, step, leg):
     return unblock(sent, x), unblock((blocks(x) - sent) * (scale > 0)[:, None], x)
 
 
+def summary(x, bounds):
+    """A row of the statistics op."""
+    x = np.asarray(x, np.float64).ravel()
+    known = x[~np.isnan(x)]
+    head = [known.max(initial=-np.inf), known.min(initial=np.inf), np.sum(x * x)]
+    masks = [np.isnan(x), np.isinf(x), x == 0, *(x <= np.float32(bound) for bound in bounds)]
+    return head + [mask.sum() for mask in masks]
+
+
+def awkward(seed, dtype):
+    """Tensors of odd sizes with zeros, ties with a bound, only one sign, infinities and NaNs."""
+    arrays = [
+        np.round(x * 4) / 4
+        for x in randoms(seed, [(0,), (1,), (17,), (1500,), (2500,), (2053,), (30,)])
+    ]
+    arrays[2], arrays[3] = (
+        -np.abs(arrays[2]) - 1,
+        np.abs(arrays[3]) * (1 if dtype == "float16" else 2.0**100) + 1,
+    )
+    arrays[4][[0, 2499]], arrays[5][[5, 2048, 2052]] = (np.inf, -np.inf), (np.inf, np.nan, np.nan)
+    return [rounded(x, dtype) for x in arrays]
+
+
 class Sag:
     """One parameter. It keeps no running sum, so it can't drift."""
 

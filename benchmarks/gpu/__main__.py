@@ -53,6 +53,9 @@ def _ours(library: Launchers) -> dict[str, Contender]:
         "adam_": (library.prepare("adam", adam, rate | betas), 28, 0.85),
         "check_range_": (library.prepare("check", table(grad=grads, numel=SIZES), found), 4, None),
     }
+    rows = table(x=grads, numel=SIZES, row=[_filled(9, 0, torch.float64) for _ in SIZES])
+    bounds = {"bounds": _filled(3), "bound_count": 3}
+    result["summarise_"] = library.prepare("summary", rows, bounds), 4, None
     encoded = table(span=spans, grad=grads, residual=[_filled(size) for size in SIZES])
     for codec in ("binary", "ternary"):
         width = structs.PACKET_BYTES[codec]

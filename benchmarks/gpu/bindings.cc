@@ -71,6 +71,8 @@ BIND(check_float, GradientView, CheckArguments,
 BIND(count_float, GradientView, CountArguments,
      LaunchCount(gpu, options.counters, options.skip_update, options.warn_every))
 
+BIND(summary_float, SummaryTensor, SummaryOptions, LaunchSummary(gpu, tensors, options))
+
 // The CPU's side of the wire, to exchange packets with.
 BIND(host_encode_float, EncodeTensor, EncodeOptions,
      for (const auto& t : tensors) cpu::EncodeBlocks(t, options, 0, t.span.Blocks()))

@@ -73,6 +73,10 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
             _struct(span=_SPAN, **_all("residual moment1 moment2", _POINTER)),
             _struct(**_REDUCE, **_all("beta1 beta2 epsilon", np.float32)),
         ),
+        "summary": (
+            _struct(x=_ARRAY, numel=_INT, row=_POINTER),
+            _struct(bounds=_POINTER, bound_count=_INT),
+        ),
         "check": (_GRADIENT, _struct(limit=np.float32, found=_POINTER)),
         "count": (_GRADIENT, _struct(**_all("counters skip_update", _POINTER), warn_every=_INT)),
     }[op.removeprefix("host_")]

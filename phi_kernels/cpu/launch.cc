@@ -1,5 +1,6 @@
 #include "phi_kernels/cpu/launch.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 
@@ -95,6 +96,33 @@ void Launch(Cpu, const std::vector<EncodeTensor>& tensors, const EncodeOptions& 
 
 void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& options) {
   RunStage(cpu::ActiveLoops().reduce, tensors, options, options.world_size);
+}
+
+// Each piece gets a row of its own, and these are merged in order, whatever the threads.
+void LaunchSummary(Cpu, const std::vector<SummaryTensor>& tensors, const SummaryOptions& options) {
+  constexpr int64_t kPiece = 1 << 16;
+  const int64_t columns = options.Columns();
+  const auto pieces = ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, kPiece); });
+  std::vector<std::vector<double>> rows;
+  for (int64_t count : pieces) rows.emplace_back(count * columns);
+  cpu::ParallelFor(pieces, kBlock, [&](size_t i, int64_t begin, int64_t end) {
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const SummaryTensor t{tensors[i].x, tensors[i].numel, &rows[i][piece * columns]};
+      ResetSummary(t.row, options);
+      cpu::ActiveLoops().summarise(t, options, piece * kPiece, Min((piece + 1) * kPiece, t.numel));
+    }
+  });
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    double* row = tensors[i].row;
+    ResetSummary(row, options);
+    for (size_t at = 0; at < rows[i].size(); ++at) {
+      const double part = rows[i][at];
+      double& total = row[at % columns];
+      total = at % columns == kMax   ? std::max(total, part)
+              : at % columns == kMin ? std::min(total, part)
+                                     : total + part;
+    }
+  }
 }
 
 void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, float limit, bool* found) {

@@ -6,6 +6,7 @@
 #include "phi_kernels/funcs/asgd.h"
 #include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/shared_adam.h"
+#include "phi_kernels/funcs/summary.h"
 
 namespace paddle_ext {
 
@@ -22,6 +23,7 @@ void Launch(Cpu, const std::vector<DescentTensor>& tensors, const DescentOptions
 void Launch(Cpu, const std::vector<MomentsTensor>& tensors, const MomentsOptions& options);
 void Launch(Cpu, const std::vector<EncodeTensor>& tensors, const EncodeOptions& options);
 void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& options);
+void LaunchSummary(Cpu, const std::vector<SummaryTensor>& tensors, const SummaryOptions& options);
 void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, float limit, bool* found);
 void LaunchCount(Cpu, int64_t* counters, const bool* skip_update, int64_t warn_every);
 

@@ -6,6 +6,7 @@
 #include "phi_kernels/cpu/asgd_loop.h"
 #include "phi_kernels/cpu/exchange_loop.h"
 #include "phi_kernels/cpu/moments_loop.h"
+#include "phi_kernels/cpu/summary_loop.h"
 
 namespace paddle_ext::cpu {
 
@@ -14,6 +15,7 @@ static constexpr UpdateLoops<T> kUpdates{AsgdChunks<T>, AdamChunks<T>, MomentumB
                                          DescendBlocks<T>};
 
 extern constexpr Loops PADDLE_EXT_LOOPS{kUpdates<float>, kUpdates<double>, LargestMagnitude,
-                                        EncodeBlocks,    ReduceTurns,      MomentsTurns};
+                                        EncodeBlocks,    ReduceTurns,      MomentsTurns,
+                                        Summarise};
 
 }  // namespace paddle_ext::cpu

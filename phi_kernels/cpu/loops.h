@@ -4,6 +4,7 @@
 #include "phi_kernels/funcs/asgd.h"
 #include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/shared_adam.h"
+#include "phi_kernels/funcs/summary.h"
 
 namespace paddle_ext::cpu {
 
@@ -25,6 +26,7 @@ struct Loops : UpdateLoops<float>, UpdateLoops<double> {
   Loop<EncodeTensor, EncodeOptions> encode;
   Loop<ReduceTensor, ReduceOptions> reduce;
   Loop<MomentsTensor, MomentsOptions> moments;
+  Loop<SummaryTensor, SummaryOptions> summarise;
 };
 
 extern const Loops kBaselineLoops, kAvx2Loops, kAvx512Loops;

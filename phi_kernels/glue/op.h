@@ -53,6 +53,6 @@ void Run(const Op& op, const Call& call);
 
 // Static programs reach an op as a custom op, in a form for PIR and one for the legacy IR.
 bool RegisterCustomOp(const Op& op, paddle::KernelFunc run);
-void RunCustomOp(const Op& op, paddle::CustomOpKernelContext& context);
+Call CallOf(const Op& op, paddle::CustomOpKernelContext& context);
 
 }  // namespace paddle_ext::glue

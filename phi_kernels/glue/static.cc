@@ -47,7 +47,7 @@ bool RegisterCustomOp(const Op& op, paddle::KernelFunc run) {
   return true;
 }
 
-void RunCustomOp(const Op& op, paddle::CustomOpKernelContext& context) {
+Call CallOf(const Op& op, paddle::CustomOpKernelContext& context) {
   Call call;
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     auto& tensors = call.inputs.emplace_back();
@@ -60,7 +60,7 @@ void RunCustomOp(const Op& op, paddle::CustomOpKernelContext& context) {
   for (size_t i = 0; i < op.attrs.size(); ++i) {
     call.attrs.push_back(ReadAttr(op.attrs[i].type, context.Attrs()[i]));
   }
-  Run(op, call);
+  return call;
 }
 
 }  // namespace paddle_ext::glue

@@ -6,6 +6,7 @@
 #include "phi_kernels/funcs/asgd.h"
 #include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/shared_adam.h"
+#include "phi_kernels/funcs/summary.h"
 
 namespace paddle_ext {
 
@@ -17,6 +18,8 @@ struct Gpu {
 // Each op's .cu file instantiates it.
 template <typename Tensor, typename Options>
 void Launch(Gpu gpu, const std::vector<Tensor>& tensors, const Options& options);
+void LaunchSummary(Gpu gpu, const std::vector<SummaryTensor>& tensors,
+                   const SummaryOptions& options);
 void LaunchCheck(Gpu gpu, const std::vector<GradientView>& tensors, float limit, bool* found);
 void LaunchCount(Gpu gpu, int64_t* counters, const bool* skip_update, int64_t warn_every);
 

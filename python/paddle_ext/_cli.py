@@ -7,12 +7,18 @@ from collections.abc import Sequence
 from paddle_ext import _doctor
 from paddle_ext.ce import _command as kpi
 from paddle_ext.examples import train
+from paddle_ext.monitor import _compare
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="paddle-ext", description="Optimizers for PaddlePaddle.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("doctor", _doctor), ("train", train), ("kpi", kpi)):
+    for name, module in (
+        ("doctor", _doctor),
+        ("train", train),
+        ("kpi", kpi),
+        ("grad-compare", _compare),
+    ):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
     args = parser.parse_args(argv)

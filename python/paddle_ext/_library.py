@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 from pathlib import Path
+from typing import Any
 
 from paddle_ext import _built_against
 
@@ -19,7 +20,7 @@ except ModuleNotFoundError as error:
         " (or paddlepaddle-gpu)."
     ) from None
 
-from paddle_ext import _versions
+from paddle_ext import _versions  # noqa: E402 - it needs Paddle
 
 
 def _load() -> ctypes.CDLL:
@@ -39,6 +40,7 @@ def _load() -> ctypes.CDLL:
     library.paddle_ext_set_gloo_timeout.argtypes = (ctypes.c_int64, ctypes.c_int64)
     library.paddle_ext_set_gloo_timeout.restype = None
     library.paddle_ext_call.argtypes = (ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
+    library.paddle_ext_share.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
     library.paddle_ext_last_error.restype = ctypes.c_char_p
     return library
 
@@ -65,6 +67,20 @@ def call(op_index: int, words: bytes) -> tuple[int, str]:
     """The status, and for an error its message."""
     status = _library.paddle_ext_call(op_index, words, object.__basicsize__)
     return status, _library.paddle_ext_last_error().decode(errors="replace") if status else ""
+
+
+Listener = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3, ctypes.POINTER(ctypes.c_void_p))
+
+
+def listen(listener: Any) -> None:
+    _library.paddle_ext_listen(listener)
+
+
+def shared_tensor(address: int) -> Any:
+    """A Python tensor on the memory of a running program's."""
+    tensor = paddle.to_tensor(0, place=paddle.CPUPlace())
+    _library.paddle_ext_share(id(tensor) + object.__basicsize__, address)
+    return tensor
 
 
 def set_gloo_timeout(group_id: int, seconds: int) -> None:

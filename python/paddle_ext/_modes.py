@@ -121,6 +121,11 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+def eagerly_on_this_thread() -> Any:
+    """For an executor's thread, which has no tracer, and so would crash on making a tensor."""
+    return framework._dygraph_guard(paddle.base.dygraph.tracer.Tracer())
+
+
 @contextlib.contextmanager
 def building(pir_program: Any, startup: Any = None) -> Iterator[None]:
     """Adds ops to a PIR program, whatever the mode outside."""
@@ -213,6 +218,18 @@ def gradients(params: list[Tensor]) -> list[Tensor | None]:
         if "main_grad" in getattr(param, "__dict__", ()) and param.main_grad is not None:
             grads[i] = param.main_grad
     return grads
+
+
+def are_computed(grads: list[Tensor]) -> list[bool]:
+    """False for a gradient that is declared, but that nothing here gives a value."""
+    if is_dynamic():
+        return [grad._is_initialized() or 0 in grad.shape for grad in grads]
+    if not is_legacy():
+        return [grad.initialized() and not paddle.pir.is_fake_value(grad) for grad in grads]
+    written = {
+        name for block in program().blocks for op in block.ops for name in op.output_arg_names
+    }
+    return [grad.name in written or grad.is_data or grad.persistable for grad in grads]
 
 
 def are_sparse(grads: list[Tensor]) -> list[bool]:

@@ -15,6 +15,7 @@ from paddle_ext import _modes, _ops, _versions, optimizer
 from paddle_ext._modes import Array
 from paddle_ext.distributed.channel import open_channel
 from paddle_ext.distributed.exchange import BINARY, DENSE, TERNARY, Codec
+from paddle_ext.distributed.layout import blocks_of
 
 # A check's name, and whether it passed.
 Result = tuple[str, bool]
@@ -47,8 +48,13 @@ def _train(make: Callable[..., Any], dtype: str, compress: bool) -> list[Array]:
 
 def _reduce(codec: Codec) -> list[Array]:
     """Of two sources, which one process's optimizer never has."""
-    blocks, state = 118, lambda numel: None if codec is DENSE else [paddle.zeros([numel])]
-    shape, numel = [1, blocks, codec.packet_bytes], _SHAPES[0][0]
+
+    def state(numel: int) -> list[Any] | None:
+        return None if codec is DENSE else [paddle.zeros([numel])]
+
+    (numel,) = _SHAPES[0]
+    blocks = blocks_of(numel)
+    shape = [1, blocks, codec.packet_bytes]
     places = {"step": [paddle.zeros([1], "int64")], "first_slot": [0]}
     sent = []
     for source in range(2):
@@ -72,6 +78,12 @@ def _skip() -> list[Array]:
     return [counters.numpy()]
 
 
+def _summarise() -> list[Array]:
+    x, table = list(map(paddle.to_tensor, _randoms(0))), paddle.zeros([len(_SHAPES), 8], "float64")
+    _ops.summarise_(x=x, table=table, bounds=paddle.to_tensor([-1.0, 0.0]), row=range(len(x)))
+    return [table.numpy()]
+
+
 def _cases() -> Iterator[tuple[str, Callable[[], list[Array]], float]]:
     classes = {name: getattr(optimizer, name) for name in optimizer.__all__ if name != "TrinarySGD"}
     classes["ASGD"] = functools.partial(optimizer.ASGD, batch_num=2)
@@ -89,6 +101,7 @@ def _cases() -> Iterator[tuple[str, Callable[[], list[Array]], float]]:
         )
     for codec in (BINARY, TERNARY, DENSE):
         yield f"{codec.name} reduce", functools.partial(_reduce, codec), 0
+    yield "statistics", _summarise, 1e-9
     yield "finding and counting bad steps", _skip, 0
 
 

@@ -125,6 +125,11 @@ void RunExchange(DType dtype, Codec codec, int sources, bool adamw) {
 
 template <typename T>
 void RunAll(DType dtype) {
+  auto values = Random(dtype, kNumel);
+  const float bounds[] = {-1, 0.7};
+  std::vector<double> row(kAtMost + 2);
+  cpu::kLoops.summarise({{values.data(), dtype}, kNumel, row.data()}, {bounds, 2}, 0, kNumel);
+  Absorb(row);
   for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);
   for (bool amsgrad : {false, true}) RunAdam<T>(dtype, amsgrad);
   for (Codec codec : {Codec::kDense, Codec::kBinary, Codec::kTernary}) {

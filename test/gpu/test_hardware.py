@@ -99,7 +99,10 @@ def test_more_than_two_billion_elements(cuda):
 def test_compute_sanitizer_finds_nothing(cuda):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the PATH")
-    files = [Path(__file__).with_name(name) for name in ("test_updates.py", "test_stages.py")]
+    files = [
+        Path(__file__).with_name(name)
+        for name in ("test_updates.py", "test_stages.py", "test_summary.py")
+    ]
     tests = [sys.executable, "-m", "pytest", "-q", "-k", "cuda and not thousands", *files]
     # Without its cache, PyTorch gives each tensor an allocation that the sanitizer can bound.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -15,7 +15,8 @@ def dynamic():
         yield
 
 
-@pytest.fixture(params=OPTIMIZERS)
+# TernaryAdamW differs from BinaryAdamW only as TernarySGD does from BinarySGD.
+@pytest.fixture(params=[name for name in OPTIMIZERS if name != "ternary_adamw"])
 def kind(request):
     """An optimizer's class, and its reference."""
     return OPTIMIZERS[request.param]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -68,6 +69,8 @@ class CompressedOptimizer(ResumableOptimizer):
         self._seed = _arguments.integer("seed", seed, 0, 2**63 - 1)
         super().__init__(*stock_arguments)
         self._ledger = Ledger()
+        # Gradient monitors' context managers, which are entered around each exchange.
+        self._observers: list[Callable[..., Any]] = []
         self._team: topology.Team | None = None
         self._lanes: dict[str, Lane] = {}
         self._wrappers = fleet.Wrappers(self)
@@ -255,9 +258,22 @@ class CompressedOptimizer(ResumableOptimizer):
         grads = [own[id(p)] if id(p) in own else paddle.zeros(p.shape, p.dtype) for p in stepping]
         plan = self._plan(stepping)
         grads = self._prepared(stepping, grads, plan.unfused)
-        exchange.interleave(self._journey(load, grads, learning_rate, skip) for load in plan.loads)
+        with contextlib.ExitStack() as stack:
+            for observer in self._observers:
+                stack.enter_context(observer(self._encoded(stepping, grads)))
+            exchange.interleave(
+                self._journey(one, grads, learning_rate, skip) for one in plan.loads
+            )
         self._ledger.add(plan.traffic)
         return False
+
+    def _encoded(self, params: list[Tensor], grads: list[Tensor]) -> list[tuple[Any, ...]]:
+        """For observers. In two levels a rank encodes part of its node's mean, not its own."""
+        return [
+            (param, None if self._route.within else grad, self._state.of(param)[_lanes.UP])
+            for param, grad in zip(params, grads, strict=True)
+            if self._lane(param).codec is not DENSE
+        ]
 
     def _agree_in_program(self, params: list[Tensor], unfit: Tensor) -> tuple[list[Tensor], Tensor]:
         """Which parameters have gradients is settled now; whether to skip, in every run."""

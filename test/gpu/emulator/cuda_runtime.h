@@ -5,6 +5,7 @@
 
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -71,6 +72,20 @@ inline void RunWarp(unsigned first_thread, unsigned count) {
 }
 
 }  // namespace emulator
+
+// Lanes take turns, so these need no lock.
+template <typename T>
+void atomicAdd(T* target, T x) {
+  *target += x;
+}
+template <typename T>
+void atomicMax(T* target, T x) {
+  *target = std::max(*target, x);
+}
+template <typename T>
+void atomicMin(T* target, T x) {
+  *target = std::min(*target, x);
+}
 
 inline void __syncwarp() { emulator::Meet(); }
 

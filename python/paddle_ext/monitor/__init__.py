@@ -1,0 +1,5 @@
+"""Dumps gradient statistics in the format of mstt's ``grad_probe``."""
+
+from paddle_ext.monitor._monitor import GradientMonitor
+
+__all__ = ["GradientMonitor"]

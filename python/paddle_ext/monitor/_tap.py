@@ -1,0 +1,63 @@
+"""Shows tensors to a Python function: at once in dynamic mode, and in every run of a program."""
+
+from __future__ import annotations
+
+import secrets
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from paddle_ext import _library, _modes
+from paddle_ext._direct import OpSpec, Slot
+from paddle_ext._modes import Tensor
+
+# Is given where its tensors start among the tap's, since the legacy IR shows them one by one.
+Visitor = Callable[[int, list[Tensor]], None]
+
+_INPUTS = Slot("x", is_list=True, optional=False), Slot("turn", is_list=False, optional=False)
+_TAP = OpSpec("paddle_ext_tap", -1, _INPUTS, ("token", "index"), (("turn_out", 1),))
+_listeners: dict[int, tuple[Callable[[int], bool], Visitor]] = {}
+
+
+@_library.Listener
+def _listen(token: int, first: int, count: int, addresses: Any) -> None:
+    # A detached monitor's taps, and those of a saved program, have no listener.
+    if token in _listeners:
+        wanted, visit = _listeners[token]
+        try:
+            if wanted(first):
+                with _modes.eagerly_on_this_thread():
+                    visit(first, list(map(_library.shared_tensor, addresses[:count])))
+        except Exception:
+            traceback.print_exc()
+
+
+class Taps:
+    """A monitor's taps, which a program runs in the order in which they were added."""
+
+    def __init__(self) -> None:
+        self._tokens: list[int] = []
+        self._turn: tuple[Any, Tensor] = (None, None)
+
+    def add(
+        self, tensors: Callable[[], list[Tensor]], wanted: Callable[[int], bool], visit: Visitor
+    ) -> None:
+        """`wanted` is asked first, so that other steps cost next to nothing."""
+        if _modes.is_dynamic():
+            if wanted(0):
+                visit(0, tensors())
+            return
+        if not (shown := tensors()):
+            return
+        _library.listen(_listen)
+        self._tokens.append(token := secrets.randbits(63))
+        _listeners[token] = wanted, visit
+        turn = self._turn[1] if self._turn[0] is _modes.program() else paddle.zeros([1])
+        (turn,) = _modes.run_op(_TAP, (shown, turn), (token, list(range(len(shown)))))
+        self._turn = _modes.program(), turn
+
+    def close(self) -> None:
+        while self._tokens:
+            del _listeners[self._tokens.pop()]
