@@ -5,6 +5,7 @@ PADDLE ?= 3.3.1
 OLDEST_PADDLE := 3.0.0
 BUILD ?= build/cmake
 GPU_VENV ?= .venv-gpu
+GPU_BUILD ?= build/gpu-wheel
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -57,7 +58,7 @@ test-gpu-wheel:
 	$(GPU_VENV)/bin/pip install --quiet --no-deps -r requirements-cuda-headers.txt \
 		nvidia-cudnn-cu11==8.6.0.163
 	PATH="$(abspath $(GPU_VENV))/bin:$$PATH" $(GPU_VENV)/bin/pip install --quiet --no-build-isolation \
-		--config-settings=build-dir=build/gpu-wheel .
+		--config-settings=build-dir=$(GPU_BUILD) .
 	$(GPU_VENV)/bin/paddle-ext doctor | grep 'registry, for cpu and gpu'
 	$(GPU_VENV)/bin/pytest -n 2 test/legacy_test $(ARGS)
 

@@ -1,6 +1,7 @@
 """`paddle-ext grad-compare`, on dumps written here in mstt's format."""
 
 import csv
+import re
 
 import numpy as np
 import pytest
@@ -88,6 +89,7 @@ def test_what_only_one_run_has_is_listed(compare, tmp_path):
     [
         lambda text: "My dump\n\n" + text.replace("\n", "\n,,,,\n"),
         lambda text: text.replace(",", ";").replace(".", ",").replace(",weight", ".weight"),
+        lambda text: re.sub(r"(?m)^([^,]*),(.*)$", r"\2,\1", text),
         lambda text: text.replace("param_name,max", '"Param_Name", MAX'),
     ],
 )

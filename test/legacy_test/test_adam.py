@@ -218,6 +218,14 @@ def test_a_stale_first_moment_ends_at_zero_and_not_in_denormals(dynamic):
     assert not next(iter(replay.optimizer.state_dict().values())).numpy().any()
 
 
+def test_a_sharded_optimizer_holds_moments_only_for_its_own_parameters(twins, dynamic):
+    replay = Replay(lambda params: twins[0](parameters=params), randoms(50))
+    # As Fleet's DygraphShardingOptimizer does.
+    replay.optimizer._parameter_list = replay.optimizer._param_groups = replay.params[:2]
+    replay.step(randoms(0))
+    assert sum("moment1" in key for key in replay.optimizer.state_dict()) == 2
+
+
 def test_install_leaves_stocks_adam(monkeypatch):
     monkeypatch.setattr(paddle, "optimizer", type(paddle)("optimizer"))
     vars(paddle.optimizer).update(__all__=[], asgd=type(paddle)("asgd"))

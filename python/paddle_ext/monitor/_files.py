@@ -39,12 +39,11 @@ def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
 def read_summary(path: Path) -> dict[str, dict[str, str]]:
     """Each parameter's cells by lower-case heading, also after a spreadsheet has saved it."""
     text = path.read_text("utf-8-sig", "replace")
-    header = re.search(r'(?im)^[\s,;]*"?param_name"? *([,;\t|])', text)
+    header = re.search(r'(?im)^.*?(?:param_name"? *([,;\t])|([,;\t]) *"?param_name)', text)
     if not header:
-        raise ValueError(f"{path} has no header that starts with param_name, in UTF-8.")
-    table = csv.reader(
-        io.StringIO(text[header.start() :]), delimiter=header[1], skipinitialspace=True
-    )
+        raise ValueError(f"{path} has no header with param_name, in UTF-8.")
+    lines = io.StringIO(text[header.start() :])
+    table = csv.reader(lines, delimiter=header[1] or header[2], skipinitialspace=True)
     headings, *rows = ([cell.strip() for cell in row] for row in table if "".join(row).strip())
     named = (dict(zip(map(str.lower, headings), row, strict=False)) for row in rows)
     return {cells["param_name"]: cells for cells in named if cells.get("param_name")}

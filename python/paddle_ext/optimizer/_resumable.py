@@ -34,7 +34,8 @@ class ResumableOptimizer(KernelOptimizer):
         """The state, under stock's keys. In static mode it is copied from the global scope."""
         params = self._checkpoint_params()
         if _modes.is_dynamic():
-            self._create_state([param for param in params if not param.stop_gradient])
+            # Not the roster: Fleet's sharding takes other ranks' parameters off the list.
+            self._create_state([param for param in self._all_params() if not param.stop_gradient])
         result: dict[str, Any] = {}
         for name in self._state_names:
             for param in params:
