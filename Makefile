@@ -16,7 +16,7 @@ BUILD_SOURCES := ops.yaml CMakeLists.txt pyproject.toml $(filter-out %.cu %.cuh,
 
 .PHONY: demo test lint format build wheel test-oldest test-install test-gpu-wheel \
 	test-gpu-headers gpu clean \
-	bench bench-accuracy bench-convergence bench-traffic bench-network bench-projection
+	bench bench-accuracy bench-contrastive bench-convergence bench-traffic bench-network bench-projection
 
 demo: build
 	paddle-ext train $(ARGS)
@@ -29,12 +29,12 @@ lint: build $(VENV)/.dev
 	ruff check .
 	ruff format --check .
 	mypy
-	clang-format --dry-run --Werror $(CXX_SOURCES)
+	@clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: $(VENV)/.dev
 	ruff check --fix-only .
 	ruff format .
-	clang-format -i $(CXX_SOURCES)
+	@clang-format -i $(CXX_SOURCES)
 
 build: $(VENV)/.built
 
@@ -83,6 +83,9 @@ bench: build $(VENV)/.bench
 
 bench-accuracy: build $(VENV)/.bench
 	python -m benchmarks.history_accuracy $(ARGS)
+
+bench-contrastive: build $(VENV)/.bench
+	python -m benchmarks.contrastive $(ARGS)
 
 bench-convergence: build $(VENV)/.bench
 	python -u -m benchmarks.convergence $(ARGS)

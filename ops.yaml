@@ -74,6 +74,28 @@
   optional: bounds
   inplace: (table -> table_out)
 
+# Adds a tile of a contrastive loss's logits to the float64 log-sum-exps of its rows and columns.
+- op: fold_tile_
+  args: (Tensor logits, Tensor row_totals, Tensor column_totals, int64_t diagonal)
+  output: Tensor(row_totals_out), Tensor(column_totals_out)
+  infer_meta:
+    func: FoldTileInferMeta
+  kernel:
+    func: fold_tile
+    data_type: logits
+  inplace: (row_totals -> row_totals_out), (column_totals -> column_totals_out)
+
+# Turns each logit into the sum of its probabilities in its row and in its column.
+- op: weigh_tile_
+  args: (Tensor logits, Tensor row_totals, Tensor column_totals, int64_t diagonal)
+  output: Tensor(logits_out)
+  infer_meta:
+    func: WeighTileInferMeta
+  kernel:
+    func: weigh_tile
+    data_type: logits
+  inplace: (logits -> logits_out)
+
 # Each stage of the exchange has one signature, and an op for each codec.
 - &encode
   op: binary_encode_

@@ -250,3 +250,32 @@ class CompressedAdamW(Compressed):
         adam = self.m / (1 - b1**t) / (np.sqrt(self.v / (1 - b2**t)) + self.epsilon)
         sent, self.down = self.send(adam, self.down, DOWN)
         return sent + self.weight_decay * self.x
+
+
+def clip_loss(image, text, scale):
+    """The loss of the whole batch, and its gradients by the three arguments."""
+    similarity = image @ text.T
+    logits, loss, slope = scale * similarity, 0, 0
+    for axis in (0, 1):
+        totals = np.logaddexp.reduce(logits, axis, keepdims=True)
+        loss += np.mean(totals.ravel() - np.diag(logits)) / 2
+        slope += (np.exp(logits - totals) - np.eye(len(image))) / (2 * len(image))
+    return loss, scale * slope @ text, scale * slope.T @ image, np.sum(slope * similarity)
+
+
+def pairs(seed, count, width, dtype="float32", noise=1.0):
+    """Unit features, each text near its image."""
+    image, other = np.random.default_rng(seed).standard_normal((2, count, width))
+    both = image, image + noise * other
+    return [rounded(x / np.linalg.norm(x, axis=1, keepdims=True), dtype) for x in both]
+
+
+def negatives(logits, diagonal):
+    return np.where(np.eye(*logits.shape, diagonal, bool), -np.inf, logits)
+
+
+def assert_near(actual, expected, tolerance=1e-5):
+    """Relative to each array's largest element."""
+    for found, wanted in zip(actual, expected, strict=True):
+        slack = tolerance * np.abs(wanted).max(initial=0) + 1e-12
+        np.testing.assert_allclose(found, wanted, 0, slack, equal_nan=False)

@@ -112,3 +112,10 @@ def test_the_docstrings_example_runs(public):
     result = doctest.DocTestRunner().run(example)
     assert result.attempted > 0
     assert result.failed == 0
+
+
+def test_the_two_tower_example_retrieves_far_above_chance():
+    arguments = [sys.executable, "-m", "paddle_ext.examples.two_towers", "--steps", "100"]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=240, check=False)
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"recall@10 among 360 test images: ([\d.]+)%", done.stdout)[1]) > 50

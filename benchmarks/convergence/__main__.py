@@ -12,11 +12,10 @@ from benchmarks.convergence import report, training
 from benchmarks.convergence.training import Run
 
 RANKS, SEEDS = 4, 3
-# They halve a step's time on an AMD CPU, and change no method more than another.
+# They shorten a step, and change no method more than another.
 _FASTER = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
-    "MKL_DEBUG_CPU_TYPE": "5",
     "OPENBLAS_NUM_THREADS": "1",
     "FLAGS_use_stride_kernel": "0",
 }

@@ -3,14 +3,16 @@
 import paddle
 from paddle import nn
 
-WIDTH, HEADS, PATCH = 64, 4, 7
+WIDTH, DEPTH, HEADS, PATCH = 64, 2, 4, 7
 
 
-def _encoder(depth: int) -> nn.Layer:
+def _encoder() -> nn.Layer:
     # nn.TransformerEncoder would start every layer as a copy of one.
     return nn.LayerList(
-        nn.TransformerEncoderLayer(WIDTH, HEADS, 2 * WIDTH, dropout=0.0, normalize_before=True)
-        for _ in range(depth)
+        nn.TransformerEncoderLayer(
+            WIDTH, HEADS, 2 * WIDTH, dropout=0.0, normalize_before=True, bias_attr=False
+        )
+        for _ in range(DEPTH)
     )
 
 
@@ -23,7 +25,7 @@ class VisionTransformer(nn.Layer):
         super().__init__()
         self.patches = nn.Linear(PATCH**2, WIDTH)
         self.positions = self.create_parameter([(side // PATCH) ** 2, WIDTH], _small())
-        self.layers, self.norm = _encoder(3), nn.LayerNorm(WIDTH)
+        self.layers, self.norm = _encoder(), nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, classes)
 
     def forward(self, images: paddle.Tensor) -> paddle.Tensor:
@@ -41,7 +43,7 @@ class LanguageModel(nn.Layer):
         super().__init__()
         self.words = nn.Embedding(words, WIDTH, weight_attr=_small())
         self.positions = self.create_parameter([context, WIDTH], _small())
-        self.layers, self.norm = _encoder(2), nn.LayerNorm(WIDTH)
+        self.layers, self.norm = _encoder(), nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, words, _small())
         self._no_peeking = paddle.triu(paddle.full([context, context], -1e4), 1)
 

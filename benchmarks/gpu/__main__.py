@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -56,6 +57,11 @@ def _ours(library: Launchers) -> dict[str, Contender]:
     rows = table(x=grads, numel=SIZES, row=[_filled(9, 0, torch.float64) for _ in SIZES])
     bounds = {"bounds": _filled(3), "bound_count": 3}
     result["summarise_"] = library.prepare("summary", rows, bounds), 4, None
+    side = math.isqrt(NUMEL) // 256 * 256
+    tile = [{"logits": _buffer(torch.randn(side**2, device="cuda")), "rows": side, "columns": side}]
+    for op, dtype, moved in (("fold", torch.float64, 4), ("weigh", torch.float32, 8)):
+        totals = {name: _filled(side, 9, dtype) for name in ("of_rows", "of_columns")}
+        result[f"{op}_tile_"] = library.prepare(op, tile, totals), moved * side**2 / NUMEL, None
     encoded = table(span=spans, grad=grads, residual=[_filled(size) for size in SIZES])
     for codec in ("binary", "ternary"):
         width = structs.PACKET_BYTES[codec]

@@ -55,14 +55,16 @@ const char* Serve(const Request& request, Body body) {
   }
 #define BIND_LAUNCH(name, Tensor, Options) \
   BIND(name, Tensor, Options, Launch(gpu, tensors, options))
-#define BIND_UPDATES(T)                                            \
-  BIND_LAUNCH(asgd_##T, AsgdTensor<T>, AsgdOptions<T>)             \
-  BIND_LAUNCH(adam_##T, AdamTensor<T>, AdamOptions<T>)             \
-  BIND_LAUNCH(momentum_##T, MomentumTensor<T>, MomentumOptions<T>) \
+#define BIND_TYPED(T)                                                           \
+  BIND(fold_##T, Tile<T>, Totals<double>, LaunchFold(gpu, tensors[0], options)) \
+  BIND(weigh_##T, Tile<T>, Totals<T>, LaunchWeigh(gpu, tensors[0], options))    \
+  BIND_LAUNCH(asgd_##T, AsgdTensor<T>, AsgdOptions<T>)                          \
+  BIND_LAUNCH(adam_##T, AdamTensor<T>, AdamOptions<T>)                          \
+  BIND_LAUNCH(momentum_##T, MomentumTensor<T>, MomentumOptions<T>)              \
   BIND_LAUNCH(descent_##T, DescentTensor, DescentOptions<T>)
 
-BIND_UPDATES(float)
-BIND_UPDATES(double)
+BIND_TYPED(float)
+BIND_TYPED(double)
 BIND_LAUNCH(encode_float, EncodeTensor, EncodeOptions)
 BIND_LAUNCH(reduce_float, ReduceTensor, ReduceOptions)
 BIND_LAUNCH(moments_float, MomentsTensor, MomentsOptions)

@@ -24,6 +24,8 @@ _WEIGHTS = _struct(param=_ARRAY, exact=_ARRAY)
 _PACKETS = _struct(data=_POINTER, rows=_INT, columns=_INT, codec=_ENUM)
 _SPAN = _struct(numel=_INT, first_slot=_INT, step=_POINTER, row_numel=_INT, mask_offset=_INT)
 _GRADIENT = _struct(grad=_ARRAY, numel=_INT)
+_TILE = _struct(logits=_POINTER, **_all("rows columns diagonal", _INT))
+_TOTALS = _struct(of_rows=_POINTER, of_columns=_POINTER)
 _REDUCE = {"received": _PACKETS, "packets": _PACKETS, "skip_update": _POINTER}
 _REDUCE |= _all("sources first_row world_size seed", _INT)
 
@@ -77,6 +79,8 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
             _struct(x=_ARRAY, numel=_INT, row=_POINTER),
             _struct(bounds=_POINTER, bound_count=_INT),
         ),
+        "fold": (_TILE, _TOTALS),
+        "weigh": (_TILE, _TOTALS),
         "check": (_GRADIENT, _struct(limit=np.float32, found=_POINTER)),
         "count": (_GRADIENT, _struct(**_all("counters skip_update", _POINTER), warn_every=_INT)),
     }[op.removeprefix("host_")]

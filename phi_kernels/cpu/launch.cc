@@ -40,7 +40,7 @@ void RunApply(cpu::Loop<Tensor, Options> loop, const std::vector<Tensor>& tensor
 }
 
 template <typename T>
-const cpu::UpdateLoops<T>& UpdateLoops() {
+const cpu::TypedLoops<T>& TypedLoops() {
   return cpu::ActiveLoops();
 }
 
@@ -52,19 +52,19 @@ void Launch(Cpu, const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>
   const auto steps = ForEach(tensors, [&](const auto& t) { return PlanAsgdStep(t, options); });
   cpu::ParallelFor(ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, kAsgdChunk); }),
                    kAsgdChunk, [&](size_t i, int64_t begin, int64_t end) {
-                     UpdateLoops<T>().asgd(tensors[i], steps[i], begin, end);
+                     TypedLoops<T>().asgd(tensors[i], steps[i], begin, end);
                    });
   for (size_t i = 0; i < tensors.size(); ++i) EndAsgdStep(tensors[i], steps[i].slot);
 }
 
 template <typename T>
 void Launch(Cpu, const std::vector<MomentumTensor<T>>& tensors, const MomentumOptions<T>& options) {
-  RunApply(UpdateLoops<T>().momentum, tensors, options);
+  RunApply(TypedLoops<T>().momentum, tensors, options);
 }
 
 template <typename T>
 void Launch(Cpu, const std::vector<DescentTensor>& tensors, const DescentOptions<T>& options) {
-  RunApply(UpdateLoops<T>().descend, tensors, options);
+  RunApply(TypedLoops<T>().descend, tensors, options);
 }
 
 template <typename T>
@@ -73,12 +73,32 @@ void Launch(Cpu, const std::vector<AdamTensor<T>>& tensors, const AdamOptions<T>
   cpu::ParallelFor(
       ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, cpu::kAdamChunk); }),
       cpu::kAdamChunk, [&](size_t i, int64_t begin, int64_t end) {
-        UpdateLoops<T>().adam(tensors[i], options, begin, end);
+        TypedLoops<T>().adam(tensors[i], options, begin, end);
       });
   for (const auto& t : tensors) EndAdamStep(t, options);
 }
 
+template <typename T>
+void LaunchFold(Cpu, const Tile<T>& tile, const Totals<double>& totals) {
+  cpu::ParallelFor({tile.rows}, tile.columns, [&](size_t, int64_t begin, int64_t end) {
+    TypedLoops<T>().fold_rows(tile, totals, begin, end);
+  });
+  cpu::ParallelFor({CeilDiv(tile.columns, cpu::kTileStrip)}, tile.rows * cpu::kTileStrip,
+                   [&](size_t, int64_t begin, int64_t end) {
+                     TypedLoops<T>().fold_columns(tile, totals, begin, end);
+                   });
+}
+
+template <typename T>
+void LaunchWeigh(Cpu, const Tile<T>& tile, const Totals<T>& totals) {
+  cpu::ParallelFor({tile.rows}, tile.columns, [&](size_t, int64_t begin, int64_t end) {
+    TypedLoops<T>().weigh_rows(tile, totals, begin, end);
+  });
+}
+
 #define PADDLE_EXT_INSTANTIATE(T)                                                              \
+  template void LaunchFold(Cpu, const Tile<T>&, const Totals<double>&);                        \
+  template void LaunchWeigh(Cpu, const Tile<T>&, const Totals<T>&);                            \
   template void Launch(Cpu, const std::vector<AsgdTensor<T>>&, const AsgdOptions<T>&);         \
   template void Launch(Cpu, const std::vector<AdamTensor<T>>&, const AdamOptions<T>&);         \
   template void Launch(Cpu, const std::vector<MomentumTensor<T>>&, const MomentumOptions<T>&); \

@@ -7,6 +7,7 @@
 #include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/shared_adam.h"
 #include "phi_kernels/funcs/summary.h"
+#include "phi_kernels/funcs/tile.h"
 
 namespace paddle_ext {
 
@@ -23,6 +24,10 @@ void Launch(Cpu, const std::vector<DescentTensor>& tensors, const DescentOptions
 void Launch(Cpu, const std::vector<MomentsTensor>& tensors, const MomentsOptions& options);
 void Launch(Cpu, const std::vector<EncodeTensor>& tensors, const EncodeOptions& options);
 void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& options);
+template <typename T>
+void LaunchFold(Cpu, const Tile<T>& tile, const Totals<double>& totals);
+template <typename T>
+void LaunchWeigh(Cpu, const Tile<T>& tile, const Totals<T>& totals);
 void LaunchSummary(Cpu, const std::vector<SummaryTensor>& tensors, const SummaryOptions& options);
 void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, float limit, bool* found);
 void LaunchCount(Cpu, int64_t* counters, const bool* skip_update, int64_t warn_every);

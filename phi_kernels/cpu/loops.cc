@@ -7,15 +7,17 @@
 #include "phi_kernels/cpu/exchange_loop.h"
 #include "phi_kernels/cpu/moments_loop.h"
 #include "phi_kernels/cpu/summary_loop.h"
+#include "phi_kernels/cpu/tile_loop.h"
 
 namespace paddle_ext::cpu {
 
 template <typename T>
-static constexpr UpdateLoops<T> kUpdates{AsgdChunks<T>, AdamChunks<T>, MomentumBlocks<T>,
-                                         DescendBlocks<T>};
+static constexpr TypedLoops<T> kTyped{AsgdChunks<T>,    AdamChunks<T>, MomentumBlocks<T>,
+                                      DescendBlocks<T>, FoldRows<T>,   FoldColumns<T>,
+                                      WeighRows<T>};
 
-extern constexpr Loops PADDLE_EXT_LOOPS{kUpdates<float>, kUpdates<double>, LargestMagnitude,
-                                        EncodeBlocks,    ReduceTurns,      MomentsTurns,
+extern constexpr Loops PADDLE_EXT_LOOPS{kTyped<float>, kTyped<double>, LargestMagnitude,
+                                        EncodeBlocks,  ReduceTurns,    MomentsTurns,
                                         Summarise};
 
 }  // namespace paddle_ext::cpu

@@ -5,23 +5,28 @@
 #include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/shared_adam.h"
 #include "phi_kernels/funcs/summary.h"
+#include "phi_kernels/funcs/tile.h"
 
 namespace paddle_ext::cpu {
 
 inline constexpr int64_t kAdamChunk = 1024;
+// Columns of a tile that are folded together.
+inline constexpr int64_t kTileStrip = 512;
 
 template <typename Tensor, typename Options>
 using Loop = void (*)(const Tensor&, const Options&, int64_t begin, int64_t end);
 
 template <typename T>
-struct UpdateLoops {
+struct TypedLoops {
   Loop<AsgdTensor<T>, AsgdStep<T>> asgd;
   Loop<AdamTensor<T>, AdamOptions<T>> adam;
   Loop<MomentumTensor<T>, MomentumOptions<T>> momentum;
   Loop<DescentTensor, DescentOptions<T>> descend;
+  Loop<Tile<T>, Totals<double>> fold_rows, fold_columns;
+  Loop<Tile<T>, Totals<T>> weigh_rows;
 };
 
-struct Loops : UpdateLoops<float>, UpdateLoops<double> {
+struct Loops : TypedLoops<float>, TypedLoops<double> {
   float (*largest_magnitude)(const GradientView&, int64_t begin, int64_t end);
   Loop<EncodeTensor, EncodeOptions> encode;
   Loop<ReduceTensor, ReduceOptions> reduce;

@@ -7,6 +7,7 @@
 #include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/shared_adam.h"
 #include "phi_kernels/funcs/summary.h"
+#include "phi_kernels/funcs/tile.h"
 
 namespace paddle_ext {
 
@@ -18,6 +19,10 @@ struct Gpu {
 // Each op's .cu file instantiates it.
 template <typename Tensor, typename Options>
 void Launch(Gpu gpu, const std::vector<Tensor>& tensors, const Options& options);
+template <typename T>
+void LaunchFold(Gpu gpu, const Tile<T>& tile, const Totals<double>& totals);
+template <typename T>
+void LaunchWeigh(Gpu gpu, const Tile<T>& tile, const Totals<T>& totals);
 void LaunchSummary(Gpu gpu, const std::vector<SummaryTensor>& tensors,
                    const SummaryOptions& options);
 void LaunchCheck(Gpu gpu, const std::vector<GradientView>& tensors, float limit, bool* found);

@@ -76,6 +76,19 @@ def listen(listener: Any) -> None:
     _library.paddle_ext_listen(listener)
 
 
+Solver = ctypes.CFUNCTYPE(
+    None,
+    ctypes.POINTER(ctypes.c_int64),
+    ctypes.POINTER(ctypes.c_void_p),
+    ctypes.c_void_p,
+    ctypes.c_int64,
+)
+
+
+def solve_with(solver: Any) -> None:
+    _library.paddle_ext_solve_with(solver)
+
+
 def shared_tensor(address: int) -> Any:
     """A Python tensor on the memory of a running program's."""
     tensor = paddle.to_tensor(0, place=paddle.CPUPlace())

@@ -126,6 +126,27 @@ def eagerly_on_this_thread() -> Any:
     return framework._dygraph_guard(paddle.base.dygraph.tracer.Tracer())
 
 
+def on_device_of(tensor: Tensor) -> Any:
+    """New tensors go there. On any other device, `_slice` would give a copy and not a view."""
+    return framework._dygraph_place_guard(_concrete(tensor.place))
+
+
+def _concrete(at: Any) -> Any:
+    """Some of Paddle takes a place only as its own class."""
+    return paddle.CUDAPlace(at.gpu_device_id()) if at.is_gpu_place() else paddle.CPUPlace()
+
+
+def turn(op_name: str) -> Tensor:
+    """The last input of an op that also writes it, so that such ops run in the order of making."""
+    first = paddle.zeros([1])
+    if is_legacy():
+        ops = [op for op in first.block.ops if op.type == f"{op_name}_legacy"]
+        return first.block.var(ops[-1].input("turn")[0]) if ops else first
+    block = first.get_defining_op().get_parent_block()
+    ops = [op for op in block.ops if op.name() == f"custom_op.{op_name}_"]
+    return ops[-1].results()[-1] if ops else first
+
+
 @contextlib.contextmanager
 def building(pir_program: Any, startup: Any = None) -> Iterator[None]:
     """Adds ops to a PIR program, whatever the mode outside."""
@@ -200,10 +221,7 @@ def read(state: Tensor) -> Array:
 def write(state: Tensor, value: Array) -> None:
     storage = _storage(state)
     if value.size:
-        at = storage._place()
-        # `set` takes a place only as its concrete class.
-        concrete = paddle.CUDAPlace(at.gpu_device_id()) if at.is_gpu_place() else paddle.CPUPlace()
-        storage.set(np.asarray(value, order="C"), concrete)
+        storage.set(np.asarray(value, order="C"), _concrete(storage._place()))
 
 
 def exported(state: Tensor) -> Tensor | Array:

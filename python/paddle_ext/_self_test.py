@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext import _modes, _ops, _versions, optimizer
+from paddle_ext import _modes, _ops, _versions, nn, optimizer
 from paddle_ext._modes import Array
 from paddle_ext.distributed.channel import open_channel
 from paddle_ext.distributed.exchange import BINARY, DENSE, TERNARY, Codec
@@ -84,6 +84,13 @@ def _summarise() -> list[Array]:
     return [table.numpy()]
 
 
+def _contrast() -> list[Array]:
+    image, text = (paddle.to_tensor(_randoms(i)[1] / 10, stop_gradient=False) for i in range(2))
+    loss = nn.contrastive_loss(image, text, 10.0, gather=False)
+    loss.backward()
+    return [loss.numpy(), 100 * image.grad.numpy(), 100 * text.grad.numpy()]
+
+
 def _cases() -> Iterator[tuple[str, Callable[[], list[Array]], float]]:
     classes = {name: getattr(optimizer, name) for name in optimizer.__all__ if name != "TrinarySGD"}
     classes["ASGD"] = functools.partial(optimizer.ASGD, batch_num=2)
@@ -101,6 +108,8 @@ def _cases() -> Iterator[tuple[str, Callable[[], list[Array]], float]]:
         )
     for codec in (BINARY, TERNARY, DENSE):
         yield f"{codec.name} reduce", functools.partial(_reduce, codec), 0
+    # The tolerance allows for TF32 matrix products.
+    yield "contrastive loss", _contrast, 2e-3
     yield "statistics", _summarise, 1e-9
     yield "finding and counting bad steps", _skip, 0
 
@@ -152,10 +161,29 @@ def _exchange(make: Any, ranks_per_node: int) -> bool:
         )
 
 
+def _shared_loss() -> bool:
+    """The ranks' loss and gradients must be those of one rank that has the whole batch."""
+    world, rank = dist.get_world_size(), dist.get_rank()
+    whole = np.random.default_rng(0).standard_normal((2, 3 * world + 1, 16))
+    results = []
+    for gather in (True, False):
+        image, text = (paddle.to_tensor(x, stop_gradient=False) for x in whole)
+        own = slice(3 * rank + (rank > 0), 3 * rank + 4)
+        part = own if gather else slice(None)
+        loss = nn.contrastive_loss(image[part], text[part], 0.3, gather=gather)
+        loss.backward()
+        grads = np.append(image.grad.numpy()[own], text.grad.numpy()[own])
+        results.append(np.append(grads / (world if gather else 1), loss.item()))
+    return all(
+        open_channel(dist.get_group(0)).gather_json(bool(np.allclose(results[0], results[1])))
+    )
+
+
 def exchange() -> Iterator[Result]:
     """Collective. Every rank gets the same results."""
     dist.init_parallel_env()
     world = dist.get_world_size()
+    yield f"contrastive loss on {world} ranks", _shared_loss()
     layouts = {"one level": 1} | ({"two levels": 2} if world > 2 and world % 2 == 0 else {})
     for make, (layout, per_node) in itertools.product(
         (optimizer.BinarySGD, optimizer.TernarySGD), layouts.items()

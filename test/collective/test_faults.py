@@ -274,5 +274,5 @@ def self_test(broken):
 @pytest.mark.parametrize("broken", [False, True])
 def test_the_doctor_checks_the_exchange(ranks, broken):
     for results in ranks(4).run(self_test, broken):
-        assert len(results) == 8
+        assert len(results) == 9
         assert results == {name: name.endswith("PIR") or not broken for name in results}

@@ -18,8 +18,10 @@ from paddle.nn.functional import cross_entropy
 
 from benchmarks import ranks as rank_pool
 from flows import Training, assign, batch, in_mode, mlp, value
+from paddle_ext.distributed.topology import batch_group
 from paddle_ext.optimizer import BinarySGD
-from reference import randoms
+from reference import clip_loss, pairs, randoms
+from towers import loss_and_gradients
 
 # Dropping a DataParallel while its layers live on crashes Paddle.
 kept = []
@@ -182,6 +184,8 @@ def fleet_with(degrees):
     init_fleet(**degrees)
     with pytest.raises(NotImplementedError) as caught:
         BinarySGD(parameters=mlp().parameters())
+    # Sharded ranks split the batch, and sep's split the model.
+    assert (batch_group(None) is None) == ("sep_degree" in degrees)
     return str(caught.value)
 
 
@@ -232,6 +236,10 @@ def pipeline():
     fleet.fleet._user_defined_strategy.hybrid_configs["pp_configs"].dp_comm_overlap = True
     with pytest.raises(NotImplementedError, match="dp_comm_overlap"):
         BinarySGD(parameters=params)
+    # The loss's negatives are those of the same stage.
+    features = pairs(stage, 6, 4)
+    loss, *_ = loss_and_gradients(*(x[3 * replica : 3 * replica + 3] for x in features), 5.0)
+    assert loss == pytest.approx(clip_loss(*features, 5.0)[0], 1e-5)
     tied_weight = value(stages.shared_layers["tied"].weight)
     return stage, start, grads, [value(param) for param in params], tied_weight
 

@@ -56,7 +56,7 @@ void RunAsgd(DType dtype, DType history) {
                           nullptr,
                           kNumel,
                           3};
-    static_cast<const cpu::UpdateLoops<T>&>(cpu::kLoops)
+    static_cast<const cpu::TypedLoops<T>&>(cpu::kLoops)
         .asgd(t, {step % 3, step % 3, T(0.1), T(0.01)}, 0, CeilDiv(kNumel, kAsgdChunk));
   }
   Absorb(param, y, d, scales);
@@ -78,7 +78,7 @@ void RunAdam(DType dtype, bool amsgrad) {
                           &beta1_pow,
                           &beta2_pow,
                           kNumel};
-    static_cast<const cpu::UpdateLoops<T>&>(cpu::kLoops)
+    static_cast<const cpu::TypedLoops<T>&>(cpu::kLoops)
         .adam(t, {&rate, nullptr, 0.9, 0.99, 1e-8, 1, 0.1, 0.01}, 0,
               CeilDiv(kNumel, cpu::kAdamChunk));
   }
@@ -107,7 +107,7 @@ void RunExchange(DType dtype, Codec codec, int sources, bool adamw) {
       digest += BitCast<uint32_t>(
           cpu::kLoops.largest_magnitude({{grad.data(), dtype}, kNumel}, 0, kBlocks));
     }
-    const cpu::UpdateLoops<T>& loops = cpu::kLoops;
+    const cpu::TypedLoops<T>& loops = cpu::kLoops;
     const ReduceOptions reduce{received, reduced, nullptr, sources, 0, 1, 7};
     const ApplyOptions<T> apply{reduced, &rate, nullptr, 1, 7, Leg::kDown};
     if (adamw) {
@@ -124,12 +124,28 @@ void RunExchange(DType dtype, Codec codec, int sources, bool adamw) {
 }
 
 template <typename T>
+void RunTile() {
+  constexpr int64_t kRows = 21, kColumns = 613;
+  std::vector<T> logits(kRows * kColumns);
+  for (T& logit : logits) logit = static_cast<T>(engine() % 9000) / 100;
+  std::vector<double> sums(kRows + kColumns, -INFINITY);
+  const Tile<T> tile{logits.data(), kRows, kColumns, 590};
+  const cpu::TypedLoops<T>& loops = cpu::kLoops;
+  loops.fold_rows(tile, {&sums[0], &sums[kRows]}, 0, kRows);
+  loops.fold_columns(tile, {&sums[0], &sums[kRows]}, 0, CeilDiv(kColumns, cpu::kTileStrip));
+  std::vector<T> totals(sums.begin(), sums.end());
+  loops.weigh_rows(tile, {&totals[0], &totals[kRows]}, 0, kRows);
+  Absorb(sums, logits);
+}
+
+template <typename T>
 void RunAll(DType dtype) {
   auto values = Random(dtype, kNumel);
   const float bounds[] = {-1, 0.7};
   std::vector<double> row(kAtMost + 2);
   cpu::kLoops.summarise({{values.data(), dtype}, kNumel, row.data()}, {bounds, 2}, 0, kNumel);
   Absorb(row);
+  RunTile<T>();
   for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);
   for (bool amsgrad : {false, true}) RunAdam<T>(dtype, amsgrad);
   for (Codec codec : {Codec::kDense, Codec::kBinary, Codec::kTernary}) {

@@ -11,7 +11,7 @@ from typing import Any
 
 from paddle import profiler
 
-from paddle_ext.optimizer import _arguments
+from paddle_ext import _arguments
 
 PROFILE = "op_profile.json"
 _OP_EVENTS = (profiler.TracerEventType.Operator, profiler.TracerEventType.PythonOp)

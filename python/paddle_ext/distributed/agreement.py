@@ -79,7 +79,7 @@ class Agreement:
         difference, facts = None, find_facts() if replicas else {}
         # Digests first, so that agreeing costs a few bytes a rank however large the model is.
         if replicas and len(set(replicas.gather_json(zlib.crc32(repr(facts).encode())))) > 1:
-            difference = _first_difference(replicas.gather_json(facts), replicas.group.ranks)
+            difference = first_difference(replicas.gather_json(facts), replicas.group.ranks)
         reports = voters.gather_json([difference, param_count])
         for report, _ in reports:
             if report:
@@ -117,7 +117,7 @@ class Agreement:
         rates = messages[self._rows, :_RATE_BYTES].view("<f8")[:, 0].tolist()
         if not math.isclose(min(rates), max(rates), rel_tol=1e-9, abs_tol=1e-12):
             ranks = [voters.group.ranks[row] for row in self._rows]
-            raise ValueError(_first_difference([{"the learning rate": r} for r in rates], ranks))
+            raise ValueError(first_difference([{"the learning rate": r} for r in rates], ranks))
         anywhere: Any = None
         if present is not None and not votes[:, _CHANGED].any():
             anywhere = votes[self._rows, _FLAGS : _FLAGS + present.size].any(axis=0)
@@ -130,7 +130,7 @@ class Agreement:
         return paddle.cast(votes.max(keepdim=True), "bool")
 
 
-def _first_difference(facts: list[dict[str, Any]], ranks: list[int]) -> str | None:
+def first_difference(facts: list[dict[str, Any]], ranks: list[int]) -> str | None:
     for rank, theirs in zip(ranks, facts, strict=True):
         for name in facts[0] | theirs:
             if facts[0].get(name) != theirs.get(name):

@@ -36,6 +36,22 @@ def data_parallel_group() -> Any:
     return topology.get_data_parallel_group()
 
 
+def batch_group() -> Any:
+    """In a Fleet job that splits the model, the ranks that hold this part of it. Else None."""
+    topology = getattr(fleet.fleet, "_hcg", None)
+    if topology is None:
+        return None
+    data, sharding = topology.get_data_parallel_group(), topology.get_sharding_parallel_group()
+    if data.nranks * sharding.nranks == topology.nranks:
+        return None
+    if data.nranks > 1 and sharding.nranks > 1:
+        raise ValueError(
+            f"group is None, but Fleet has no group that spans both dp_degree={data.nranks} and "
+            f"sharding_degree={sharding.nranks}: pass one."
+        )
+    return sharding if sharding.nranks > 1 else data
+
+
 def is_local(param: Any) -> bool:
     """An expert of a mixture, which each rank has its own of."""
     return bool(getattr(param, "no_sync", False))

@@ -81,12 +81,24 @@ def check_group(group: Any) -> None:
         raise ValueError(f"group has the ranks {group.ranks}, but this is rank {dist.get_rank()}.")
 
 
+def _world() -> Any:
+    if not dist.is_initialized():
+        dist.init_parallel_env()
+    return collective._get_default_group()
+
+
+def batch_group(group: Any) -> Any:
+    """The ranks whose examples make up one batch, or None if this is the only one."""
+    if dist.get_world_size() == 1:
+        return None
+    group = group or fleet.batch_group() or _world()
+    return group if group.nranks > 1 else None
+
+
 def find_team(group: Any) -> Team:
     if dist.get_world_size() == 1:
         return Team(None, None)
-    if not dist.is_initialized():
-        dist.init_parallel_env()
-    world, hybrid = collective._get_default_group(), fleet.data_parallel_group()
+    world, hybrid = _world(), fleet.data_parallel_group()
     if hybrid is not None and hybrid.nranks == world.nranks:
         hybrid = None
     group = group or hybrid or world

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddle_ext import _arguments
 from paddle_ext._modes import Tensor
-from paddle_ext.optimizer import _arguments
 from paddle_ext.optimizer._base import Group, KernelOptimizer
 
 NUMBERS = ("beta1", "beta2", "epsilon")

@@ -10,9 +10,8 @@ import paddle
 from paddle.base.layer_helper import LayerHelper
 from paddle.regularizer import L2Decay
 
-from paddle_ext import _modes
+from paddle_ext import _arguments, _modes
 from paddle_ext._modes import Tensor
-from paddle_ext.optimizer import _arguments
 from paddle_ext.optimizer._state import HALF_TYPES, State, StateSpec
 
 Group = Mapping[str, Any]

@@ -12,13 +12,13 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext import _modes, _ops
+from paddle_ext import _arguments, _modes, _ops
 from paddle_ext._modes import Array, Tensor
 from paddle_ext.distributed import exchange, fleet, layout, topology
 from paddle_ext.distributed.agreement import Agreement, RollCall, Verdict, checksum
 from paddle_ext.distributed.exchange import DENSE, Codec, Shipment, Traffic
 from paddle_ext.distributed.topology import Route
-from paddle_ext.optimizer import _arguments, _lanes, _resharding
+from paddle_ext.optimizer import _lanes, _resharding
 from paddle_ext.optimizer._base import Batch, Group
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._lanes import Lane

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from paddle_ext import _ops
+from paddle_ext import _arguments, _ops
 from paddle_ext._modes import Tensor
 from paddle_ext.distributed.exchange import BINARY, DENSE, TERNARY, Shipment
-from paddle_ext.optimizer import _arguments, _lanes
+from paddle_ext.optimizer import _lanes
 from paddle_ext.optimizer._base import Batch, Group
 from paddle_ext.optimizer._compressed import CompressedOptimizer
 from paddle_ext.optimizer._state import StateSpec, math_type

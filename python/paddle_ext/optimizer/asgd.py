@@ -8,9 +8,9 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _modes, _ops
+from paddle_ext import _arguments, _modes, _ops
 from paddle_ext._modes import Tensor
-from paddle_ext.optimizer import _arguments, _memory
+from paddle_ext.optimizer import _memory
 from paddle_ext.optimizer._base import Batch, Group
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._resumable import ResumableOptimizer

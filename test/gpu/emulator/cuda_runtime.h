@@ -87,6 +87,13 @@ void atomicMin(T* target, T x) {
   *target = std::min(*target, x);
 }
 
+template <typename T>
+T atomicCAS(T* target, T expected, T x) {
+  const T old = *target;
+  if (old == expected) *target = x;
+  return old;
+}
+
 inline void __syncwarp() { emulator::Meet(); }
 
 template <typename T>

@@ -1,0 +1,1 @@
+"""The contrastive loss beside the usual ways: memory, time, traffic and precision."""

@@ -1,0 +1,70 @@
+"""The loss in a static program: one op, which hands its tensors back to Python in every run."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from paddle_ext import _library, _modes
+from paddle_ext._direct import OpSpec, Slot
+from paddle_ext._modes import Tensor
+from paddle_ext.nn._peers import WIRE_DTYPES, Request
+from paddle_ext.nn._solution import math_dtype, solve
+
+_NAMES = ("image", "text", "scale", "loss", "image_slope", "text_slope", "scale_slope", "turn")
+_OP = OpSpec(
+    "paddle_ext_contrastive",
+    -1,
+    tuple(Slot(name, is_list=False, optional=False) for name in _NAMES),
+    ("group", "wire", "wanted"),
+    tuple((f"{name}_out", index) for index, name in enumerate(_NAMES) if index >= 3),
+)
+_NONE = -1
+
+
+def append(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list[Tensor]:
+    """What `solve` will return when the program runs."""
+    dtype = math_dtype(image, text)
+    # PIR aborts on a custom op that writes a tensor with no axes.
+    loss, by_scale = paddle.zeros([1], dtype), paddle.zeros([1], dtype)
+    results = loss, 0 * paddle.cast(image, dtype), 0 * paddle.cast(text, dtype), by_scale
+    attrs = (
+        _NONE if request.group is None else request.group.id,
+        WIRE_DTYPES.index(request.wire_dtype) if request.wire_dtype else _NONE,
+        sum(wanted << bit for bit, wanted in enumerate(request.wanted)),
+    )
+    loss, *slopes, _ = _modes.run_op(
+        _OP, (image, text, scale, *results, _modes.turn(_OP.name)), attrs
+    )
+    return [loss.reshape([]), *slopes]
+
+
+def _run(attrs: list[int], tensors: list[Tensor]) -> None:
+    group_id, wire, wanted = attrs
+    group = None if group_id == _NONE else dist.get_group(group_id)
+    if group is None and group_id != _NONE:
+        raise ValueError(f"The program was built for the group {group_id}, which this job lacks.")
+    bits = [bool(wanted >> bit & 1) for bit in range(3)]
+    request = Request(group, None if wire == _NONE else WIRE_DTYPES[wire], bits)
+    image, text, scale, *targets, _ = tensors
+    for result, target in zip(solve(image, text, scale, request), targets, strict=True):
+        if result is not None and 0 not in target.shape:
+            paddle.assign(result.reshape(target.shape), target)
+
+
+@_library.Solver
+def _solve(attrs: Any, addresses: Any, error: int, error_size: int) -> None:
+    try:
+        with _modes.eagerly_on_this_thread():
+            _run(
+                attrs[: len(_OP.attrs)], list(map(_library.shared_tensor, addresses[: len(_NAMES)]))
+            )
+    except BaseException as fault:
+        message = f"contrastive_loss: {type(fault).__name__}: {fault}".encode()[:error_size]
+        ctypes.memmove(error, message, len(message))
+
+
+_library.solve_with(_solve)
