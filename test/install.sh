@@ -12,4 +12,5 @@ for source in "git+file://localhost$checkout" "file://$wheel"; do
   env/bin/pip install --quiet "paddle-ext[cpu,demo] @ $source"
   env/bin/paddle-ext doctor
   env/bin/paddle-ext train --epochs 2
+  env/bin/python -m paddle_ext.examples.two_towers
 done

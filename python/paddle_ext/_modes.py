@@ -138,13 +138,16 @@ def _concrete(at: Any) -> Any:
 
 def turn(op_name: str) -> Tensor:
     """The last input of an op that also writes it, so that such ops run in the order of making."""
-    first = paddle.zeros([1])
     if is_legacy():
-        ops = [op for op in first.block.ops if op.type == f"{op_name}_legacy"]
-        return first.block.var(ops[-1].input("turn")[0]) if ops else first
-    block = first.get_defining_op().get_parent_block()
-    ops = [op for op in block.ops if op.name() == f"custom_op.{op_name}_"]
-    return ops[-1].results()[-1] if ops else first
+        block = program().current_block()
+        ops = (op for op in reversed(block.ops) if op.type == f"{op_name}_legacy")
+        turns = (block.var(op.input("turn")[0]) for op in ops)
+    else:
+        block = core.pir.get_current_insertion_point().block()
+        ops = (op for op in reversed(block.ops) if op.name() == f"custom_op.{op_name}_")
+        turns = (op.results()[-1] for op in ops)
+    last = next(turns, None)
+    return paddle.zeros([1]) if last is None else last
 
 
 @contextlib.contextmanager

@@ -51,11 +51,7 @@ class ProgramChannel:
                 self._gloo("broadcast", *values)
 
     def _gloo(self, kind: str, *tensors: Tensor) -> Tensor:
-        """Each op takes its turn from the one before, so the executor can't reorder them."""
-        ops = _modes.program().global_block().ops
-        last = next((op for op in reversed(ops) if op.name() == f"custom_op.{_GLOO_OP}_"), None)
-        turn = paddle.zeros([1]) if last is None else last.result(1)
         *results, _ = _C_ops._run_custom_op(
-            _GLOO_OP, list(tensors), turn, kind, self._id, self._size
+            _GLOO_OP, list(tensors), _modes.turn(_GLOO_OP), kind, self._id, self._size
         )
         return results[-1]

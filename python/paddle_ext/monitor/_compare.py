@@ -97,13 +97,12 @@ class _Comparison:
                 if _checksums_differ(*cells.values()):
                     self.firsts.setdefault("Their bits first differ", where)
             elif len(tables) == 2:
-                self.one_sided[
-                    f"Parameters of rank {rank} that only {next(iter(cells))} has in some step"
-                ][name] = None
+                (run,) = cells
+                title = f"Parameters of rank {rank} that only {run} has in some step"
+                self.one_sided[title][name] = None
         if len(tables) == 1:
-            self.one_sided[f"Steps of rank {rank} that only {next(iter(tables))} has"][
-                str(step)
-            ] = None
+            (run,) = tables
+            self.one_sided[f"Steps of rank {rank} that only {run} has"][str(step)] = None
 
     def _differences(
         self,
@@ -112,30 +111,25 @@ class _Comparison:
         norms: list[float],
         directions: list[Any],
     ) -> list[str]:
-        step, rank, name = key
         shapes = [list(map(int, re.findall(r"\d+", row.get("shape", "")))) for row in cells]
         both = all(x is not None for x in directions)
         if shapes[0] != shapes[1] or (both and directions[0].size != directions[1].size):
             return [f"its shape is {shapes[0]} against {shapes[1]}"]
-        reasons = []
-        if both:
-            same, total = (
-                int(np.sum(directions[0].ravel() == directions[1].ravel())),
-                directions[0].size,
-            )
-            self.counts[rank].setdefault(name, {})[step] = same, total
-            now = same / total if total else 1.0
-            drop, self.last_similarity[rank, name] = (
-                self.last_similarity.get((rank, name), now) - now,
-                now,
-            )
-            if now < _LEAST_SIMILARITY or drop > _LARGEST_DROP:
-                reasons.append(f"its directions' similarity is {now:.4f}")
-        if not np.isclose(min(norms), max(norms), self.tolerance, 0, equal_nan=True) or math.isnan(
-            norms[0]
-        ) != math.isnan(norms[1]):
+        reasons = self._turning(*key, directions) if both else []
+        low, high = np.sort(norms)
+        if not np.isclose(low, high, self.tolerance, 0, equal_nan=True):
             reasons.append(f"its norm is {norms[0]:.6g} against {norms[1]:.6g}")
         return reasons
+
+    def _turning(self, step: int, rank: int, name: str, directions: list[Any]) -> list[str]:
+        a, b = (x.ravel() for x in directions)
+        same = int(np.sum(a == b))
+        self.counts[rank].setdefault(name, {})[step] = same, a.size
+        now = same / a.size if a.size else 1.0
+        drop = self.last_similarity.get((rank, name), now) - now
+        self.last_similarity[rank, name] = now
+        parted = now < _LEAST_SIMILARITY or drop > _LARGEST_DROP
+        return [f"its directions' similarity is {now:.4f}"] if parted else []
 
 
 def _checksums_differ(a: dict[str, str], b: dict[str, str]) -> bool:

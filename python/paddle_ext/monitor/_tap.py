@@ -7,8 +7,6 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-import paddle
-
 from paddle_ext import _library, _modes
 from paddle_ext._direct import OpSpec, Slot
 from paddle_ext._modes import Tensor
@@ -39,7 +37,6 @@ class Taps:
 
     def __init__(self) -> None:
         self._tokens: list[int] = []
-        self._turn: tuple[Any, Tensor] = (None, None)
 
     def add(
         self, tensors: Callable[[], list[Tensor]], wanted: Callable[[int], bool], visit: Visitor
@@ -54,9 +51,7 @@ class Taps:
         _library.listen(_listen)
         self._tokens.append(token := secrets.randbits(63))
         _listeners[token] = wanted, visit
-        turn = self._turn[1] if self._turn[0] is _modes.program() else paddle.zeros([1])
-        (turn,) = _modes.run_op(_TAP, (shown, turn), (token, list(range(len(shown)))))
-        self._turn = _modes.program(), turn
+        _modes.run_op(_TAP, (shown, _modes.turn(_TAP.name)), (token, list(range(len(shown)))))
 
     def close(self) -> None:
         while self._tokens:

@@ -58,7 +58,8 @@ def _run(attrs: list[int], tensors: list[Tensor]) -> None:
 @_library.Solver
 def _solve(attrs: Any, addresses: Any, error: int, error_size: int) -> None:
     try:
-        with _modes.eagerly_on_this_thread():
+        # The program may be running inside the caller's auto_cast.
+        with _modes.eagerly_on_this_thread(), paddle.amp.auto_cast(enable=False):
             _run(
                 attrs[: len(_OP.attrs)], list(map(_library.shared_tensor, addresses[: len(_NAMES)]))
             )

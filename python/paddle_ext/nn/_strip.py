@@ -9,7 +9,7 @@ import paddle
 from paddle_ext import _ops
 from paddle_ext._modes import Tensor
 
-# Larger tiles are no faster on a CPU, and a GPU needs them to hide the cost of launching.
+# 16 MB of float32 on a CPU. A GPU needs more work in a tile to hide the cost of launching.
 _CPU_TILE, _GPU_TILE = 2048, 4096
 
 # Where a run of rows begins and ends.

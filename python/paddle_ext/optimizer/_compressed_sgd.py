@@ -37,11 +37,8 @@ class CompressedSGD(CompressedOptimizer):
         bucket_numel: int = 2**24,
         seed: int = 0,
     ) -> None:
-        self._momentum, self._use_nesterov, self._rescale_grad = (
-            momentum,
-            use_nesterov,
-            rescale_grad,
-        )
+        self._momentum, self._use_nesterov = momentum, use_nesterov
+        self._rescale_grad = rescale_grad
         self._group_facts({})
         super().__init__(
             *(learning_rate, parameters, weight_decay, grad_clip, multi_precision, name),

@@ -1,0 +1,25 @@
+"""Two towers train with the contrastive loss over two ranks."""
+
+import os
+import sys
+
+sys.path.append(os.environ["ceroot"])
+from kpi import AccKpi, CostKpi, DurationKpi
+
+# Only what does not depend on the machine is gated.
+tracking_kpis = [
+    CostKpi("train_cost", 0.05, 0, actived=True),
+    AccKpi("test_acc", 0.05, 0, actived=True),
+    CostKpi("ops_per_step", 0.001, 0, actived=True),
+    CostKpi("bytes_per_step", 0.001, 0, actived=True),
+    DurationKpi("step_time", 0.2, unit_repr="ms"),
+    CostKpi("peak_memory", 0.1, 0, unit_repr="MiB"),
+]
+
+if __name__ == "__main__":
+    records = [line.split() for line in sys.stdin if line.startswith("kpis\t")]
+    for kpi in tracking_kpis:
+        for _, name, value in records:
+            if name == kpi.name:
+                kpi.add_record(float(value))
+                kpi.persist()
