@@ -14,7 +14,7 @@ CXX_SOURCES := $(shell find phi_kernels test benchmarks -name '*.h' -o -name '*.
 BUILD_SOURCES := ops.yaml CMakeLists.txt pyproject.toml $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
 	$(shell find codegen -name '*.py' -o -path '*/templates/*')
 
-.PHONY: demo test lint format build wheel test-oldest test-install test-gpu-wheel \
+.PHONY: demo test lint format docs build wheel test-oldest test-install test-gpu-wheel \
 	test-gpu-headers gpu clean \
 	bench bench-accuracy bench-contrastive bench-convergence bench-traffic bench-network bench-projection
 
@@ -35,6 +35,9 @@ format: $(VENV)/.dev
 	ruff check --fix-only .
 	ruff format .
 	@clang-format -i $(CXX_SOURCES)
+
+docs: build $(VENV)/.dev
+	sphinx-build -W -q docs/zh build/docs
 
 build: $(VENV)/.built
 

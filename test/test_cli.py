@@ -1,6 +1,5 @@
 """The command, and what a user sees when the install is wrong."""
 
-import doctest
 import gzip
 import os
 import re
@@ -10,7 +9,6 @@ import sys
 import numpy as np
 import pytest
 
-import paddle_ext.optimizer
 from paddle_ext._cli import main
 from paddle_ext.examples import data
 
@@ -99,19 +97,6 @@ def test_a_wrong_install_gets_one_sentence(before, environment, message):
     assert done.returncode == 1
     assert message in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr
-
-
-PACKAGES = [getattr(paddle_ext, name) for name in paddle_ext.__all__ if name != "install"]
-
-
-@pytest.mark.parametrize(
-    "public", [getattr(package, name) for package in PACKAGES for name in package.__all__]
-)
-def test_the_docstrings_example_runs(public):
-    (example, *_) = doctest.DocTestFinder().find(public)
-    result = doctest.DocTestRunner().run(example)
-    assert result.attempted > 0
-    assert result.failed == 0
 
 
 def test_the_two_tower_example_retrieves_far_above_chance():

@@ -77,7 +77,7 @@ def _product(framework: Any, x: Any, y: Any) -> Any:
     return x @ y.T if framework is torch else paddle.matmul(x, y, transpose_y=True)
 
 
-# Each way, its framework, and the largest batch that it is given: more would not fit in 24 GB.
+# Each way, its framework, and the largest batch that it is given, to stay under 5 GB.
 CONTENDERS: dict[str, tuple[Callable[..., Any], Any, int]] = {
     "contrastive_loss": (_ours, paddle, 2**16),
     "local rows, Paddle": (_local_rows, paddle, 2**16),

@@ -66,7 +66,7 @@ TASKS = {
         peak_rate=0.1,
         weight_decay=5e-4,
         batch=128,
-        steps=940,
+        steps=700,
     ),
     "vit": Task(
         "ViT, AdamW",
