@@ -21,8 +21,9 @@ BUILD_SOURCES := ops.yaml CMakeLists.txt pyproject.toml $(filter-out %.cu %.cuh,
 demo: build
 	paddle-ext train $(ARGS)
 
+# Threads that spin while they wait would take the cores from the other tests.
 test: lint
-	pytest -n 2 --dist loadgroup $(ARGS)
+	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive pytest -n 2 --dist loadgroup $(ARGS)
 	paddle-ext kpi
 
 lint: build $(VENV)/.dev

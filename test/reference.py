@@ -73,6 +73,8 @@ def quantise(codec, x, seed, step, leg):
     """Returns each block's q and scale."""
     x = blocks(x)
     y = (x * diagonal(seed, step, leg, len(x))) @ HADAMARD / 16
+    # Terms that cancel must give 0, in whatever order this machine's BLAS adds them.
+    y[np.abs(y) < 1e-13 * np.abs(y).max(axis=1, keepdims=True)] = 0
     q = np.where(y < 0, -1.0, 1.0)
     if codec == "ternary":
         q *= np.abs(y) > 0.75 * np.abs(y).mean(axis=1, keepdims=True)

@@ -1,4 +1,6 @@
 import contextlib
+import os
+import signal
 
 import jobs
 import pytest
@@ -14,20 +16,39 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("ranks"))
 
 
+class KeptPool:
+    def __init__(self, size):
+        self.stack = contextlib.ExitStack()
+        self.ranks = self.stack.enter_context(rank_pool.start(size))
+        self.ranks.run(jobs.join)
+        self._ids = self.ranks.run(os.getpid)
+
+    def send(self, number):
+        for process_id in () if self.ranks.broken else self._ids:
+            os.kill(process_id, number)
+
+
 @pytest.fixture(scope="session")
-def ranks():
+def pools():
+    kept = {}
+    yield kept
+    for pool in kept.values():
+        pool.stack.close()
+
+
+@pytest.fixture
+def ranks(pools):
     """ranks(n) gives n ranks that have joined. They are kept for later tests, unless one failed."""
-    pools = {}
 
     def of_size(size):
-        if size in pools and pools[size][0].broken:
-            pools.pop(size)[1].close()
+        if size in pools and pools[size].ranks.broken:
+            pools.pop(size).stack.close()
         if size not in pools:
-            stack = contextlib.ExitStack()
-            pools[size] = stack.enter_context(rank_pool.start(size)), stack
-            pools[size][0].run(jobs.join)
-        return pools[size][0]
+            pools[size] = KeptPool(size)
+        pools[size].send(signal.SIGCONT)
+        return pools[size].ranks
 
     yield of_size
-    for _, stack in pools.values():
-        stack.close()
+    # Every Gloo group has a thread that polls, so idle ranks would keep a core busy.
+    for pool in pools.values():
+        pool.send(signal.SIGSTOP)

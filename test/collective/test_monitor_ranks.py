@@ -97,7 +97,9 @@ def test_one_rank_can_watch_the_exchange_without_disturbing_it(
 ):
     results = ranks(size).run(compressed, tmp_path, mode, per_node)
     assert [path.name for path in tmp_path.iterdir()] == ["rank1"]
-    row = read_summary(tmp_path / "rank1/compression/summary_1.csv")["0.weight"]
+    # In two levels, rank 1 encodes no block of the first layer's weight.
+    name = "0.weight" if per_node == 1 else "2.weight"
+    row = read_summary(tmp_path / "rank1/compression/summary_1.csv")[name]
     assert float(row["residual_norm"]) > 0
     if per_node == 1:
         jobs.assert_follows_recording(results, range(2))

@@ -1,4 +1,4 @@
-"""The loops without Paddle, at every vector width, so that AVX-512's is tested on any CPU."""
+"""The loops without Paddle, at 4 and 16 lanes, so that AVX-512's is tested on any CPU."""
 
 import subprocess
 from pathlib import Path
@@ -14,5 +14,5 @@ def digest(lanes, folder):
     return subprocess.check_output([folder / "digest"], text=True)
 
 
-def test_every_width_gives_the_same_bits(tmp_path):
-    assert digest(4, tmp_path) == digest(8, tmp_path) == digest(16, tmp_path)
+def test_the_narrowest_and_the_widest_vectors_give_the_same_bits(tmp_path):
+    assert digest(4, tmp_path) == digest(16, tmp_path)

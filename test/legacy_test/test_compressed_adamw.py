@@ -70,8 +70,9 @@ def test_steps_are_as_long_as_adamws_from_the_first_on(dynamic, optimizer, scale
         dense.step(grad * scale, 1.0)
         if step in (1, 10, 200):
             along = ours.values()[0] @ dense.x / (dense.x @ dense.x)
-            # At first the residuals still hold a part of the way.
-            assert {1: 0.55, 10: 0.7, 200: 0.85}[step] < along < 1.15
+            # At first the residuals still hold a part of the way. Later some noise is left in v:
+            # the float64 reference of the binary form ends at 0.83.
+            assert {1: 0.55, 10: 0.7, 200: 0.8}[step] < along < 1.15
     assert np.corrcoef(ours.values()[0], dense.x)[0, 1] > 0.95
 
 

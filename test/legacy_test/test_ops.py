@@ -1,5 +1,6 @@
 """The ops themselves: the wire format, instruction sets, threads and InferMeta."""
 
+import functools
 import hashlib
 import os
 import subprocess
@@ -125,6 +126,7 @@ def test_every_half_value_converts_exactly(dtype):
             np.testing.assert_array_equal(param.numpy(), stored(targets, dtype))
 
 
+@functools.cache
 def digest_of_everything():
     digest, shapes = hashlib.sha256(), [(3,), (70001,), (0 if HAS_PIR else 1,), (300, 401)]
     makers = [make for make, _ in OPTIMIZERS.values()]
@@ -150,6 +152,12 @@ def digest_of_everything():
             world_size=1,
         )
         digest.update(packets.numpy().tobytes())
+    for dtype in ("float32", "float64"):
+        tile = {"logits": paddle.to_tensor(20 * randoms(0, [(301, 1100)])[0], dtype), "diagonal": 7}
+        rows, columns = (paddle.zeros([size], "float64") for size in (301, 1100))
+        _ops.fold_tile_(**tile, row_totals=rows, column_totals=columns)
+        _ops.weigh_tile_(**tile, row_totals=rows.astype(dtype), column_totals=columns.astype(dtype))
+        digest.update(np.concatenate([rows, columns, tile["logits"]], axis=None).tobytes())
     for dtype in ("float16", "bfloat16"):
         test_every_half_value_converts_exactly(dtype)
     return digest.hexdigest()
