@@ -126,6 +126,11 @@ def eagerly_on_this_thread() -> Any:
     return framework._dygraph_guard(paddle.base.dygraph.tracer.Tracer())
 
 
+def without_autocast() -> Any:
+    """A legacy program is cast by a later pass, and Paddle 2.6 refuses `auto_cast` in it."""
+    return contextlib.nullcontext() if is_legacy() else paddle.amp.auto_cast(enable=False)
+
+
 def on_device_of(tensor: Tensor) -> Any:
     """New tensors go there. On any other device, `_slice` would give a copy and not a view."""
     return framework._dygraph_place_guard(_concrete(tensor.place))

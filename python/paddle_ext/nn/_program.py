@@ -59,7 +59,7 @@ def _run(attrs: list[int], tensors: list[Tensor]) -> None:
 def _solve(attrs: Any, addresses: Any, error: int, error_size: int) -> None:
     try:
         # The program may be running inside the caller's auto_cast.
-        with _modes.eagerly_on_this_thread(), paddle.amp.auto_cast(enable=False):
+        with _modes.eagerly_on_this_thread(), _modes.without_autocast():
             _run(
                 attrs[: len(_OP.attrs)], list(map(_library.shared_tensor, addresses[: len(_NAMES)]))
             )

@@ -73,7 +73,7 @@ def contrastive_loss(
     recording = paddle.is_grad_enabled() or not _modes.is_dynamic()
     wanted = [recording and not x.stop_gradient for x in inputs]
     request = Request(topology.batch_group(group) if gather else None, wire, wanted)
-    with paddle.amp.auto_cast(enable=False):
+    with _modes.without_autocast():
         image, text, scale = (x.detach() for x in inputs)
         find = solve if _modes.is_dynamic() else _program.append
         loss, *slopes = find(image, text, scale, request)
