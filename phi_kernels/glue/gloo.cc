@@ -4,7 +4,6 @@
 
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
-#include "phi_kernels/glue/holder.h"
 #include "phi_kernels/infermeta/checks.h"
 
 // Paddle exports these, but their headers need Gloo's own, which no wheel ships. They are weak, so
@@ -31,6 +30,14 @@ class GlooCommContext final : public CommContext {
 
 namespace {
 
+// DenseTensor::Holder(), which Paddle 2.6 leaves out of the headers that it ships.
+const std::shared_ptr<phi::Allocation>& HolderOf(const phi::DenseTensor& tensor) {
+  struct Access : phi::DenseTensor {
+    using phi::DenseTensor::holder_;
+  };
+  return tensor.*&Access::holder_;
+}
+
 using phi::distributed::GlooCommContext;
 
 // Far from the tags that Paddle counts up from zero.
@@ -51,7 +58,7 @@ phi::DenseTensor BytesOf(const paddle::Tensor& tensor, int part = 0, int parts =
   const int64_t size = dense.numel() * phi::SizeOf(dense.dtype()) / parts;
   phi::DenseTensorMeta meta(phi::DataType::UINT8, phi::make_ddim({size}));
   meta.offset = dense.meta().offset + part * size;
-  return {paddle_ext::HolderOf(dense), meta};
+  return {HolderOf(dense), meta};
 }
 
 // Paddle's own static collectives have no all-to-all on Gloo, and use one group whatever their

@@ -4,7 +4,6 @@
 #include <list>
 
 #include "paddle/phi/api/include/context_pool.h"
-#include "phi_kernels/glue/holder.h"
 
 namespace paddle_ext::glue {
 namespace {
@@ -39,11 +38,7 @@ const phi::Kernel& SelectKernel(const Op& op, const Call& call, const phi::Place
 }
 
 bool HoldsData(const phi::DenseTensor& tensor, const phi::Place& place) {
-  const phi::DenseTensorMeta& meta = tensor.meta();
-  const size_t bytes = phi::product(meta.dims) * phi::SizeOf(meta.dtype);
-  const auto& holder = HolderOf(tensor);
-  return bytes == 0 || (holder && holder->ptr() && holder->place() == place &&
-                        holder->size() >= meta.offset + bytes);
+  return (tensor.initialized() && tensor.place() == place) || tensor.numel() == 0;
 }
 
 bool IsWritten(const Op& op, int input) {

@@ -5,7 +5,6 @@
 #include <type_traits>
 
 #include "phi_kernels/cpu/launch.h"
-#include "phi_kernels/glue/holder.h"
 #include "phi_kernels/infermeta/checks.h"
 
 namespace paddle_ext {
@@ -25,9 +24,8 @@ inline Cpu DeviceOf(const phi::CPUContext&) { return {}; }
 // A tensor with no elements may have no storage. The glue has checked that any other has.
 template <typename T>
 T* Data(const phi::DenseTensor& tensor) {
-  const auto& holder = HolderOf(tensor);
-  if (!holder || !holder->ptr()) return nullptr;
-  return reinterpret_cast<T*>(static_cast<uint8_t*>(holder->ptr()) + tensor.meta().offset);
+  // Not through its phi::Allocation, whose methods are virtual only from Paddle 3.3 on.
+  return tensor.initialized() ? static_cast<T*>(const_cast<void*>(tensor.data())) : nullptr;
 }
 
 template <typename T>
