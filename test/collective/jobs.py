@@ -30,9 +30,14 @@ def use_a_store_for_each_group():
             key = f"port of {name}"
             if rank == 0:
                 with socket.create_server(("127.0.0.1", 0)) as probe:
-                    store.set(key, str(probe.getsockname()[1]))
-            store = paddle.base.core.TCPStore("127.0.0.1", int(store.get(key)), rank == 0, size, 60)
-            kept.append(store)
+                    port = probe.getsockname()[1]
+                kept.append(paddle.base.core.TCPStore("127.0.0.1", port, True, 1, 60))
+                store.set(key, str(port))
+            else:
+                kept.append(
+                    paddle.base.core.TCPStore("127.0.0.1", int(store.get(key)), False, 1, 60)
+                )
+            store = kept[-1]
         return make_group(backend, store, rank, size, name, *args, **options)
 
     collective._new_process_group_impl = with_own_store

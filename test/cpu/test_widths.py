@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def digest(lanes, folder):
-    flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi"]
+    flags = ["-std=c++17", "-O0", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi"]
     flags += [f"-I{ROOT}", "-DPADDLE_EXT_LOOPS=kLoops", f"-DPADDLE_EXT_LANES={lanes}"]
     sources = [ROOT / "test/cpu/digest.cc", ROOT / "phi_kernels/cpu/loops.cc"]
     subprocess.run(["c++", *flags, *sources, "-o", folder / "digest"], check=True)

@@ -144,10 +144,14 @@ def _subgroup(parent: Channel, members: list[int], host: str) -> Channel:
     shared store. A store for each group has neither fault."""
     with socket.socket() as probe:
         probe.bind((host, 0))
-        addresses = parent.gather_json(probe.getsockname())
+        address = probe.getsockname()
     rank, group_id = members.index(parent.rank), next(_group_ids)
-    leader_host, port = addresses[members[0]]
-    _stores.append(core.TCPStore(leader_host, port, rank == 0, len(members), TIMEOUT_SECONDS))
+    # The leader listens first, since a refused client sleeps for 3 s. No store waits for others.
+    if rank == 0:
+        _stores.append(core.TCPStore(*address, True, 1, TIMEOUT_SECONDS))
+    address = parent.gather_json(address)[members[0]]
+    if rank > 0:
+        _stores.append(core.TCPStore(*address, False, 1, TIMEOUT_SECONDS))
     name = f"paddle_ext_{group_id}"
     process_group = collective._new_process_group_impl(
         parent.group.backend.lower(), _stores[-1], rank, len(members), name, None, group_id

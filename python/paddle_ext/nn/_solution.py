@@ -14,7 +14,7 @@ def math_dtype(image: Tensor, text: Tensor) -> str:
     return "float64" if "float64" in map(_modes.dtype_of, (image, text)) else "float32"
 
 
-def solve(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list[Tensor | None]:
+def solve(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list[Tensor]:
     """Collective. The loss, then its slopes by the three inputs, with None for some unwanted."""
     with paddle.no_grad(), _modes.on_device_of(image):
         peers = meet(image, text, scale, request)
@@ -23,7 +23,7 @@ def solve(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list[
         return [loss, *(slope if slope is None else fit_for(slope, x) for slope, x in inputs)]
 
 
-def _solve(image: Tensor, text: Tensor, scale: float, peers: Alone) -> list[Tensor | None]:
+def _solve(image: Tensor, text: Tensor, scale: float, peers: Alone) -> list[Tensor]:
     dtype = math_dtype(image, text)
     image = image.astype(dtype).contiguous()
     text = peers.on_wire(text, dtype).contiguous()
