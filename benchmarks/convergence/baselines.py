@@ -1,4 +1,4 @@
-"""Other ways to combine the ranks' gradients, in NumPy on one flat vector.
+"""Other ways to run AdamW on the ranks' gradients, in NumPy on one flat vector.
 
 They average decoded values with a dense all-reduce, and count the bytes that their own wire
 format would take in an all-to-all and an all-gather.
@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-BETA1, BETA2, EPSILON, MOMENTUM, CLIP_NORM = 0.9, 0.999, 1e-8, 0.9, 1.0
+BETA1, BETA2, EPSILON, CLIP_NORM = 0.9, 0.999, 1e-8, 1.0
 # Tang et al. keep 15% to 20% of the steps dense.
 DENSE_SHARE = 0.2
 
@@ -41,8 +41,7 @@ class Baseline:
     def step(self) -> None:
         self._steps += 1
         direction = self._direction(np.concatenate([p.grad.numpy().ravel() for p in self._params]))
-        if self._task.adamw:
-            direction = direction + self._task.weight_decay * self._weights
+        direction = direction + self._task.weight_decay * self._weights
         self._weights -= self._schedule() * direction
         for param, part in zip(
             self._params, np.split(self._weights, self._starts[1:]), strict=True
@@ -80,14 +79,10 @@ class Baseline:
 
 
 class SignFeedback(Baseline):
-    """Scaled signs of the gradient with error feedback, both ways; then the dense optimizer."""
+    """Scaled signs of the gradient with error feedback, both ways; then dense Adam."""
 
     def _direction(self, grad: Any) -> Any:
-        if self._task.adamw:
-            return self._adam(self._one_bit_mean(_clipped(grad), norm=1))
-        grad = self._one_bit_mean(grad, norm=1) + self._task.weight_decay * self._weights
-        self._m = MOMENTUM * self._m + grad
-        return self._m
+        return self._adam(self._one_bit_mean(_clipped(grad), norm=1))
 
 
 class OneBitAdam(Baseline):

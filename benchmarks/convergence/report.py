@@ -17,11 +17,11 @@ LABELS = {
     "onebit_adam": "1-bit Adam",
     "local_moments": "local moments, uncompressed",
 }
-_COMPRESSED = ("dense", "binary", "ternary", "sign")
+_COMPRESSED = ("dense", "binary", "ternary")
 STUDIES = {
     ("resnet", "mixed"): _COMPRESSED,
-    ("lm", "mixed"): (*_COMPRESSED, "onebit_adam"),
-    ("vit", "mixed"): (*_COMPRESSED, "onebit_adam", "local_moments"),
+    ("lm", "mixed"): _COMPRESSED,
+    ("vit", "mixed"): (*_COMPRESSED, "sign", "onebit_adam", "local_moments"),
     ("vit", "skewed"): ("dense", "binary", "local_moments"),
 }
 
