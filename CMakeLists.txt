@@ -27,8 +27,8 @@ file(GLOB kernel_headers CONFIGURE_DEPENDS phi_kernels/impl/*.h phi_kernels/infe
 add_custom_command(
   OUTPUT ${generated}/kernels.h ${generated}/register_cpu.cc ${generated}/register_gpu.cc
          ${generated}/glue.cc ${generated}/paddle_ext/_ops.py
-  COMMAND ${Python_EXECUTABLE} -B -m codegen ops.yaml ${generated}
-  DEPENDS ops.yaml ${generator_sources} ${kernel_headers}
+  COMMAND ${Python_EXECUTABLE} -B -m codegen ops.yaml ops_format1.yaml ${generated}
+  DEPENDS ops.yaml ops_format1.yaml ${generator_sources} ${kernel_headers}
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 add_library(paddle_headers INTERFACE)

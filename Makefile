@@ -11,7 +11,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 PIP := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 CXX_SOURCES := $(shell find phi_kernels test benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu*')
-BUILD_SOURCES := ops.yaml CMakeLists.txt pyproject.toml $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
+BUILD_SOURCES := ops.yaml ops_format1.yaml CMakeLists.txt pyproject.toml $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
 	$(shell find codegen -name '*.py' -o -path '*/templates/*')
 
 .PHONY: demo test lint format docs build wheel test-oldest test-install test-gpu-wheel \

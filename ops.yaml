@@ -96,155 +96,170 @@
     data_type: logits
   inplace: (logits -> logits_out)
 
-# Each stage of the exchange has one signature, and an op for each codec.
-- &encode
-  op: binary_encode_
-  args: (Tensor[] grad, Tensor[] residual, Tensor[] step, Tensor packets, Tensor skip_update,
-    int64_t[] first_slot, int64_t[] row_numel={}, int64_t[] mask_offset={}, int64_t seed=0)
+# The stages of the gradient exchange, in their order. `bits` is 1, 2 or 4, or 32 for no codec.
+
+# Writes each tensor's sketch, if `index` is given, and the codes of each matrix's units.
+- op: measure_
+  args: (Tensor[] grad, Tensor[] up_residual, Tensor[] down_residual, Tensor[] step,
+    Tensor side_info, Tensor workspace, Tensor skip_update, int64_t[] first_slot,
+    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t own_shard=0,
+    int64_t node_shards=0, int64_t world_size=1, int64_t seed=0)
+  output: Tensor(side_info_out), Tensor(workspace_out)
+  infer_meta:
+    func: MeasureInferMeta
+  kernel:
+    func: measure
+  optional: up_residual, down_residual, skip_update
+  inplace: (side_info -> side_info_out), (workspace -> workspace_out)
+
+# Merges several ranks' side information: the first `sketch_bytes` add, and the units are averaged.
+- op: combine_
+  args: (Tensor received, Tensor side_info, int64_t sketch_bytes)
+  output: Tensor(side_info_out)
+  infer_meta:
+    func: CombineInferMeta
+  kernel:
+    func: combine
+  inplace: (side_info -> side_info_out)
+
+# Estimates the norm of each tensor's mean gradient over `ranks`.
+- op: sketch_norm_
+  args: (Tensor side_info, Tensor true_norm, int64_t ranks)
+  output: Tensor(true_norm_out)
+  infer_meta:
+    func: SketchNormInferMeta
+  kernel:
+    func: sketch_norm
+  inplace: (true_norm -> true_norm_out)
+
+- op: encode_
+  args: (Tensor[] grad, Tensor[] residual, Tensor[] step, Tensor packets, Tensor side_info,
+    Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] columns={},
+    int64_t[] unit_offset={}, int64_t seed=0)
   output: Tensor(packets_out), Tensor[](residual_out){grad.size()}
   infer_meta:
-    func: BinaryEncodeInferMeta
+    func: EncodeInferMeta
   kernel:
-    func: binary_encode
-  optional: residual, skip_update, residual_out
+    func: encode
+  optional: residual, side_info, skip_update, residual_out
   inplace: (packets -> packets_out), (residual -> residual_out)
 
-- <<: *encode
-  op: ternary_encode_
-  infer_meta:
-    func: TernaryEncodeInferMeta
-  kernel:
-    func: ternary_encode
-
-- <<: *encode
-  op: dense_encode_
-  infer_meta:
-    func: DenseEncodeInferMeta
-  kernel:
-    func: dense_encode
-
-- &reduce
-  op: binary_reduce_
-  args: (Tensor received, Tensor[] residual, Tensor[] step, Tensor packets, Tensor skip_update,
-    int64_t[] first_slot, int64_t[] numel, int64_t first_row, int64_t world_size,
-    int64_t[] row_numel={}, int64_t[] mask_offset={}, int64_t seed=0)
+- op: reduce_
+  args: (Tensor received, Tensor[] residual, Tensor[] step, Tensor packets, Tensor side_info,
+    Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] numel, int64_t first_shard,
+    int64_t world_size, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t seed=0)
   output: Tensor(packets_out), Tensor[](residual_out){step.size()}
   infer_meta:
-    func: BinaryReduceInferMeta
+    func: ReduceInferMeta
   kernel:
-    func: binary_reduce
-  optional: residual, skip_update, residual_out
+    func: reduce
+  optional: residual, side_info, skip_update, residual_out
   inplace: (packets -> packets_out), (residual -> residual_out)
 
-- <<: *reduce
-  op: ternary_reduce_
+# With `grad`, writes the mean and counts the step. With `decoded_norm`, writes the mean's norm.
+- op: decode_
+  args: (Tensor packets, Tensor[] grad, Tensor[] step, Tensor decoded_norm, Tensor workspace,
+    Tensor side_info, Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] numel,
+    int64_t first_shard, int64_t world_size, int64_t sources=1, bool reduced=false,
+    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t seed=0)
+  output: Tensor[](grad_out){step.size()}, Tensor[](step_out){step.size()},
+    Tensor(decoded_norm_out), Tensor(workspace_out)
   infer_meta:
-    func: TernaryReduceInferMeta
+    func: DecodeInferMeta
   kernel:
-    func: ternary_reduce
+    func: decode
+  optional: grad, decoded_norm, workspace, side_info, skip_update, grad_out, decoded_norm_out,
+    workspace_out
+  inplace: (grad -> grad_out), (step -> step_out), (decoded_norm -> decoded_norm_out),
+    (workspace -> workspace_out)
 
-- <<: *reduce
-  op: dense_reduce_
+# x[i] *= factor[i], and then moment2[i] -= excess[i] * x[i]^2.
+- op: rescale_
+  args: (Tensor[] x, Tensor[] moment2, Tensor factor, Tensor excess)
+  output: Tensor[](x_out){x.size()}, Tensor[](moment2_out){x.size()}
   infer_meta:
-    func: DenseReduceInferMeta
+    func: RescaleInferMeta
   kernel:
-    func: dense_reduce
+    func: rescale
+  optional: moment2, excess, moment2_out
+  inplace: (x -> x_out), (moment2 -> moment2_out)
 
-- &sgd
-  op: binary_sgd_
+# The updates that read packets. `index` is each tensor's place in the factors and the norms.
+
+- op: decode_momentum_
   args: (Tensor[] param, Tensor packets, Tensor learning_rate, Tensor[] velocity, Tensor[] step,
-    Tensor[] master_param, Tensor skip_update, int64_t[] first_slot, bool reduced, double mu,
-    bool use_nesterov=false, double lr_scale=1.0, double weight_decay=0.0,
-    double rescale_grad=1.0, int64_t[] row_numel={}, int64_t[] mask_offset={}, int64_t seed=0)
+    Tensor[] master_param, Tensor clip_factor, Tensor skip_update, int64_t bits,
+    int64_t[] first_slot, double momentum, bool use_nesterov=false, double lr_scale=1.0,
+    double weight_decay=0.0, double rescale_grad=1.0, int64_t sources=1, bool reduced=false,
+    int64_t[] index={}, int64_t seed=0)
   output: Tensor[](param_out){param.size()}, Tensor[](velocity_out){param.size()},
     Tensor[](step_out){param.size()}, Tensor[](master_param_out){param.size()}
   infer_meta:
-    func: BinarySgdInferMeta
+    func: DecodeMomentumInferMeta
   kernel:
-    func: binary_sgd
+    func: decode_momentum
     data_type: param
   data_transform:
     support_trans_dtype: learning_rate
-  optional: master_param, skip_update, master_param_out
+  optional: master_param, clip_factor, skip_update, master_param_out
   inplace: (param -> param_out), (velocity -> velocity_out), (step -> step_out),
     (master_param -> master_param_out)
 
-- <<: *sgd
-  op: ternary_sgd_
-  infer_meta:
-    func: TernarySgdInferMeta
-  kernel:
-    func: ternary_sgd
-    data_type: param
-
-- <<: *sgd
-  op: dense_sgd_
-  infer_meta:
-    func: DenseSgdInferMeta
-  kernel:
-    func: dense_sgd
-    data_type: param
-
-# The reduce of the AdamW forms: the owner advances its moments, and sends Adam's direction down.
-- &moments
-  op: binary_moments_
-  args: (Tensor received, Tensor[] moment1, Tensor[] moment2, Tensor[] residual, Tensor[] step,
-    Tensor packets, Tensor skip_update, int64_t[] first_slot, int64_t[] numel, int64_t first_row,
-    int64_t world_size, double beta1, double beta2, double epsilon, int64_t[] row_numel={},
-    int64_t[] mask_offset={}, int64_t seed=0)
-  output: Tensor(packets_out), Tensor[](moment1_out){step.size()},
-    Tensor[](moment2_out){step.size()}, Tensor[](residual_out){step.size()}
-  infer_meta:
-    func: BinaryMomentsInferMeta
-  kernel:
-    func: binary_moments
-  optional: residual, skip_update, residual_out
-  inplace: (packets -> packets_out), (moment1 -> moment1_out), (moment2 -> moment2_out),
-    (residual -> residual_out)
-
-- <<: *moments
-  op: ternary_moments_
-  infer_meta:
-    func: TernaryMomentsInferMeta
-  kernel:
-    func: ternary_moments
-
-- <<: *moments
-  op: dense_moments_
-  infer_meta:
-    func: DenseMomentsInferMeta
-  kernel:
-    func: dense_moments
-
-- &adamw
-  op: binary_adamw_
-  args: (Tensor[] param, Tensor packets, Tensor learning_rate, Tensor[] step,
-    Tensor[] master_param, Tensor skip_update, int64_t[] first_slot, double lr_scale=1.0,
-    double weight_decay=0.0, int64_t[] row_numel={}, int64_t[] mask_offset={}, int64_t seed=0)
-  output: Tensor[](param_out){param.size()}, Tensor[](step_out){param.size()},
+- op: decode_adamw_
+  args: (Tensor[] param, Tensor packets, Tensor learning_rate, Tensor[] moment1, Tensor[] moment2,
+    Tensor[] beta1_pow, Tensor[] beta2_pow, Tensor[] step, Tensor[] master_param, Tensor side_info,
+    Tensor clip_factor, Tensor true_norm, Tensor decoded_norm, Tensor skip_update, int64_t bits,
+    int64_t[] first_slot, double beta1=0.9, double beta2=0.999, double epsilon=1e-8,
+    double lr_scale=1.0, double weight_decay=0.0, int64_t sources=1, bool reduced=false,
+    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t seed=0)
+  output: Tensor[](param_out){param.size()}, Tensor[](moment1_out){param.size()},
+    Tensor[](moment2_out){param.size()}, Tensor[](beta1_pow_out){param.size()},
+    Tensor[](beta2_pow_out){param.size()}, Tensor[](step_out){param.size()},
     Tensor[](master_param_out){param.size()}
   infer_meta:
-    func: BinaryAdamwInferMeta
+    func: DecodeAdamwInferMeta
   kernel:
-    func: binary_adamw
+    func: decode_adamw
     data_type: param
   data_transform:
     support_trans_dtype: learning_rate
-  optional: master_param, skip_update, master_param_out
+  optional: master_param, side_info, clip_factor, true_norm, decoded_norm, skip_update,
+    master_param_out
+  inplace: (param -> param_out), (moment1 -> moment1_out), (moment2 -> moment2_out),
+    (beta1_pow -> beta1_pow_out), (beta2_pow -> beta2_pow_out), (step -> step_out),
+    (master_param -> master_param_out)
+
+# With sharded moments, the owner advances them in place of `reduce_`, and sends Adam's direction.
+- op: reduce_adam_
+  args: (Tensor received, Tensor[] moment1, Tensor[] moment2, Tensor[] residual, Tensor[] step,
+    Tensor packets, Tensor side_info, Tensor clip_factor, Tensor true_norm, Tensor decoded_norm,
+    Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] numel, int64_t first_shard,
+    int64_t world_size, double beta1=0.9, double beta2=0.999, double epsilon=1e-8,
+    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t seed=0)
+  output: Tensor(packets_out), Tensor[](moment1_out){step.size()},
+    Tensor[](moment2_out){step.size()}, Tensor[](residual_out){step.size()}
+  infer_meta:
+    func: ReduceAdamInferMeta
+  kernel:
+    func: reduce_adam
+  optional: residual, side_info, clip_factor, true_norm, decoded_norm, skip_update, residual_out
+  inplace: (packets -> packets_out), (moment1 -> moment1_out), (moment2 -> moment2_out),
+    (residual -> residual_out)
+
+# Every rank then moves its weights along that direction.
+- op: decode_descend_
+  args: (Tensor[] param, Tensor packets, Tensor learning_rate, Tensor[] step,
+    Tensor[] master_param, Tensor side_info, Tensor skip_update, int64_t bits,
+    int64_t[] first_slot, double lr_scale=1.0, double weight_decay=0.0, int64_t[] columns={},
+    int64_t[] unit_offset={}, int64_t seed=0)
+  output: Tensor[](param_out){param.size()}, Tensor[](step_out){param.size()},
+    Tensor[](master_param_out){param.size()}
+  infer_meta:
+    func: DecodeDescendInferMeta
+  kernel:
+    func: decode_descend
+    data_type: param
+  data_transform:
+    support_trans_dtype: learning_rate
+  optional: master_param, side_info, skip_update, master_param_out
   inplace: (param -> param_out), (step -> step_out), (master_param -> master_param_out)
-
-- <<: *adamw
-  op: ternary_adamw_
-  infer_meta:
-    func: TernaryAdamwInferMeta
-  kernel:
-    func: ternary_adamw
-    data_type: param
-
-- <<: *adamw
-  op: dense_adamw_
-  infer_meta:
-    func: DenseAdamwInferMeta
-  kernel:
-    func: dense_adamw
-    data_type: param

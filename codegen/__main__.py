@@ -1,4 +1,4 @@
-"""Usage: python -m codegen OPS_YAML OUTPUT_FOLDER"""
+"""Usage: python -m codegen OPS_YAML... OUTPUT_FOLDER"""
 
 import argparse
 import sys
@@ -13,11 +13,11 @@ _HERE = Path(__file__).parent
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ops_yaml", type=Path)
+    parser.add_argument("ops_yaml", type=Path, nargs="+")
     parser.add_argument("output", type=Path)
     args = parser.parse_args()
     try:
-        ops = parse(args.ops_yaml)
+        ops = parse(*args.ops_yaml)
     except SchemaError as error:
         sys.exit(str(error))
     headers = [

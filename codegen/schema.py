@@ -228,7 +228,7 @@ def _op(entry: _Node) -> Op:
     )
 
 
-def parse(path: Path) -> list[Op]:
+def _entries(path: Path) -> list[_Node]:
     try:
         root = yaml.compose(path.read_text(encoding="utf-8"), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -236,9 +236,12 @@ def parse(path: Path) -> list[Op]:
         raise SchemaError(f"{path}:{line}: {error.problem}") from None
     if not isinstance(root, yaml.SequenceNode):
         raise SchemaError(f"{path}:1: expected a list of ops")
+    return [_Node(path, node) for node in root.value]
+
+
+def parse(*paths: Path) -> list[Op]:
     ops: list[Op] = []
-    for node in root.value:
-        entry = _Node(path, node)
+    for entry in (entry for path in paths for entry in _entries(path)):
         op = _op(entry)
         if any(op.name == other.name or op.kernel == other.kernel for other in ops):
             entry.fail(f"the op {op.name!r} or its kernel {op.kernel!r} is defined twice")

@@ -9,7 +9,7 @@ import pytest
 from paddle.base import unique_name
 
 import reference
-from paddle_ext._versions import HAS_PIR
+from paddle_ext._paddle.versions import HAS_PIR
 from paddle_ext.optimizer import ASGD, Adam, AdamW, BinaryAdamW, BinarySGD, TernaryAdamW, TernarySGD
 from reference import randoms, stored
 
@@ -37,6 +37,9 @@ OPTIMIZERS |= {
     )
     for codec, make in (("binary", BinaryAdamW), ("ternary", TernaryAdamW))
 }
+OPTIMIZERS["sharded_adamw"] = tuple(
+    functools.partial(make, shard_moments=True) for make in OPTIMIZERS["binary_adamw"]
+)
 
 
 @contextlib.contextmanager

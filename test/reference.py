@@ -7,6 +7,7 @@ import numpy as np
 BLOCK = 256
 HADAMARD = functools.reduce(np.kron, [np.array([[1.0, 1.0], [1.0, -1.0]])] * 8)
 UP, DOWN = 0, 1
+BITS = {"binary": 1, "ternary": 2, "4-bit": 4, "dense": 32}
 SHAPES = [(3,), (17, 31), (1,), (5, 2, 256), (2500,), ()]
 
 
@@ -60,7 +61,7 @@ def _mix(x):
 
 
 def diagonal(seed, step, leg, count):
-    key = _mix(_mix(seed + 0x9E3779B97F4A7C15) + 2 * step + leg) % 2**32
+    key = _mix(_mix(int(seed) + 0x9E3779B97F4A7C15) + 2 * step + leg) % 2**32
     x = np.arange(16 * count, dtype=np.uint32) * np.uint32(0x9E3779B1) + np.uint32(key)
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
@@ -78,6 +79,9 @@ def quantise(codec, x, seed, step, leg):
     q = np.where(y < 0, -1.0, 1.0)
     if codec == "ternary":
         q *= np.abs(y) > 0.75 * np.abs(y).mean(axis=1, keepdims=True)
+    if codec == "4-bit":
+        spacing = 0.3352 * np.sqrt((y * y).mean(axis=1, keepdims=True))
+        q = 2 * np.ceil(y / np.where(spacing, spacing, 1)).clip(-7, 8) - 1
     alignment = (y * q).sum(axis=1)
     scale = (y * y).sum(axis=1) / np.where(alignment, alignment, 1)
     return q, np.where(scale < 2.0**-120, 0, to_bfloat16(scale))
@@ -88,12 +92,13 @@ def decode(q, scale, seed, step, leg):
 
 
 def unpack(packets):
-    """Reads q and the scale from [blocks, 34 or 66] bytes."""
+    """Reads q and the scale from [blocks, 34, 66 or 130] bytes."""
     bits = np.unpackbits(packets[:, :-2], axis=1, bitorder="little").reshape(
         len(packets), -1, BLOCK
     )
     scale = (packets[:, -2:].copy().view("<u2").astype(np.uint32) << 16).view(np.float32)
-    return (1.0 - 2.0 * bits).mean(axis=1), scale[:, 0].astype(np.float64)
+    weights = {1: [1], 2: [0.5, 0.5], 4: [1, 2, 4, 8]}[bits.shape[1]]
+    return np.tensordot(1.0 - 2.0 * bits, weights, (1, 0)), scale[:, 0].astype(np.float64)
 
 
 def send(codec, x, seed, step, leg):
@@ -176,44 +181,112 @@ class AdamW(Adam):
             self.x = self.x * (1 - rate * self.weight_decay) - rate * self.direction(grad)
 
 
-def send_live_rows(codec, x, residual, seed, step, leg):
-    """Like `send`, but a matrix's rows of zeros, within each block, arrive as zeros and keep their
-    residual."""
-    live = np.ones(x.shape, bool)
-    if x.ndim == 2 and len(x) > 1 and x.shape[1] % BLOCK:
-        index = np.arange(x.size)
-        _, piece = np.unique(index // BLOCK + index // x.shape[1], return_inverse=True)
-        live = (np.bincount(piece, x.ravel() != 0) > 0)[piece].reshape(x.shape)
-    sent, left = send(codec, (x + residual) * live, seed, step, leg)
-    return sent * live, np.where(live, left, residual)
+def sketch(x, seed, step):
+    x = blocks(x)
+    return to_bfloat16((x * diagonal(~seed, step, UP, len(x))).reshape(-1, 64).sum(axis=0))
 
 
-class Compressed:
-    """One parameter, on all ranks of a job."""
+def nearest_unit(mean_square):
+    """The nearest of ..., 1, 1.5, 2, 3, ... to the root."""
+    mantissa, exponent = np.frexp(np.sqrt(mean_square))
+    unit = np.ldexp(np.floor(4 * mantissa + 0.5) / 4, exponent)
+    return np.where(unit < 2.0**-60, 0, unit)
 
-    def __init__(self, x, codec, weight_decay=0.0, seed=0, ranks_per_node=1):
-        self.x = np.array(x, np.float64)
+
+def as_matrix(x):
+    """None for a vector."""
+    shape = x.shape[next((i for i, size in enumerate(x.shape) if size != 1), x.ndim) :]
+    return x.reshape(shape[0], -1) if len(shape) > 1 and x.size else None
+
+
+def bounded_square(x):
+    return np.square(np.clip(x, -(2.0**48), 2.0**48))
+
+
+def row_and_column_units(squares):
+    rows = nearest_unit(squares.mean(axis=1))
+    weights = np.divide(1, rows**2, out=np.zeros_like(rows), where=rows > 0)
+    return np.append(rows, nearest_unit(weights @ squares / len(rows)))
+
+
+class Exchange:
+    """One parameter's gradient, on all ranks of a job. `first_shard` is where its first block
+    lies, which decides who holds which part of the residuals when the units are measured."""
+
+    def __init__(self, shape, codec, units=False, seed=0, ranks_per_node=1, first_shard=0):
         self.codec, self.seed, self.ranks_per_node = codec, seed, ranks_per_node
-        self.weight_decay, self.down = weight_decay, np.zeros_like(self.x)
-        self.up, self.steps = {}, 0
+        self.has_units, self.first_shard = units, first_shard
+        self.up, self.down, self.steps = {}, np.zeros(shape), 0
+        self.sends_direction = False
 
-    def send(self, x, residual, leg):
-        return send(self.codec, x + residual, self.seed, self.steps, leg)
+    def by_node(self, grads):
+        grads = np.array([np.zeros_like(self.down) if g is None else g for g in grads], np.float64)
+        return grads.reshape(
+            len(grads) // self.ranks_per_node, self.ranks_per_node, *self.down.shape
+        )
+
+    def true_norm(self, grads):
+        nodes = [[sketch(g, self.seed, self.steps) for g in node] for node in self.by_node(grads)]
+        return np.linalg.norm(to_bfloat16(to_bfloat16(np.sum(nodes, 1)).sum(0))) / len(grads)
+
+    def units(self, nodes):
+        if not self.has_units or self.codec == "dense" or as_matrix(self.down) is None:
+            return np.ones_like(self.down)
+        count, per_node = nodes.shape[:2]
+        index = np.arange(self.down.size).reshape(self.down.shape)
+        shard = (self.first_shard + index // BLOCK) % (count * per_node)
+
+        def measured(node, rank):
+            up = self.up.get(node, 0) * (shard // count == rank) * per_node**0.5
+            down = self.down * (shard == rank * count + node) * (count * per_node) ** 0.5
+            squares = bounded_square(nodes[node, rank] + up)
+            return row_and_column_units(
+                as_matrix(squares + (0 if self.sends_direction else bounded_square(down)))
+            )
+
+        def combined(parts):
+            return nearest_unit(np.mean(bounded_square(parts), axis=0))
+
+        both = combined([combined([measured(n, r) for r in range(per_node)]) for n in range(count)])
+        rows = len(as_matrix(self.down))
+        return np.outer(both[:rows], both[rows:]).reshape(self.down.shape)
+
+    def send(self, owed, unit, leg):
+        quotient = np.divide(owed, unit, out=np.zeros_like(unit), where=unit > 0)
+        sent, left = send(self.codec, quotient, self.seed, self.steps, leg)
+        return sent * unit, left * unit
+
+    def average(self, grads, direction_of=None):
+        """The decoded mean, or with `direction_of` what arrives of the owner's direction."""
+        nodes, arrived = self.by_node(grads), []
+        unit = self.units(nodes)
+        for node, grad in enumerate(nodes.mean(axis=1)):
+            sent, self.up[node] = self.send(grad + self.up.get(node, 0), unit, UP)
+            arrived.append(sent)
+        mean = np.mean(arrived, axis=0)
+        if direction_of:
+            owed = direction_of(mean) + self.down
+            mean, left = self.send(owed, np.asarray(np.sign(unit)), DOWN)
+            self.down = np.where(unit > 0, left, owed)
+        elif len(nodes) > 2:
+            mean, self.down = self.send(mean + self.down, unit, DOWN)
+        self.steps += 1
+        return mean
+
+
+class Compressed(Exchange):
+    """One parameter and its optimizer's state."""
+
+    def __init__(self, x, codec, weight_decay=0.0, **options):
+        self.x, self.weight_decay = np.array(x, np.float64), weight_decay
+        super().__init__(self.x.shape, codec, **options)
 
     def step(self, grad, rate):
         self.step_ranks([grad], rate)
 
-    def step_ranks(self, grads, rate):
-        if all(grad is None for grad in grads):
-            return
-        grads = np.array([np.zeros_like(self.x) if g is None else g for g in grads], np.float64)
-        nodes = grads.reshape(len(grads) // self.ranks_per_node, self.ranks_per_node, *self.x.shape)
-        arrived = []
-        for node, grad in enumerate(nodes.mean(axis=1)):
-            sent, self.up[node] = self.send(grad, self.up.get(node, 0), UP)
-            arrived.append(sent)
-        self.x = self.x - rate * self.direction(np.mean(arrived, axis=0), len(arrived))
-        self.steps += 1
+    def step_ranks(self, grads, rate, clip_factor=1.0):
+        if any(grad is not None for grad in grads):
+            self.x = self.x - rate * self.direction(grads, clip_factor)
 
 
 class CompressedMomentum(Compressed):
@@ -222,36 +295,52 @@ class CompressedMomentum(Compressed):
         self.momentum, self.use_nesterov, self.rescale_grad = momentum, use_nesterov, rescale_grad
         self.velocity = 0
 
-    def direction(self, mean, nodes):
-        if nodes > 1:
-            mean, self.down = self.send(mean, self.down, DOWN)
-        grad = mean * self.rescale_grad + self.weight_decay * self.x
+    def direction(self, grads, clip_factor):
+        grad = self.average(grads) * clip_factor * self.rescale_grad + self.weight_decay * self.x
         self.velocity = self.momentum * self.velocity + grad
         return grad + self.momentum * self.velocity if self.use_nesterov else self.velocity
 
 
 class CompressedAdamW(Compressed):
     def __init__(
-        self, x, codec, beta1=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0.01, **options
+        self,
+        x,
+        codec,
+        beta1=0.9,
+        beta2=0.999,
+        epsilon=1e-8,
+        weight_decay=0.01,
+        shard_moments=False,
+        **options,
     ):
-        super().__init__(x, codec, weight_decay, **options)
+        super().__init__(x, codec, weight_decay, units=True, **options)
         self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
-        self.m = self.v = 0
+        self.sends_direction, self.m, self.v = shard_moments, 0, 0
+        # Adam's L2 decay, where AdamW has none.
+        self.l2 = 0.0
 
-    def send(self, x, residual, leg):
-        return send_live_rows(self.codec, np.asarray(x), residual, self.seed, self.steps, leg)
+    def direction(self, grads, clip_factor):
+        b1, b2, t, true_norm = self.beta1, self.beta2, self.steps + 1, self.true_norm(grads)
 
-    def direction(self, mean, nodes):
-        b1, b2, t = self.beta1, self.beta2, self.steps + 1
-        self.m = b1 * self.m + (1 - b1) * mean
-        # What m's variance would be, for independent gradients of variance 1.
-        variance = sum(((1 - b1) * b1**age) ** 2 for age in range(t))
-        self.v = b2 * self.v + (1 - b2) * (
-            mean**2 if self.codec == "dense" else self.m**2 / variance
-        )
-        adam = self.m / (1 - b1**t) / (np.sqrt(self.v / (1 - b2**t)) + self.epsilon)
-        sent, self.down = self.send(adam, self.down, DOWN)
-        return sent + self.weight_decay * self.x
+        def adam(u):
+            rho, norm = 1.0, np.linalg.norm(u)
+            if self.codec in ("binary", "ternary") and norm:
+                rho = np.clip((true_norm / norm) ** 2, 1 / 20, 1)
+            seen, wanted = (gain * clip_factor * u + self.l2 * self.x for gain in (1, rho**0.5))
+            self.m = b1 * self.m + (1 - b1) * seen
+            self.v = b2 * self.v + (1 - b2) * np.maximum(wanted**2, seen**2 / 20)
+            return self.m / (1 - b1**t) / (np.sqrt(self.v / (1 - b2**t)) + self.epsilon)
+
+        direction = self.average(grads, adam) if self.sends_direction else adam(self.average(grads))
+        return direction + self.weight_decay * self.x
+
+
+def step_all(parameters, grads_by_rank, rate, clip_norm=None):
+    """A whole model's step, clipped by the global norm of the sketches."""
+    by_parameter = list(zip(parameters, zip(*grads_by_rank, strict=True), strict=True))
+    norm = np.linalg.norm([one.true_norm(grads) for one, grads in by_parameter])
+    for one, grads in by_parameter:
+        one.step_ranks(grads, rate, clip_norm / max(norm, clip_norm) if clip_norm else 1.0)
 
 
 def clip_loss(image, text, scale):

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from paddle_ext._cli import main
+from paddle_ext._commands.cli import main
 from paddle_ext.examples import data
 
 

@@ -17,7 +17,7 @@ from sphinx.cmd.build import build_main
 
 import paddle_ext
 from flows import in_mode
-from paddle_ext import _cli
+from paddle_ext._commands import cli
 from paddle_ext.examples import train
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +61,7 @@ def run_command(line):
         assert all((ROOT / word).exists() for word in words if word.endswith(".txt"))
     elif words[0] == "paddle-ext":
         with mock.patch.object(train, "run"):
-            _cli.main(words[1:])
+            cli.main(words[1:])
     else:
         subprocess.run(["bash", "-c", line], check=True, timeout=200)
 

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from paddle_ext._cli import main
+from paddle_ext._commands.cli import main
 
 GRAD = np.linspace(-1, 1, 100)
 

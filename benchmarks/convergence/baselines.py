@@ -41,7 +41,7 @@ class Baseline:
     def step(self) -> None:
         self._steps += 1
         direction = self._direction(np.concatenate([p.grad.numpy().ravel() for p in self._params]))
-        direction = direction + self._task.weight_decay * self._weights
+        direction = direction + self._task.options["weight_decay"] * self._weights
         self._weights -= self._schedule() * direction
         for param, part in zip(
             self._params, np.split(self._weights, self._starts[1:]), strict=True

@@ -1,64 +1,86 @@
 """Each method against the dense run of the same seed: tables, and learning curves."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
 from benchmarks import figures
-from benchmarks.convergence.tasks import TASKS
+from benchmarks.convergence import studies
+from benchmarks.convergence.studies import Study
+from benchmarks.convergence.tasks import ADAMW_TASKS, TASKS
 from benchmarks.convergence.training import CURVE_POINTS, Run
 
 LABELS = {
-    "dense": "dense",
-    "binary": "binary",
-    "ternary": "ternary",
-    "sign": "sign with error feedback",
+    "1bit": "`compress`, 1 bit",
+    "2bit": "`compress`, 2 bits",
+    "sharded": "`BinaryAdamW(shard_moments=True)`",
+    "sign": "signs with error feedback",
     "onebit_adam": "1-bit Adam",
     "local_moments": "local moments, uncompressed",
-}
-_COMPRESSED = ("dense", "binary", "ternary")
-STUDIES = {
-    ("resnet", "mixed"): _COMPRESSED,
-    ("lm", "mixed"): _COMPRESSED,
-    ("vit", "mixed"): (*_COMPRESSED, "sign", "onebit_adam", "local_moments"),
-    ("vit", "skewed"): ("dense", "binary", "local_moments"),
 }
 
 Results = dict[Run, dict[str, Any]]
 
 
-def _by_seed(results: Results, task: str, shards: str, method: str, key: str) -> Any:
-    runs = sorted(run for run in results if run[:3] == (task, shards, method))
+def _values(results: Results, runs: list[Run], key: str) -> Any:
     return np.array([results[run][key] for run in runs])
 
 
-def _row(results: Results, task: str, shards: str, method: str) -> str:
-    metric = TASKS[task].metric
-    own, dense = (_by_seed(results, task, shards, m, metric) for m in (method, "dense"))
-    sent, dense_sent = (_by_seed(results, task, shards, m, "bytes")[0] for m in (method, "dense"))
-    gaps = own - dense if metric == "accuracy" else 100 * (own / dense - 1)
-    margin = stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)
-    value = f"{own.mean():.2f}%" if metric == "accuracy" else f"{own.mean():.4f}"
-    gap = f"{gaps.mean():+.2f} ± {margin:.2f}{'' if metric == 'accuracy' else '%'}"
-    cells = LABELS[method], value, "" if method == "dense" else gap, f"{sent / 1e6:,.1f}"
-    return f"| {' | '.join(cells)} | {dense_sent / sent:.1f}× |"
+def _gap(results: Results, pooled: Sequence[Study]) -> str:
+    """In percent of the dense loss, or points of accuracy, with a 95% t interval over the seeds."""
+    metric, by_seed = TASKS[pooled[0].task].metric, dict[int, list[float]]()
+    for study in pooled:
+        own, dense = (_values(results, runs, metric) for runs in (study.runs(), study.dense_runs()))
+        gaps = own - dense if metric == "accuracy" else 100 * (own / dense - 1)
+        for seed, gap in zip(study.seeds, gaps, strict=True):
+            by_seed.setdefault(seed, []).append(gap)
+    # Runs that share a seed share their dense run, so they count as one.
+    means = [np.mean(gaps) for gaps in by_seed.values()]
+    margin = stats.t.ppf(0.975, len(means) - 1) * stats.sem(means)
+    return f"{np.mean(means):+.2f} ± {margin:.2f}".replace("-", "−")
+
+
+def _dense(results: Results, pooled: Sequence[Study]) -> str:
+    metric = TASKS[pooled[0].task].metric
+    mean = _values(results, [run for study in pooled for run in study.dense_runs()], metric).mean()
+    return f"{mean:.2f}%" if metric == "accuracy" else f"{mean:.3f}"
+
+
+def _saving(results: Results, pooled: Sequence[Study]) -> str:
+    return f"{min(results[study.runs()[0]]['saving'] for study in pooled):.1f}×"
+
+
+def _print(*cells: Any) -> None:
+    print(f"| {' | '.join(map(str, cells))} |")
 
 
 def show(results: Results) -> None:
-    with figures.panels("convergence", len(STUDIES), columns=2) as panels:
-        for panel, ((task, shards), methods) in zip(panels, STUDIES.items(), strict=True):
-            title = f"{TASKS[task].title}, {shards} shards"
-            print(f"\n| {title} | {TASKS[task].metric} | against dense | MB a rank | saving |")
-            print("|---|---|---|---|---|")
-            steps = (np.arange(CURVE_POINTS) + 0.5) * TASKS[task].steps / CURVE_POINTS
-            for method in methods:
-                print(_row(results, task, shards, method))
-                curve = _by_seed(results, task, shards, method, "curve").mean(axis=0)
-                style = {"color": f"C{list(LABELS).index(method)}", "linewidth": 1.2}
-                if method == "dense":
-                    style |= {"color": "black", "linestyle": "--", "zorder": 3}
-                    panel.set_ylim(0.97 * curve.min(), curve[CURVE_POINTS // 10] * 1.1)
-                panel.plot(steps, curve, label=LABELS[method], **style)
-            panel.set(title=title, xlabel="step", ylabel="training loss")
+    sizes = [f"{ranks} ranks" for ranks in studies.RANKS]
+    _print("job", "bits", "seeds", "dense", *sizes, "all three", "saving")
+    print("|---" + "|--:" * 8 + "|")
+    for (task, method), row in studies.BY_RANKS.items():
+        gaps = [_gap(results, pooled) for pooled in (*([study] for study in row), row)]
+        head = TASKS[task].title, method[0], len(row[0].seeds), _dense(results, row)
+        _print(*head, *gaps, _saving(results, row))
+    print("\n| job | method | dense | against dense | saving |\n|---|---|--:|--:|--:|")
+    for study in studies.OTHER_METHODS:
+        cells = (cell(results, [study]) for cell in (_dense, _gap, _saving))
+        _print(TASKS[study.task].title, LABELS[study.method], *cells)
+    _draw(results)
+
+
+def _draw(results: Results) -> None:
+    with figures.panels("convergence", len(ADAMW_TASKS), columns=2) as panels:
+        for panel, (name, task) in zip(panels, ADAMW_TASKS.items(), strict=True):
+            steps = (np.arange(CURVE_POINTS) + 0.5) * task.steps / CURVE_POINTS
+            row = studies.BY_RANKS[name, "1bit"]
+            for study in row:
+                curve = _values(results, study.runs(), "curve").mean(axis=0)
+                panel.plot(steps, curve, label=f"1 bit, {study.ranks} ranks", linewidth=1.2)
+            dense = _values(results, row[0].dense_runs(), "curve").mean(axis=0)
+            panel.plot(steps, dense, "k--", label="dense", linewidth=1.2)
+            panel.set_ylim(0.97 * dense.min(), 1.05 * dense[CURVE_POINTS // 10])
+            panel.set(title=task.title, xlabel="step", ylabel="training loss")
             panel.legend(fontsize="small")

@@ -5,18 +5,18 @@ import re
 import subprocess
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
-from benchmarks.convergence.models import LanguageModel, VisionTransformer
+from benchmarks.convergence.models import LanguageModel, VisionTransformer, llama
 from paddle_ext.examples import data, models
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
-WORDS, CONTEXT = 3000, 32
+WORDS, WORD_CONTEXT, BYTE_CONTEXT = 2048, 32, 64
 
 # Inputs, and their targets.
 Examples = tuple[Any, Any]
@@ -28,18 +28,32 @@ def _images() -> tuple[Examples, Examples]:
     return (train.pixels, train.labels), (test.pixels, test.labels)
 
 
-@functools.cache
-def _text() -> tuple[Examples, Examples]:
+def _bible() -> str:
     verses = subprocess.check_output(["bible", "-f", "gen1:1-rev22:21"], text=True)
-    tokens = re.findall(r"[a-z']+|[^\w\s]", re.sub(r"(?m)^\S+", "", verses).lower())
+    return re.sub(r"(?m)^\S+ ", "", verses)
+
+
+def _windows(text: Any, context: int, held_out_tokens: int) -> tuple[Examples, Examples]:
+    """A twentieth is held out, in runs of 20 windows. An even sample of it is evaluated."""
+    windows = np.lib.stride_tricks.sliding_window_view(text, context + 1)[::context]
+    held_out = np.arange(len(windows)) // 20 % 20 == 0
+    train, test = windows[~held_out], windows[held_out]
+    test = test[:: max(1, len(test) * context // held_out_tokens)]
+    return (train[:, :-1], train[:, 1:]), (test[:, :-1], test[:, 1:])
+
+
+@functools.cache
+def _words() -> tuple[Examples, Examples]:
+    tokens = re.findall(r"[a-z']+|[^\w\s]", _bible().lower())
     # In alphabetical order, rare words share their blocks with the commonest: the hard case.
     known = sorted(word for word, _ in Counter(tokens).most_common(WORDS - 1))
     numbers = {word: number for number, word in enumerate(known, 1)}
-    text = np.array([numbers.get(token, 0) for token in tokens])
-    windows = np.lib.stride_tricks.sliding_window_view(text, CONTEXT + 1)[::CONTEXT]
-    held_out = np.arange(len(windows)) // 20 % 20 == 0
-    train, test = windows[~held_out], windows[held_out]
-    return (train[:, :-1], train[:, 1:]), (test[:, :-1], test[:, 1:])
+    return _windows(np.array([numbers.get(token, 0) for token in tokens]), WORD_CONTEXT, 40_000)
+
+
+@functools.cache
+def _bytes() -> tuple[Examples, Examples]:
+    return _windows(np.frombuffer(_bible().encode(), np.uint8).astype(int), BYTE_CONTEXT, 40_000)
 
 
 @dataclass(frozen=True)
@@ -49,45 +63,92 @@ class Task:
     build: Callable[[], paddle.nn.Layer]
     # "accuracy" or "loss", on the held-out examples.
     metric: str
-    adamw: bool
+    # A class of paddle.optimizer, and its options.
+    optimizer: str
+    options: dict[str, Any]
     peak_rate: float
-    weight_decay: float
+    # Over all ranks.
     batch: int
     steps: int
+    clip_norm: float | None = 1.0
+    # Whether each rank has only the examples of its own few labels.
+    skewed: bool = False
+    # Whether the dense result depends on the number of ranks, beyond rounding.
+    depends_on_ranks: bool = False
 
 
-TASKS = {
+_WORDS = Task(
+    "Words, separate embeddings",
+    _words,
+    lambda: LanguageModel(WORDS, WORD_CONTEXT, tied=False),
+    "loss",
+    "AdamW",
+    {"weight_decay": 0.05, "beta2": 0.99},
+    peak_rate=0.004,
+    batch=32,
+    steps=800,
+)
+_LLAMA = Task(
+    "Llama, 300 steps of 8",
+    _bytes,
+    lambda: llama(128, BYTE_CONTEXT),
+    "loss",
+    "AdamW",
+    {"weight_decay": 0.0},
+    peak_rate=0.001,
+    batch=8,
+    steps=300,
+)
+ADAMW_TASKS = {
+    "words": _WORDS,
+    "tied": replace(
+        _WORDS,
+        title="Words, tied embeddings",
+        build=lambda: LanguageModel(WORDS, WORD_CONTEXT, tied=True),
+    ),
+    "llama300": _LLAMA,
+    "llama100": replace(_LLAMA, title="Llama, 100 steps of 32", batch=32, steps=100),
+}
+TASKS = ADAMW_TASKS | {
+    f"{name}_quarter": replace(
+        task, title=f"{task.title}, a quarter of the rate", peak_rate=task.peak_rate / 4
+    )
+    for name, task in ADAMW_TASKS.items()
+}
+TASKS |= {
+    "lamb": replace(_LLAMA, title="Llama, Lamb", optimizer="Lamb", options={}, peak_rate=0.02),
+    "rmsprop": replace(
+        _LLAMA,
+        title="Llama, RMSProp",
+        optimizer="RMSProp",
+        options={"rho": 0.99, "epsilon": 1e-12},
+        peak_rate=0.001,
+    ),
     "resnet": Task(
         "ResNet-8, Momentum",
         _images,
         lambda: models.build("resnet8", 28, 28),
         "accuracy",
-        adamw=False,
+        "Momentum",
+        {"weight_decay": 5e-4},
         peak_rate=0.1,
-        weight_decay=5e-4,
         batch=128,
         steps=700,
+        clip_norm=None,
+        # Each rank normalises its own part of a batch.
+        depends_on_ranks=True,
     ),
-    "vit": Task(
-        "ViT, AdamW",
+    "vit_skewed": Task(
+        "ViT, AdamW, skewed shards",
         _images,
         lambda: VisionTransformer(28, data.CLASSES),
         "accuracy",
-        adamw=True,
+        "AdamW",
+        {"weight_decay": 0.05},
         peak_rate=0.004,
-        weight_decay=0.05,
         batch=128,
-        steps=1400,
-    ),
-    "lm": Task(
-        "Language model, AdamW",
-        _text,
-        lambda: LanguageModel(WORDS, CONTEXT),
-        "loss",
-        adamw=True,
-        peak_rate=0.006,
-        weight_decay=0.05,
-        batch=32,
-        steps=1200,
+        steps=700,
+        skewed=True,
+        depends_on_ranks=True,
     ),
 }

@@ -1,5 +1,7 @@
 """One training run, as each rank takes part in it."""
 
+import contextlib
+import functools
 import time
 from typing import Any, NamedTuple
 
@@ -10,8 +12,10 @@ import paddle.distributed as dist
 import paddle_ext.optimizer
 from benchmarks.convergence import baselines
 from benchmarks.convergence.tasks import TASKS, Examples, Task
+from paddle_ext.distributed import compress
 
-CURVE_POINTS = 40
+CURVE_POINTS = 20
+_BITS = {"1bit": 1, "2bit": 2, "4bit": 4}
 _BASELINES = {
     "sign": baselines.SignFeedback,
     "onebit_adam": baselines.OneBitAdam,
@@ -21,9 +25,8 @@ _BASELINES = {
 
 class Run(NamedTuple):
     task: str
-    # "mixed", or "skewed": each rank has only the examples of its own few labels.
-    shards: str
     method: str
+    ranks: int
     seed: int
 
 
@@ -32,26 +35,26 @@ def join() -> None:
 
 
 def _batches(run: Run, task: Task, targets: Any) -> Any:
-    """This rank's rows for every step. They depend on the seed, and not on the method."""
-    rng, world = np.random.default_rng(run.seed), dist.get_world_size()
-    rows = rng.permutation(len(targets))
-    if run.shards == "skewed":
-        rows = rows[np.argsort(targets[rows], kind="stable")]
-    shard = np.array_split(rows, world)[dist.get_rank()]
-    needed = task.steps * (task.batch // world)
-    epochs = [rng.permutation(shard) for _ in range(-(-needed // len(shard)))]
-    return np.concatenate(epochs)[:needed].reshape(task.steps, -1)
+    """This rank's examples for every step. They depend on the seed, and not on the method. Unless
+    the shards are skewed, a step's examples are the same at any number of ranks."""
+    rng, rank = np.random.default_rng(run.seed), dist.get_rank()
+    pool, batch = np.arange(len(targets)), task.batch
+    if task.skewed:
+        pool = np.array_split(np.argsort(targets, kind="stable"), run.ranks)[rank]
+        batch //= run.ranks
+    epochs = [rng.permutation(pool) for _ in range(-(-task.steps * batch // len(pool)))]
+    batches = np.concatenate(epochs)[: task.steps * batch].reshape(task.steps, batch)
+    return batches if task.skewed else np.array_split(batches, run.ranks, axis=1)[rank]
 
 
 def _optimizer(method: str, task: Task, schedule: Any, params: list[Any]) -> Any:
     if method in _BASELINES:
         return _BASELINES[method](params, schedule, task)
-    if method == "dense":
-        make = paddle.optimizer.AdamW if task.adamw else paddle.optimizer.Momentum
-    else:
-        make = getattr(paddle_ext.optimizer, method.title() + ("AdamW" if task.adamw else "SGD"))
-    clip = paddle.nn.ClipGradByGlobalNorm(baselines.CLIP_NORM) if task.adamw else None
-    return make(schedule, parameters=params, weight_decay=task.weight_decay, grad_clip=clip)
+    make = getattr(paddle.optimizer, task.optimizer)
+    if method == "sharded":
+        make = functools.partial(paddle_ext.optimizer.BinaryAdamW, shard_moments=True)
+    clip = task.clip_norm and paddle.nn.ClipGradByGlobalNorm(task.clip_norm)
+    return make(schedule, parameters=params, grad_clip=clip, **task.options)
 
 
 def _loss(logits: Any, targets: Any) -> Any:
@@ -85,21 +88,24 @@ def train(run: Run) -> dict[str, Any]:
     schedule = paddle.optimizer.lr.LinearWarmup(decay, warm_up, 0.0, task.peak_rate)
     if run.method == "dense":
         model = paddle.DataParallel(model)
-    optimizer = _optimizer(run.method, task, schedule, params)
+    optimizer = sender = _optimizer(run.method, task, schedule, params)
 
     losses = []
-    for rows in _batches(run, task, targets):
-        loss = _loss(model(paddle.to_tensor(inputs[rows])), targets[rows])
-        loss.backward()
-        optimizer.step()
-        model.clear_gradients(set_to_zero=False)
-        schedule.step()
-        losses.append(loss.item())
+    with contextlib.ExitStack() as stack:
+        if run.method in _BITS:
+            sender = stack.enter_context(compress(model, optimizer, bits=_BITS[run.method]))
+        for examples in _batches(run, task, targets):
+            # The ranks' parts of a batch may differ by one example.
+            weight = len(examples) * run.ranks / task.batch
+            loss = weight * _loss(model(paddle.to_tensor(inputs[examples])), targets[examples])
+            loss.backward()
+            optimizer.step()
+            model.clear_gradients(set_to_zero=False)
+            schedule.step()
+            losses.append(loss.item())
 
-    if run.method == "dense":
-        sent = task.steps * baselines.ring_bytes(4 * sum(int(param.size) for param in params))
-    else:
-        sent = getattr(optimizer, "stats", optimizer).bytes_sent
+    dense = task.steps * baselines.ring_bytes(4 * sum(int(param.size) for param in params))
+    sent = dense if run.method == "dense" else getattr(sender, "stats", sender).bytes_sent
     curve = [float(part.mean()) for part in np.array_split(np.array(losses), CURVE_POINTS)]
-    result = {"bytes": sent, "curve": curve, "seconds": time.perf_counter() - began}
+    result = {"saving": dense / sent, "curve": curve, "seconds": time.perf_counter() - began}
     return _evaluate(model, test) | result

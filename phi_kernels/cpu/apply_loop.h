@@ -1,55 +1,121 @@
-// The apply stage: decodes a range of one tensor's blocks, and moves its weights.
+// The last stage: decodes a range of one tensor's blocks into its gradient, or moves its weights.
 #pragma once
 
 #include "phi_kernels/cpu/exchange_loop.h"
+#include "phi_kernels/funcs/compressed_adam.h"
 #include "phi_kernels/funcs/momentum.h"
-#include "phi_kernels/funcs/shared_adam.h"
 
 namespace paddle_ext::cpu {
 namespace {
 
-// update(decoded, rate, weight, index, count) moves one register of weights.
-template <typename T, int kPlanes, typename Update>
-void ApplyBlocksWith(const Span span, const Weights weights, const ApplyOptions<T> options,
-                     int64_t begin, int64_t end, Update update) {
-  using V = Register<T>;
-  const uint32_t key = RotationKey(options.seed, *span.step, options.leg);
-  const T rate = *options.learning_rate * options.lr_scale;
-  const int weight_size = SizeOf(weights.exact.dtype);
-  SlotCursor cursor(span.first_slot + begin, options.packets.rows);
-  Block decoded;
-  alignas(64) T arrived_scratch[kBlock], weight_scratch[kBlock];
-  for (int64_t block = begin; block < end; ++block) {
-    const int64_t offset = block * kBlock;
-    const int valid = span.Valid(block);
-    const Parcel from = cursor.Next(options.packets, span.masks, block);
-    if constexpr (kPlanes > 0) {
-      Decode<kPlanes>(
-          from.packet, Signs(key, block), [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
-            decoded.rows[row][strip] = v;
-            if (row < kLanes)
-              PrefetchPart(weights.exact.data, weight_size, offset, strip * kLanes + row);
-          });
-      BlockRows(span, block).Clear(from.mask, decoded.Data());
+// Decodes the blocks of one tensor.
+class Decoder {
+ public:
+  Decoder(const Span& span, const Arrival& arrival)
+      : span_(span),
+        arrival_(arrival),
+        key_(RotationKey(arrival.seed, *span.step, arrival.leg)),
+        units_(span) {}
+
+  // The result lasts until the next call. `upcoming` is an array to prefetch meanwhile.
+  Block& Mean(int64_t shard, const SlotCursor& slot, int64_t block, Array upcoming) {
+    const Packet from = arrival_.At(shard, slot, span_, block);
+    WithPlanes(arrival_.packets.codec,
+               [&](auto planes) { MeanWith<planes()>(from, block, upcoming); });
+    units_.MoveTo(block);
+    units_.Multiply(mean_, arrival_.is_direction);
+    return mean_;
+  }
+
+ private:
+  template <int kPlanes>
+  void MeanWith(Packet from, int64_t block, Array upcoming) {
+    const int size = SizeOf(upcoming.dtype);
+    const auto prefetch = [&](int part) PADDLE_EXT_LAMBDA {
+      if (upcoming.data) PrefetchPart(upcoming.data, size, block * kBlock, part);
+    };
+    if constexpr (kPlanes == 0) {
+      DenseMean(from.bytes, arrival_.SourceStride(), arrival_.sources, mean_.Data());
+    } else if (arrival_.sources == 1) {
+      Decode<kPlanes>(from.bytes, Signs(key_, block),
+                      [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
+                        mean_.rows[row][strip] = v;
+                        if (row < kLanes) prefetch(strip * kLanes + row);
+                      });
+      BlockRows(span_, block).Clear(from.mask, mean_.Data());
+    } else {
+      for (int part = 0; part < 16; ++part) prefetch(part);
+      DecodeMean<kPlanes>(from.bytes, arrival_.SourceStride(), arrival_.sources, Signs(key_, block),
+                          mean_);
     }
-    const Array floats{kPlanes > 0 ? static_cast<void*>(&decoded) : from.packet, DType::kFloat32};
-    const T* arrived = Widen(floats, 0, valid, arrived_scratch);
-    T* weight = Widen(weights.exact, offset, valid, weight_scratch);
+  }
+
+  const Span& span_;
+  const Arrival arrival_;
+  uint32_t key_;
+  BlockUnits units_;
+  Block mean_;
+};
+
+double SumOfSquares(Block& x) {
+  BlockSum sum;
+  ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+    sum.Add(x.rows[row][strip] * x.rows[row][strip], row, strip);
+  });
+  if (const float total = sum.Total(); total < INFINITY) return total;
+  double total = 0;
+  for (int i = 0; i < kBlock; ++i) total += double{x.Data()[i]} * x.Data()[i];
+  return total;
+}
+
+void DecodeChunks(const DecodeTensor& t, const DecodeOptions& options, int64_t begin, int64_t end) {
+  const int64_t shards = options.Shards();
+  Decoder decoder(t.span, options);
+  SlotCursor slot(t.span.first_slot + begin * kChunkBlocks, options.world_size);
+  for (int64_t chunk = begin; chunk < end; ++chunk) {
+    const int64_t last = Min((chunk + 1) * kChunkBlocks, t.span.Blocks());
+    double squares = 0;
+    for (int64_t block = chunk * kChunkBlocks; block < last; ++block, slot.Advance()) {
+      const int64_t shard = slot.shard - options.first_shard;
+      if (shard < 0 || shard >= shards) continue;
+      Block& mean = decoder.Mean(shard, slot, block, t.grad);
+      const int valid = t.span.Valid(block);
+      ZeroPadding(mean.Data(), valid);
+      if (t.norm) squares += SumOfSquares(mean);
+      if (!t.grad.data) continue;
+      if (t.grad.dtype == DType::kFloat16) {
+        ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+          mean.rows[row][strip] = FittedTo(DType::kFloat16, mean.rows[row][strip]);
+        });
+      }
+      NarrowInto(mean.Data(), valid, t.grad, block * kBlock);
+    }
+    if (t.norm) t.squares[chunk] = squares;
+  }
+}
+
+// update(decoded, rate, weight, index, count) moves one register of weights.
+template <typename T, typename Tensor, typename Update>
+void ApplyBlocks(const Tensor t, const ApplyOptions<T>& options, int64_t begin, int64_t end,
+                 Update update) {
+  using V = Register<T>;
+  const T rate = *options.learning_rate * options.lr_scale;
+  Decoder decoder(t.span, options);
+  SlotCursor slot(t.span.first_slot + begin, options.Shards());
+  alignas(64) T arrived_scratch[kBlock], weight_scratch[kBlock];
+  for (int64_t block = begin; block < end; ++block, slot.Advance()) {
+    const int64_t offset = block * kBlock;
+    const int valid = t.span.Valid(block);
+    const Array mean{&decoder.Mean(slot.shard, slot, block, t.weights.exact), DType::kFloat32};
+    const T* arrived = Widen(mean, 0, valid, arrived_scratch);
+    T* weight = Widen(t.weights.exact, offset, valid, weight_scratch);
     ForEachRegister<T>(valid, [&](int i, int count) PADDLE_EXT_LAMBDA {
       V w = Load<V>(weight + i, count);
       update(Load<V>(arrived + i, count), rate, w, offset + i, count);
       Store(weight + i, w, count);
     });
-    WriteBack(weight, valid, weights.param, offset);
+    WriteBack(weight, valid, t.weights.param, offset);
   }
-}
-
-template <typename T, typename Tensor, typename Update>
-void ApplyBlocks(const Tensor& t, const ApplyOptions<T>& options, int64_t begin, int64_t end,
-                 Update update) {
-  WithPlanes(options.packets.codec, [&](auto planes) {
-    ApplyBlocksWith<T, planes()>(t.span, t.weights, options, begin, end, update);
-  });
 }
 
 template <typename T>
@@ -57,12 +123,29 @@ void MomentumBlocks(const MomentumTensor<T>& t, const MomentumOptions<T>& option
                     int64_t end) {
   using V = Register<T>;
   ApplyBlocks<T>(t, options, begin, end,
-                 [rule = options.rule, velocity = t.velocity](V grad, T rate, V& weight, int64_t i,
-                                                              int count) PADDLE_EXT_LAMBDA {
+                 [rule = options.RuleOf(t), velocity = t.velocity](
+                     V grad, T rate, V& weight, int64_t i, int count) PADDLE_EXT_LAMBDA {
                    Prefetch(velocity + i, kPrefetchAhead * sizeof(T));
                    V v = Load<V>(velocity + i, count);
                    rule.Apply(grad, rate, weight, v);
                    Store(velocity + i, v, count);
+                 });
+}
+
+template <typename T>
+void AdamwBlocks(const AdamwTensor<T>& t, const AdamwOptions<T>& options, int64_t begin,
+                 int64_t end) {
+  using V = Register<T>;
+  ApplyBlocks<T>(t, options, begin, end,
+                 [step = options.StepOf(t), decay = options.weight_decay, first = t.moment1,
+                  second = t.moment2](V grad, T rate, V& weight, int64_t i,
+                                      int count) PADDLE_EXT_LAMBDA {
+                   Prefetch(first + i, kPrefetchAhead * sizeof(T));
+                   Prefetch(second + i, kPrefetchAhead * sizeof(T));
+                   V m = Load<V>(first + i, count), v = Load<V>(second + i, count);
+                   weight = DecayAndDescend(weight, step.Advance(grad, m, v), rate, decay);
+                   Store(first + i, m, count);
+                   Store(second + i, v, count);
                  });
 }
 

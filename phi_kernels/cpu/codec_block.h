@@ -21,6 +21,14 @@ PADDLE_EXT_INLINE constexpr int64_t IndexOf(int64_t row, int64_t strip) {
   return row * 16 + strip * kLanes;
 }
 
+template <typename Body>
+PADDLE_EXT_INLINE void ForEachInBlock(Body body) {
+  for (int strip = 0; strip < kStrips; ++strip) {
+    PADDLE_EXT_UNROLL
+    for (int row = 0; row < 16; ++row) body(row, strip);
+  }
+}
+
 // The random diagonal D.
 class Signs {
  public:
@@ -82,6 +90,13 @@ PADDLE_EXT_INLINE void Hadamard(Read read, Write write) {
   }
 }
 
+PADDLE_EXT_INLINE float SumOfSixteen(const Floats (&columns)[kStrips]) {
+    Vector<float, 4> quads[4];
+    __builtin_memcpy(quads, columns, sizeof(quads));
+    const auto quad = (quads[0] + quads[2]) + (quads[1] + quads[3]);
+    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+}
+
 // Sums a block: even and odd rows apart, for two short dependency chains, then the lanes as a tree.
 class BlockSum {
  public:
@@ -95,10 +110,7 @@ class BlockSum {
     PADDLE_EXT_UNROLL
     for (int strip = 0; strip < kStrips; ++strip)
       columns[strip] = sums_[0][strip] + sums_[1][strip];
-    Vector<float, 4> quads[4];
-    __builtin_memcpy(quads, columns, sizeof(quads));
-    const auto quad = (quads[0] + quads[2]) + (quads[1] + quads[3]);
-    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+    return SumOfSixteen(columns);
   }
 
  private:
@@ -111,20 +123,33 @@ template <int kPlanes>
 PADDLE_EXT_INLINE bool Quantise(const Block& z, float l1, uint8_t* packet) {
   const float normaliser = Normaliser(l1);
   const float threshold = l1 * (kTernaryThreshold / kBlock);
-  BlockSum energy, kept;
+  BlockSum energy, alignment;
+  float inverse_spacing = 0;
+  if constexpr (kPlanes == 4) {
+    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+      const Floats scaled = z.rows[row][strip] * normaliser;
+      energy.Add(scaled * scaled, row, strip);
+    });
+    inverse_spacing = InverseSpacing(energy.Total());
+  }
   for (int strip = 0; strip < kStrips; ++strip) {
     Ints words[kPlanes] = {};
     PADDLE_EXT_UNROLL
-    for (int turn = 0; turn < 16; ++turn) {
-      const Floats v = z.rows[15 - turn][strip], scaled = v * normaliser;
-      energy.Add(scaled * scaled, turn, strip);
+    for (int i = 0; i < 16; ++i) {
+      const Floats v = z.rows[15 - i][strip], scaled = v * normaliser;
+      if constexpr (kPlanes < 4) energy.Add(scaled * scaled, i, strip);
       // A comparison gives -1, so this shifts its bit in.
       if constexpr (kPlanes == 1) {
         words[0] += words[0] - (v < 0);
+      } else if constexpr (kPlanes == 4) {
+        const Ints level = __builtin_convertvector(FourBitLevel(scaled, inverse_spacing), Ints);
+        PADDLE_EXT_UNROLL
+        for (int plane = 0; plane < 4; ++plane) words[plane] += words[plane] + (level >> plane & 1);
+        alignment.Add(v * __builtin_convertvector(15 - 2 * level, Floats), i, strip);
       } else {
         words[0] += words[0] - (v <= threshold);
         words[1] += words[1] - (v < -threshold);
-        kept.Add(Abs(v) > threshold ? Abs(v) : 0, turn, strip);
+        alignment.Add(Abs(v) > threshold ? Abs(v) : 0, i, strip);
       }
     }
     for (int plane = 0; plane < kPlanes; ++plane) {
@@ -132,7 +157,7 @@ PADDLE_EXT_INLINE bool Quantise(const Block& z, float l1, uint8_t* packet) {
             __builtin_convertvector(words[plane], Vector<uint16_t>));
     }
   }
-  const uint16_t scale = BlockScale(energy.Total(), kPlanes == 1 ? l1 : kept.Total(), normaliser);
+  const uint16_t scale = BlockScale(energy.Total(), kPlanes == 1 ? l1 : alignment.Total(), normaliser);
   Store(packet + kPlanes * kPlaneBytes, scale);
   return scale != 0;
 }
@@ -170,22 +195,20 @@ PADDLE_EXT_INLINE void Decode(const uint8_t* packet, const Signs& signs, Write w
       PADDLE_EXT_UNROLL
       for (int plane = 0; plane < kPlanes; ++plane) {
         const uint8_t* word = packet + plane * kPlaneBytes + 2 * row;
-        v[row] += Load<Shorts>(kByteTransforms.of[0][word[0]] + column) +
-                  Load<Shorts>(kByteTransforms.of[1][word[1]] + column);
+        v[row] += (Load<Shorts>(kByteTransforms.of[0][word[0]] + column) +
+                   Load<Shorts>(kByteTransforms.of[1][word[1]] + column)) *
+                  static_cast<int16_t>(PlaneWeight(kPlanes, plane));
       }
     }
     Butterflies(v);
     PADDLE_EXT_UNROLL
     for (int row = 0; row < 16; ++row) Store(transformed[row] + column, v[row]);
   }
-  const float unit = DecodeUnit(packet, kPlanes);
-  for (int strip = 0; strip < kStrips; ++strip) {
-    PADDLE_EXT_UNROLL
-    for (int row = 0; row < 16; ++row) {
-      const Ints whole = Extend<int16_t>(Load<Vector<int16_t>>(transformed[row] + strip * kLanes));
-      write(signs.Apply(__builtin_convertvector(whole, Floats) * unit, row, strip), row, strip);
-    }
-  }
+  const float factor = DecodeFactor(packet, kPlanes);
+  ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+    const Ints whole = Extend<int16_t>(Load<Vector<int16_t>>(transformed[row] + strip * kLanes));
+    write(signs.Apply(__builtin_convertvector(whole, Floats) * factor, row, strip), row, strip);
+  });
 }
 
 // packet = Q(x + residual), and the residual keeps what the packet lost. Both arrays hold a whole
@@ -220,13 +243,14 @@ PADDLE_EXT_INLINE void EncodeWithFeedback(const float* x, float* residual, const
 
 // The mean of `count` packets, `stride` bytes apart. They share D, so one transform serves all.
 template <int kPlanes>
-PADDLE_EXT_INLINE void DecodeMean(const uint8_t* packets, int64_t stride, int64_t count,
-                                  const Signs& signs, Block& mean) {
+void DecodeMean(const uint8_t* packets, int64_t stride, int64_t count, const Signs& signs,
+                Block& mean) {
   // Two transforms in integers cost less than one in floats.
-  if (count == 2) {
+  if (count <= 2) {
     Decode<kPlanes>(packets, signs, [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
       mean.rows[row][strip] = v;
     });
+    if (count == 1) return;
     Decode<kPlanes>(packets + stride, signs, [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
       mean.rows[row][strip] = (mean.rows[row][strip] + v) * 0.5f;
     });
@@ -237,7 +261,7 @@ PADDLE_EXT_INLINE void DecodeMean(const uint8_t* packets, int64_t stride, int64_
   for (int strip = 0; strip < kStrips; ++strip) {
     for (int64_t source = 0; source < count; ++source) {
       const uint8_t* packet = packets + source * stride;
-      const Floats unit = Floats{} + DecodeUnit(packet, kPlanes) * share;
+      const Floats factor = Floats{} + DecodeFactor(packet, kPlanes) * share;
       Bits words[kPlanes];
       for (int plane = 0; plane < kPlanes; ++plane) {
         const uint8_t* from = packet + plane * kPlaneBytes + 2 * kLanes * strip;
@@ -245,8 +269,12 @@ PADDLE_EXT_INLINE void DecodeMean(const uint8_t* packets, int64_t stride, int64_
       }
       PADDLE_EXT_UNROLL
       for (int row = 0; row < 16; ++row) {
-        Floats value = Negate(unit, words[0] << (31 - row));
-        if constexpr (kPlanes == 2) value += Negate(unit, words[1] << (31 - row));
+        Floats value = Negate(factor, words[0] << (31 - row));
+        PADDLE_EXT_UNROLL
+        for (int plane = 1; plane < kPlanes; ++plane) {
+          const float weight = PlaneWeight(kPlanes, plane);
+          value += Negate(factor * weight, words[plane] << (31 - row));
+        }
         rotated.rows[row][strip] += value;
       }
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "phi_kernels/cpu/convert.h"
-#include "phi_kernels/cpu/rows.h"
+#include "phi_kernels/cpu/units.h"
 
 namespace paddle_ext::cpu {
 namespace {
@@ -21,10 +21,7 @@ PADDLE_EXT_INLINE void WithPlanes(Codec codec, Body body) {
   if (codec == Codec::kDense) body(std::integral_constant<int, 0>());
   if (codec == Codec::kBinary) body(std::integral_constant<int, 1>());
   if (codec == Codec::kTernary) body(std::integral_constant<int, 2>());
-}
-
-PADDLE_EXT_INLINE void ZeroPadding(float* block, int valid) {
-  if (valid < kBlock) __builtin_memset(block + valid, 0, (kBlock - valid) * sizeof(float));
+  if (codec == Codec::kFourBit) body(std::integral_constant<int, 4>());
 }
 
 PADDLE_EXT_INLINE const float* WholeBlock(Array array, int64_t offset, int valid, Block& scratch) {
@@ -56,20 +53,22 @@ void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t
                       int64_t end) {
   const uint32_t key = RotationKey(options.seed, *t.span.step, Leg::kUp);
   const int grad_size = SizeOf(t.grad.dtype);
-  SlotCursor cursor(t.span.first_slot + begin, options.packets.rows);
+  SlotCursor slot(t.span.first_slot + begin, options.packets.shards);
+  BlockUnits units(t.span);
   Block grad_scratch, last_residual;
-  for (int64_t block = begin; block < end; ++block) {
+  for (int64_t block = begin; block < end; ++block, slot.Advance()) {
     const int64_t offset = block * kBlock;
     const int valid = t.span.Valid(block);
-    const Parcel to = cursor.Next(options.packets, t.span.masks, block);
+    const Packet to = options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size);
     const float* grad = WholeBlock(t.grad, offset, valid, grad_scratch);
     if constexpr (kPlanes == 0) {
-      __builtin_memcpy(to.packet, grad, sizeof(Block));
+      __builtin_memcpy(to.bytes, grad, sizeof(Block));
     } else {
       float* residual = valid == kBlock ? t.residual + offset : last_residual.Data();
       if (valid < kBlock) __builtin_memcpy(residual, t.residual + offset, valid * sizeof(float));
       ZeroPadding(residual, valid);
-      EncodeLiveRows<kPlanes>(grad, residual, Signs(key, block), {t.span, block}, to,
+      units.MoveTo(block);
+      units.Encode<kPlanes>(grad, residual, Signs(key, block), {t.span, block}, to, false,
                               [&](int tick) PADDLE_EXT_LAMBDA {
                                 if (tick % 2) {
                                   PrefetchPart(t.residual, sizeof(float), offset, tick / 2);
@@ -100,51 +99,52 @@ PADDLE_EXT_INLINE void DenseMean(const uint8_t* packets, int64_t stride, int64_t
   }
 }
 
-// A turn is one round of dealing: world_size blocks of the tensor, of which each row gets one.
-// rework(mean, offset) may turn a block's mean into something else to send, using the state that
-// lies at `offset` in this share.
+// The unit of work is one block of each shard. rework(mean, offset) may turn a block's mean into
+// something else to send, using the state that lies at `offset` in these shards.
 template <int kPlanes, typename Rework>
-void ReduceTurnsWith(const ReduceTensor t, const ReduceOptions options, int64_t begin, int64_t end,
-                     Rework rework) {
-  const int64_t world = options.world_size, turns = CeilDiv(t.span.Blocks(), world);
+void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t begin, int64_t end,
+                      bool sends_direction, Rework rework) {
+  const int64_t world = options.world_size, per_shard = t.span.BlocksPerShard(world);
   const int64_t stride = options.SourceStride();
   const uint32_t key_in = RotationKey(options.seed, *t.span.step, Leg::kUp);
   const uint32_t key_out = RotationKey(options.seed, *t.span.step, options.OutgoingLeg());
+  BlockUnits units(t.span);
   Block mean;
-  for (int64_t row = 0; row < options.packets.rows; ++row) {
-    const int64_t first_block = options.FirstBlock(t.span, row);
-    const int64_t first_column = (t.span.first_slot + first_block) / world;
-    for (int64_t turn = begin; turn < end; ++turn) {
-      const int64_t block = first_block + turn * world, offset = (row * turns + turn) * kBlock;
+  for (int64_t shard = 0; shard < options.packets.shards; ++shard) {
+    const int64_t first_block = options.FirstBlock(t.span, shard);
+    const int64_t first_position = (t.span.first_slot + first_block) / world;
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t block = first_block + i * world, offset = (shard * per_shard + i) * kBlock;
       if (block >= t.span.Blocks()) break;
-      const int64_t column = first_column + turn;
-      const Parcel from = options.received.ParcelAt(row, column, t.span.masks, block, world);
-      const Parcel to = options.packets.ParcelAt(row, column, t.span.masks, block, world);
+      const Packet from = options.received.At(shard, first_position + i, t.span.masks, block, world);
+      const Packet to = options.packets.At(shard, first_position + i, t.span.masks, block, world);
       const BlockRows rows(t.span, block);
+      units.MoveTo(block);
       if (options.received.codec == Codec::kDense) {
-        DenseMean(from.packet, stride, options.sources, mean.Data());
+        DenseMean(from.bytes, stride, options.sources, mean.Data());
       } else if constexpr (kPlanes > 0) {
         DecodeLiveMean<kPlanes>(from, stride, options.sources, Signs(key_in, block), rows, mean);
+        units.Multiply(mean, false);
       }
       ZeroPadding(mean.Data(), t.span.Valid(block));
       rework(mean.Data(), offset);
       if constexpr (kPlanes == 0) {
-        __builtin_memcpy(to.packet, mean.Data(), sizeof(Block));
+        __builtin_memcpy(to.bytes, mean.Data(), sizeof(Block));
       } else {
         float* residual = t.residual + offset;
-        EncodeLiveRows<kPlanes>(mean.Data(), residual, Signs(key_out, block), rows, to,
-                                [&](int tick) PADDLE_EXT_LAMBDA {
-                                  if (tick % 2) PrefetchPart(residual, sizeof(float), 0, tick / 2);
-                                });
+        units.Encode<kPlanes>(mean.Data(), residual, Signs(key_out, block), rows, to,
+                              sends_direction, [&](int tick) PADDLE_EXT_LAMBDA {
+                                if (tick % 2) PrefetchPart(residual, sizeof(float), 0, tick / 2);
+                              });
         ZeroPadding(residual, t.span.Valid(block));
       }
     }
   }
 }
 
-void ReduceTurns(const ReduceTensor& t, const ReduceOptions& options, int64_t begin, int64_t end) {
+void ReduceBlocks(const ReduceTensor& t, const ReduceOptions& options, int64_t begin, int64_t end) {
   WithPlanes(options.packets.codec, [&](auto planes) {
-    ReduceTurnsWith<planes()>(t, options, begin, end, [](float*, int64_t) {});
+    ReduceBlocksWith<planes()>(t, options, begin, end, false, [](float*, int64_t) {});
   });
 }
 

@@ -29,7 +29,7 @@ void RunStage(cpu::Loop<Tensor, Options> loop, const std::vector<Tensor>& tensor
   if (Skips(options)) return;
   cpu::ParallelFor(
       ForEach(tensors, [&](const Tensor& t) { return CeilDiv(t.span.Blocks(), blocks_per_unit); }),
-      kBlock, [&](size_t i, int64_t begin, int64_t end) { loop(tensors[i], options, begin, end); });
+      kBlock * blocks_per_unit, [&](size_t i, int64_t begin, int64_t end) { loop(tensors[i], options, begin, end); });
 }
 
 template <typename Tensor, typename Options>
@@ -60,6 +60,13 @@ void Launch(Cpu, const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>
 template <typename T>
 void Launch(Cpu, const std::vector<MomentumTensor<T>>& tensors, const MomentumOptions<T>& options) {
   RunApply(TypedLoops<T>().momentum, tensors, options);
+}
+
+template <typename T>
+void Launch(Cpu, const std::vector<AdamwTensor<T>>& tensors, const AdamwOptions<T>& options) {
+  if (Skips(options)) return;
+  RunApply(TypedLoops<T>().adamw, tensors, options);
+  for (const auto& t : tensors) EndAdamw(t, options);
 }
 
 template <typename T>
@@ -102,6 +109,7 @@ void LaunchWeigh(Cpu, const Tile<T>& tile, const Totals<T>& totals) {
   template void Launch(Cpu, const std::vector<AsgdTensor<T>>&, const AsgdOptions<T>&);         \
   template void Launch(Cpu, const std::vector<AdamTensor<T>>&, const AdamOptions<T>&);         \
   template void Launch(Cpu, const std::vector<MomentumTensor<T>>&, const MomentumOptions<T>&); \
+  template void Launch(Cpu, const std::vector<AdamwTensor<T>>&, const AdamwOptions<T>&); \
   template void Launch(Cpu, const std::vector<DescentTensor>&, const DescentOptions<T>&);
 PADDLE_EXT_INSTANTIATE(float)
 PADDLE_EXT_INSTANTIATE(double)
@@ -116,6 +124,44 @@ void Launch(Cpu, const std::vector<EncodeTensor>& tensors, const EncodeOptions& 
 
 void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& options) {
   RunStage(cpu::ActiveLoops().reduce, tensors, options, options.world_size);
+}
+
+void Launch(Cpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options) {
+  if (Skips(options)) return;
+  RunStage(cpu::ActiveLoops().decode, tensors, options, kChunkBlocks);
+  for (const DecodeTensor& t : tensors) EndDecode(t);
+}
+
+void Launch(Cpu, const std::vector<RescaleTensor>& tensors, const RescaleOptions& options) {
+  cpu::ParallelFor(
+      ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, cpu::kAdamChunk); }),
+      cpu::kAdamChunk, [&](size_t i, int64_t begin, int64_t end) {
+        cpu::ActiveLoops().rescale(tensors[i], options, begin, end);
+      });
+}
+
+void LaunchMeasure(Cpu, const std::vector<MeasureTensor>& tensors, const MeasureOptions& options) {
+  if (Skips(options)) return;
+  cpu::ParallelFor(ForEach(tensors, cpu::MeasureUnits), kChunkBlocks * kBlock,
+                   [&](size_t i, int64_t begin, int64_t end) {
+                     cpu::ActiveLoops().measure(tensors[i], options, begin, end);
+                   });
+  for (const MeasureTensor& t : tensors) {
+    for (int sum = 0; t.sketch && sum < kSketchSums; ++sum) EndSketchSum(t, sum);
+    for (int64_t column = 0; column < t.span.units.columns; ++column) EndColumn(t, column);
+  }
+}
+
+void Launch(Cpu, const std::vector<CombineTensor>& tensors, const CombineOptions& options) {
+  for (const CombineTensor& t : tensors) {
+    for (int64_t i = 0; i < t.words; ++i) CombineWord(t, options, i);
+  }
+}
+
+void Launch(Cpu, const std::vector<SketchTensor>& tensors, const SketchOptions& options) {
+  for (const SketchTensor& t : tensors) {
+    for (int64_t i = 0; i < t.count; ++i) NormOfSketch(t, options, i);
+  }
 }
 
 // Each piece gets a row of its own, and these are merged in order, whatever the threads.

@@ -5,7 +5,9 @@
 #include "phi_kernels/cpu/apply_loop.h"
 #include "phi_kernels/cpu/asgd_loop.h"
 #include "phi_kernels/cpu/exchange_loop.h"
+#include "phi_kernels/cpu/measure_loop.h"
 #include "phi_kernels/cpu/moments_loop.h"
+#include "phi_kernels/cpu/rescale_loop.h"
 #include "phi_kernels/cpu/summary_loop.h"
 #include "phi_kernels/cpu/tile_loop.h"
 
@@ -13,11 +15,11 @@ namespace paddle_ext::cpu {
 
 template <typename T>
 static constexpr TypedLoops<T> kTyped{AsgdChunks<T>,    AdamChunks<T>, MomentumBlocks<T>,
-                                      DescendBlocks<T>, FoldRows<T>,   FoldColumns<T>,
+                                      AdamwBlocks<T>, DescendBlocks<T>, FoldRows<T>,   FoldColumns<T>,
                                       WeighRows<T>};
 
 extern constexpr Loops PADDLE_EXT_LOOPS{kTyped<float>, kTyped<double>, LargestMagnitude,
-                                        EncodeBlocks,  ReduceTurns,    MomentsTurns,
+                                        MeasurePieces, EncodeBlocks, ReduceBlocks, MomentsBlocks, DecodeChunks, RescaleChunks,
                                         Summarise};
 
 }  // namespace paddle_ext::cpu

@@ -1,15 +1,15 @@
-// The reduce stage of the AdamW forms.
+// The reduce stage of AdamW with sharded moments.
 #pragma once
 
 #include "phi_kernels/cpu/exchange_loop.h"
-#include "phi_kernels/funcs/shared_adam.h"
+#include "phi_kernels/funcs/compressed_adam.h"
 
 namespace paddle_ext::cpu {
 namespace {
 
-void MomentsTurns(const MomentsTensor& t, const MomentsOptions& options, int64_t begin,
+void MomentsBlocks(const MomentsTensor& t, const MomentsOptions& options, int64_t begin,
                   int64_t end) {
-  const auto advance = [step = OwnerStep(options, *t.span.step), moment1 = t.moment1,
+  const auto advance = [step = OwnerStep(t, options), moment1 = t.moment1,
                         moment2 = t.moment2](float* mean, int64_t offset) PADDLE_EXT_LAMBDA {
     for (int i = 0; i < kBlock; i += kLanes) {
       float *first = moment1 + offset + i, *second = moment2 + offset + i;
@@ -22,7 +22,7 @@ void MomentsTurns(const MomentsTensor& t, const MomentsOptions& options, int64_t
     }
   };
   WithPlanes(options.packets.codec,
-             [&](auto planes) { ReduceTurnsWith<planes()>(t, options, begin, end, advance); });
+             [&](auto planes) { ReduceBlocksWith<planes()>(t, options, begin, end, true, advance); });
 }
 
 }  // namespace

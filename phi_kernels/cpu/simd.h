@@ -99,6 +99,13 @@ PADDLE_EXT_INLINE Ints Extend(Vector<T> narrow) {
 #endif
     return __builtin_convertvector(narrow, Ints);
   } else {
+#if defined(__AVX512F__)
+    if constexpr (T(-1) > 0) return BitCast<Ints>(_mm512_cvtepu8_epi32(BitCast<__m128i>(narrow)));
+#elif defined(__AVX2__)
+    if constexpr (T(-1) > 0) {
+      return BitCast<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(BitCast<int64_t>(narrow))));
+    }
+#endif
     return Extend<int16_t>(__builtin_convertvector(narrow, Vector<int16_t>));
   }
 }

@@ -9,11 +9,14 @@ namespace paddle_ext {
 inline constexpr int kBlock = 256;
 inline constexpr int kPlaneBytes = kBlock / 8;
 
-// The value is the number of sign planes in a packet. A block's q is the mean of its planes.
-enum class Codec : uint8_t { kDense = 0, kBinary = 1, kTernary = 2 };
+// The value is the number of sign planes in a packet.
+enum class Codec : uint8_t { kDense = 0, kBinary = 1, kTernary = 2, kFourBit = 4 };
 
-#define PADDLE_EXT_FOR_EACH_CODEC(define, stage) \
-  define(Dense, stage) define(Binary, stage) define(Ternary, stage)
+inline constexpr int kDenseBits = 32;
+
+PADDLE_EXT_INLINE constexpr Codec CodecOf(int64_t bits) {
+  return bits == kDenseBits ? Codec::kDense : static_cast<Codec>(bits);
+}
 
 // Up is towards a block's owner, down is from it.
 enum class Leg : uint8_t { kUp, kDown };
@@ -21,8 +24,15 @@ enum class Leg : uint8_t { kUp, kDown };
 // Below this, decoding would make denormals.
 inline constexpr float kSmallestScale = 0x1p-120f;
 inline constexpr float kTernaryThreshold = 0.75f;
+// The spacing of 16 even levels that loses least of a unit Gaussian.
+inline constexpr float kFourBitSpacing = 0.3352f;
 
 PADDLE_EXT_INLINE constexpr int Planes(Codec codec) { return static_cast<int>(codec); }
+
+// Four planes are the binary digits of an odd number from -15 to 15. Fewer count alike.
+PADDLE_EXT_INLINE constexpr int PlaneWeight(int planes, int plane) {
+  return planes == 4 ? 1 << plane : 1;
+}
 
 PADDLE_EXT_INLINE constexpr int PacketBytes(Codec codec) {
   return codec == Codec::kDense ? kBlock * 4 : Planes(codec) * kPlaneBytes + 2;
@@ -55,6 +65,17 @@ PADDLE_EXT_INLINE float Normaliser(float l1) {
   return BitCast<float>((254u - exponent) << 23);
 }
 
+// The inverse of the spacing in z * normaliser, where `energy` sums the squares of those.
+PADDLE_EXT_INLINE float InverseSpacing(float energy) {
+  return energy > 0 ? 16 / (kFourBitSpacing * Sqrt(energy)) : 0;
+}
+
+// A value's level counts down from the highest, so that q = 15 - 2 * level. Truncate the result.
+template <typename V>
+PADDLE_EXT_INLINE V FourBitLevel(V scaled, float inverse_spacing) {
+  return Clamped(8 - scaled * inverse_spacing, 0.0f, 15.0f);
+}
+
 // s = |y|^2 / <y, q> as bfloat16, from sums over z = 16 y. `energy` sums (z * normaliser)^2.
 PADDLE_EXT_INLINE uint16_t BlockScale(float energy, float alignment, float normaliser) {
   const float scale = energy / (alignment * normaliser) / normaliser * (1.0f / 16);
@@ -62,15 +83,15 @@ PADDLE_EXT_INLINE uint16_t BlockScale(float energy, float alignment, float norma
   return scale >= kSmallestScale ? RoundToBfloat16(BitCast<uint32_t>(scale)) >> 16 : 0;
 }
 
-// What one unit of H * (the sum of a packet's planes) is worth. The product is exact in float,
-// so every device decodes to the same bits.
-PADDLE_EXT_INLINE float UnitOfScale(uint32_t scale, int planes) {
-  return BitCast<float>(scale << 16) * (planes == 1 ? 1.0f / 16 : 1.0f / 32);
+// The factor of H * (the weighted sum of a packet's planes). The product is exact in float, so
+// every device decodes to the same bits. A ternary q is half of that sum.
+PADDLE_EXT_INLINE float FactorOfScale(uint32_t scale, int planes) {
+  return BitCast<float>(scale << 16) * (planes == 2 ? 1.0f / 32 : 1.0f / 16);
 }
 
-PADDLE_EXT_INLINE float DecodeUnit(const uint8_t* packet, int planes) {
+PADDLE_EXT_INLINE float DecodeFactor(const uint8_t* packet, int planes) {
   const uint8_t* scale = packet + planes * kPlaneBytes;
-  return UnitOfScale(scale[0] | scale[1] << 8, planes);
+  return FactorOfScale(scale[0] | scale[1] << 8, planes);
 }
 
 }  // namespace paddle_ext

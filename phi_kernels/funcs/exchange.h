@@ -1,49 +1,47 @@
-// Where a block's packet lies, and what the encode and reduce stages work on.
+// Where a block's packet lies, and what the encode, reduce and decode stages work on.
 #pragma once
 
-#include "phi_kernels/funcs/rows.h"
+#include "phi_kernels/funcs/masks.h"
+#include "phi_kernels/funcs/units.h"
 
 namespace paddle_ext {
 
-// What travels for one block.
-struct Parcel {
-  uint8_t* packet;
+struct Packet {
+  uint8_t* bytes;
   uint8_t* mask;  // null where the tensor has no masks
 };
 
-// A bucket's packets, [rows, columns, bytes]. Slots are dealt to the rows in turn, and each row
-// has one owner, so a block keeps its owner whatever the bucket size.
+// A bucket's packets, [shards, length, bytes]. Slots are dealt to the shards in rotation, and each
+// shard has one owner, so a block keeps its owner whatever the bucket size.
 struct Packets {
   uint8_t* data;
-  int64_t rows;
-  int64_t columns;
+  int64_t shards;
+  int64_t length;
   Codec codec;
 
-  PADDLE_EXT_INLINE uint8_t* At(int64_t row, int64_t column) const {
-    return data + (row * columns + column) * PacketBytes(codec);
-  }
+  PADDLE_EXT_INLINE int64_t ShardBytes() const { return length * PacketBytes(codec); }
 
-  // The masks lie after a row's last packet. Dense packets keep their zeros, and need none.
-  PADDLE_EXT_INLINE Parcel ParcelAt(int64_t row, int64_t column, const RowMasks& masks,
-                                    int64_t block, int64_t world_size) const {
-    if (masks.row_numel == 0 || codec == Codec::kDense) return {At(row, column), nullptr};
-    return {At(row, column),
-            At(row, 0) + masks.offset + block / world_size * masks.BytesPerBlock()};
+  // The masks lie after a shard's last packet. Dense packets keep their zeros, and need none.
+  PADDLE_EXT_INLINE Packet At(int64_t shard, int64_t position, const RowMasks& masks, int64_t block,
+                              int64_t world_size) const {
+    uint8_t* start = data + shard * ShardBytes();
+    const bool masked = masks.row_numel != 0 && codec != Codec::kDense;
+    return {start + position * PacketBytes(codec),
+            masked ? start + masks.offset + block / world_size * masks.BytesPerBlock() : nullptr};
   }
 };
 
 // Walks consecutive slots without dividing for each.
 struct SlotCursor {
-  int64_t row;
-  int64_t column;
+  int64_t shard;
+  int64_t position;
+  int64_t world_size;
 
-  PADDLE_EXT_INLINE SlotCursor(int64_t slot, int64_t rows)
-      : row(slot % rows), column(slot / rows) {}
+  PADDLE_EXT_INLINE SlotCursor(int64_t slot, int64_t world)
+      : shard(slot % world), position(slot / world), world_size(world) {}
 
-  PADDLE_EXT_INLINE Parcel Next(const Packets& packets, const RowMasks& masks, int64_t block) {
-    const Parcel parcel = packets.ParcelAt(row, column, masks, block, packets.rows);
-    if (++row == packets.rows) row = 0, ++column;
-    return parcel;
+  PADDLE_EXT_INLINE void Advance() {
+    if (++shard == world_size) shard = 0, ++position;
   }
 };
 
@@ -53,12 +51,22 @@ struct Span {
   int64_t first_slot;
   int64_t* step;
   RowMasks masks;
+  MatrixUnits units;
 
   PADDLE_EXT_INLINE int64_t Blocks() const { return CeilDiv(numel, kBlock); }
   PADDLE_EXT_INLINE int Valid(int64_t block) const {
     return static_cast<int>(Min<int64_t>(numel - block * kBlock, kBlock));
   }
+  PADDLE_EXT_INLINE int64_t BlocksPerShard(int64_t world_size) const {
+    return CeilDiv(Blocks(), world_size);
+  }
 };
+
+// Sums over a tensor are taken in chunks of this many blocks, and the chunks are added in order.
+// So every replica gets the same bits, whatever its threads.
+inline constexpr int64_t kChunkBlocks = 32;
+
+PADDLE_EXT_INLINE int64_t Chunks(int64_t numel) { return CeilDiv(numel, kChunkBlocks * kBlock); }
 
 struct GradientView {
   Array grad;
@@ -79,15 +87,15 @@ struct EncodeOptions {
 
 struct ReduceTensor {
   Span span;
-  float* residual;  // [rows, ceil(blocks / world_size), 256]; null for the dense codec
+  float* residual;  // [shards, blocks per shard, 256]; null for the dense codec
 };
 
 struct ReduceOptions {
-  Packets received;  // `sources` times the rows of `packets`, one source after the other
-  Packets packets;   // the rows of the bucket from `first_row` on
+  Packets received;  // `sources` times the shards of `packets`, one source after the other
+  Packets packets;   // the shards of the bucket from `first_shard` on
   const bool* skip_update;
   int64_t sources;
-  int64_t first_row;
+  int64_t first_shard;
   int64_t world_size;
   int64_t seed;
 
@@ -96,25 +104,69 @@ struct ReduceOptions {
     return received.codec == Codec::kDense ? Leg::kUp : Leg::kDown;
   }
 
-  // Of the tensor's blocks that are dealt to one of our rows.
-  PADDLE_EXT_INLINE int64_t FirstBlock(const Span& span, int64_t row) const {
-    return (first_row + row + world_size - span.first_slot % world_size) % world_size;
+  // Of the tensor's blocks that are dealt to one of our shards.
+  PADDLE_EXT_INLINE int64_t FirstBlock(const Span& span, int64_t shard) const {
+    return (first_shard + shard + world_size - span.first_slot % world_size) % world_size;
   }
 
+  PADDLE_EXT_INLINE int64_t SourceStride() const { return packets.shards * received.ShardBytes(); }
+};
+
+// The packets whose mean is to be decoded. Between two nodes nothing is reduced, so there are two
+// sources, and the shards arrive in pairs: a pair from each source, then the next pair from each.
+struct Arrival {
+  Packets packets;
+  const bool* skip_update;
+  int64_t sources;
+  int64_t seed;
+  Leg leg;
+  bool is_direction;
+
+  PADDLE_EXT_INLINE int64_t Shards() const { return packets.shards / sources; }
   PADDLE_EXT_INLINE int64_t SourceStride() const {
-    return received.At(packets.rows, 0) - received.data;
+    return (packets.shards == sources ? 1 : 2) * packets.ShardBytes();
+  }
+
+  // The first source's.
+  PADDLE_EXT_INLINE Packet At(int64_t shard, const SlotCursor& slot, const Span& span,
+                              int64_t block) const {
+    return packets.At(shard + (shard & ~1) * (sources - 1), slot.position, span.masks, block,
+                      slot.world_size);
   }
 };
 
-// What the apply stage of every optimizer needs.
+struct DecodeTensor {
+  Span span;
+  Array grad;       // null where only the norm is wanted
+  float* norm;      // of the decoded values; may be null
+  double* squares;  // a sum for each chunk; null with `norm`
+};
+
+// The packets may be only the shards from `first_shard` on. The other blocks are left out.
+struct DecodeOptions : Arrival {
+  int64_t first_shard;
+  int64_t world_size;
+};
+
+// The noise can lift a value past the largest float16, and an infinity would stop the step.
+template <typename V>
+PADDLE_EXT_INLINE V FittedTo(DType dtype, V x) {
+  return dtype == DType::kFloat16 ? Clamped(x, -65504.0f, 65504.0f) : x;
+}
+
+PADDLE_EXT_INLINE void EndDecode(const DecodeTensor& t) {
+  if (t.grad.data) ++*t.span.step;
+  if (!t.norm) return;
+  double total = 0;
+  for (int64_t chunk = 0; chunk < Chunks(t.span.numel); ++chunk) total += t.squares[chunk];
+  *t.norm = static_cast<float>(Sqrt(total));
+}
+
+// What every op that decodes and updates needs.
 template <typename T>
-struct ApplyOptions {
-  Packets packets;
-  const T* learning_rate;
-  const bool* skip_update;
+struct ApplyOptions : Arrival {
   T lr_scale;
-  int64_t seed;
-  Leg leg;
+  const T* learning_rate;
 };
 
 // Counts a step as taken or skipped. Returns the length of the current run of skips where a warning

@@ -9,6 +9,7 @@ template <typename T>
 struct MomentumTensor {
   Span span;
   Weights weights;
+  const float* clip_factor;  // may be null
   T* velocity;
 };
 
@@ -30,6 +31,12 @@ struct MomentumRule {
 template <typename T>
 struct MomentumOptions : ApplyOptions<T> {
   MomentumRule<T> rule;
+
+  PADDLE_EXT_INLINE MomentumRule<T> RuleOf(const MomentumTensor<T>& t) const {
+    MomentumRule<T> own = rule;
+    if (t.clip_factor) own.rescale_grad *= *t.clip_factor;
+    return own;
+  }
 };
 
 }  // namespace paddle_ext

@@ -45,6 +45,12 @@ PADDLE_EXT_INLINE constexpr T Min(T a, T b) {
   return a < b ? a : b;
 }
 
+template <typename V, typename T>
+PADDLE_EXT_INLINE V Clamped(V x, T low, T high) {
+  x = x < low ? low : x;
+  return x > high ? high : x;
+}
+
 // Of a number, or of each lane of a vector.
 template <typename V>
 PADDLE_EXT_INLINE V Sqrt(V x) {

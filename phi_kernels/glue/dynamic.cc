@@ -6,7 +6,7 @@
 namespace paddle_ext::glue {
 namespace {
 
-// _direct.py knows these by their values.
+// _paddle/direct.py knows these by their values.
 enum Status : int { kDone, kNotContiguous, kInvalidArgument, kFailed };
 
 thread_local std::string last_error;

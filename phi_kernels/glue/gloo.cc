@@ -1,6 +1,7 @@
 // What Paddle's Gloo backend can do, but gives Python no way to ask for.
 #include <chrono>
 #include <memory>
+#include <unordered_map>
 
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/core/distributed/comm_context_manager.h"
@@ -25,6 +26,12 @@ class GlooCommContext final : public CommContext {
   PADDLE_EXT_WEAK void Scatter(DenseTensor* out, const DenseTensor& in, int root, int size,
                                uint32_t tag);
   std::shared_ptr<gloo::Context> context;
+};
+
+class ProcessGroup;
+class ProcessGroupIdMap : public std::unordered_map<int, std::shared_ptr<ProcessGroup>> {
+ public:
+  PADDLE_EXT_WEAK static ProcessGroupIdMap& GetInstance();
 };
 }  // namespace phi::distributed
 
@@ -98,4 +105,11 @@ PD_BUILD_OP(paddle_ext_gloo)
 // the job. `group_id` must be that of a Gloo group which this process has joined.
 extern "C" void paddle_ext_set_gloo_timeout(int64_t group_id, int64_t seconds) {
   ContextOf(group_id).context->setTimeout(std::chrono::seconds(seconds));
+}
+
+// Paddle keeps every group that it has made, and so its threads and sockets, until the exit.
+extern "C" void paddle_ext_release_group(int64_t group_id, bool on_gloo) {
+  using phi::distributed::ProcessGroupIdMap;
+  if (on_gloo) ContextOf(group_id).context.reset();
+  if (&ProcessGroupIdMap::GetInstance) ProcessGroupIdMap::GetInstance().erase(group_id);
 }

@@ -2,7 +2,7 @@
 #include <cstdio>
 
 #include "phi_kernels/gpu/multi_tensor.cuh"
-#include "phi_kernels/gpu/parcel.cuh"
+#include "phi_kernels/gpu/packet.cuh"
 
 namespace paddle_ext {
 
@@ -63,8 +63,9 @@ PADDLE_EXT_DEVICE void Process(const EncodeTensor& t, const EncodeOptions& optio
   const Window window = WindowOf(block, t.span.numel);
   Floats residual = t.residual ? window.Load(t.residual) : Floats{};
   const Floats grad = window.Load<float>(t.grad);
+  const SlotCursor slot(t.span.first_slot + block, options.packets.shards);
   Send(grad, residual, options.packets.codec, RotationKey(options.seed, *t.span.step, Leg::kUp),
-       t.span, block, ParcelOf(options.packets, t.span, block));
+       t.span, block, options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size), false);
   if (t.residual) window.Store(t.residual, residual);
 }
 

@@ -1,46 +1,45 @@
 // The owner's stage: the mean of a block's packets, or Adam's direction from it.
 #include "phi_kernels/gpu/multi_tensor.cuh"
-#include "phi_kernels/gpu/parcel.cuh"
+#include "phi_kernels/gpu/packet.cuh"
 
 namespace paddle_ext {
 
 using namespace gpu;
 
-// A unit is one block of the share's state: a turn in one of its rows.
+// A unit is one block of one shard.
 PADDLE_EXT_INLINE int64_t Units(const ReduceTensor& t, const ReduceOptions& options) {
-  return options.packets.rows * CeilDiv(t.span.Blocks(), options.world_size);
+  return options.packets.shards * t.span.BlocksPerShard(options.world_size);
 }
 
 template <typename Rework>
 PADDLE_EXT_DEVICE void ReduceBlock(const ReduceTensor& t, const ReduceOptions& options,
-                                   int64_t unit, Rework rework) {
-  const int64_t world = options.world_size, turns = CeilDiv(t.span.Blocks(), world);
-  const int64_t row = unit / turns, block = options.FirstBlock(t.span, row) + unit % turns * world;
+                                   int64_t unit, bool sends_direction, Rework rework) {
+  const int64_t world = options.world_size, per_shard = t.span.BlocksPerShard(world);
+  const int64_t shard = unit / per_shard, block = options.FirstBlock(t.span, shard) + unit % per_shard * world;
   if (block >= t.span.Blocks()) return;
   const Window state{unit * kBlock, t.span.Valid(block)};
   Floats residual = t.residual ? state.Load(t.residual) : Floats{};
-  const int64_t column = (t.span.first_slot + block) / world;
+  const int64_t position = (t.span.first_slot + block) / world;
   Floats mean =
       ReceiveMean(options.received.codec, RotationKey(options.seed, *t.span.step, Leg::kUp), t.span,
-                  block, options.received.ParcelAt(row, column, t.span.masks, block, world),
-                  options.SourceStride(), options.sources);
-  PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = IndexOf(i) < state.valid ? mean[i] : 0;
+                  block, options.received.At(shard, position, t.span.masks, block, world),
+                  options.SourceStride(), options.sources, false);
   rework(mean, state);
   Send(mean, residual, options.packets.codec,
        RotationKey(options.seed, *t.span.step, options.OutgoingLeg()), t.span, block,
-       options.packets.ParcelAt(row, column, t.span.masks, block, world));
+       options.packets.At(shard, position, t.span.masks, block, world), sends_direction);
   if (t.residual) state.Store(t.residual, residual);
 }
 
 PADDLE_EXT_DEVICE void Process(const ReduceTensor& t, const ReduceOptions& options, int64_t unit) {
-  ReduceBlock(t, options, unit, [](Floats&, Window) {});
+  ReduceBlock(t, options, unit, false, [](Floats&, Window) {});
 }
 
 PADDLE_EXT_DEVICE void Process(const MomentsTensor& t, const MomentsOptions& options,
                                int64_t unit) {
-  ReduceBlock(t, options, unit, [&](Floats& mean, Window state) {
+  ReduceBlock(t, options, unit, true, [&](Floats& mean, Window state) {
     Floats m = state.Load(t.moment1), v = state.Load(t.moment2);
-    const OwnerStep step(options, *t.span.step);
+    const OwnerStep step(t, options);
     PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = step.Advance(mean[i], m[i], v[i]);
     state.Store(t.moment1, m);
     state.Store(t.moment2, v);

@@ -1,9 +1,21 @@
 #pragma once
 
-#include "phi_kernels/funcs/exchange.h"
+#include "phi_kernels/funcs/side_info.h"
 #include "phi_kernels/infermeta/checks.h"
 
+// Defines kHas<Name><Args>, for the arguments that only some ops of the exchange take.
+#define PADDLE_EXT_DETECT(Name, member)     \
+  template <typename Args, typename = void> \
+  inline constexpr bool kHas##Name = false; \
+  template <typename Args>                  \
+  inline constexpr bool kHas##Name<Args, std::void_t<decltype(Args::member)>> = true
+
 namespace paddle_ext {
+
+PADDLE_EXT_DETECT(Units, unit_offset);
+PADDLE_EXT_DETECT(Masks, mask_offset);
+PADDLE_EXT_DETECT(Norms, true_norm);
+PADDLE_EXT_DETECT(ClipFactor, clip_factor);
 
 template <typename Args>
 void CheckRangeInferMeta(const Args& a) {
@@ -17,30 +29,34 @@ void CountStepInferMeta(const Args& a) {
   a.skip_update.IsScalar(DataType::BOOL);
 }
 
-// Returns the shape of the packets, once it is known to be [rows, columns, bytes].
+template <typename Args>
+Codec CheckBits(const Args& a) {
+  PADDLE_EXT_REQUIRE(a.bits == 1 || a.bits == 2 || a.bits == 4 || a.bits == kDenseBits,
+                     "%s: bits must be 1, 2, 4 or 32, but is %d.", a.step.op, a.bits);
+  return CodecOf(a.bits);
+}
+
+// Returns the shape of the packets, once it is known to be [shards, length, bytes].
 inline phi::DDim CheckPackets(const Meta& packets, Codec codec) {
   const phi::DDim dims = packets.Is({DataType::UINT8}).dims();
   PADDLE_EXT_REQUIRE(dims.size() == 3 && dims[0] > 0 && dims[2] == PacketBytes(codec),
-                     "%s must have the shape [rows, columns, %d], but has [%s].", packets.Label(),
+                     "%s must have the shape [shards, length, %d], but has [%s].", packets.Label(),
                      PacketBytes(codec), dims);
   return dims;
 }
 
-// `row_numel` is empty where no tensor has masks.
-template <typename Args>
-RowMasks MasksOf(const Args& a, size_t i) {
-  return a.row_numel.empty() ? RowMasks{} : RowMasks{a.row_numel[i], a.mask_offset[i]};
-}
-
-// The masks must lie within a row of the packets, after the last slot that is used here.
+// The masks must lie within a shard of the packets, after the last slot that is used here.
 template <typename Args, typename Numel>
 void CheckMasks(const Args& a, const phi::DDim& dims, int64_t world_size, Numel numel_of) {
-  if (a.row_numel.empty() || dims[2] == PacketBytes(Codec::kDense)) return;
+  if (a.row_numel.empty()) return;
+  a.step.Counts("row_numel", a.row_numel.size());
+  a.step.Counts("mask_offset", a.mask_offset.size());
+  if (dims[2] == PacketBytes(Codec::kDense)) return;
   const size_t last = a.step.size() - 1;
   int64_t free_byte =
       CeilDiv(a.first_slot[last] + CeilDiv(numel_of(last), kBlock), world_size) * dims[2];
   for (size_t i = 0; i <= last; ++i) {
-    const RowMasks masks = MasksOf(a, i);
+    const RowMasks masks{a.row_numel[i], a.mask_offset[i]};
     PADDLE_EXT_REQUIRE(masks.row_numel >= 0, "%s: row_numel[%d] must not be negative, but is %d.",
                        a.step.op, i, masks.row_numel);
     const int64_t bytes = CeilDiv(CeilDiv(numel_of(i), kBlock), world_size) * masks.BytesPerBlock();
@@ -52,26 +68,126 @@ void CheckMasks(const Args& a, const phi::DDim& dims, int64_t world_size, Numel 
   }
 }
 
+// `columns` is empty where no tensor has units, and 0 for a tensor that has none.
+template <typename Args, typename Numel>
+void CheckUnits(const Args& a, Numel numel_of) {
+  if (a.columns.empty()) return;
+  a.step.Counts("columns", a.columns.size());
+  a.step.Counts("unit_offset", a.unit_offset.size());
+  const int64_t size = a.side_info ? a.side_info.Is({DataType::UINT8}).numel() : 0;
+  for (size_t i = 0; i < a.columns.size(); ++i) {
+    const int64_t columns = a.columns[i], numel = numel_of(i), offset = a.unit_offset[i];
+    if (columns == 0) continue;
+    PADDLE_EXT_REQUIRE(columns > 0 && columns <= Min<int64_t>(numel, INT32_MAX) && numel % columns == 0,
+                       "%s: columns[%d] is %d, but must be below 2^31 and divide the %d elements.",
+                       a.step.op, i, columns, numel);
+    PADDLE_EXT_REQUIRE(offset >= 0 && offset <= size - columns - numel / columns,
+                       "%s: unit_offset[%d] is %d, but its %d codes must lie in side_info's %d.",
+                       a.step.op, i, offset, columns + numel / columns, size);
+  }
+}
+
+template <typename Args, typename Numel>
+void CheckTensors(const Args& a, Numel numel_of) {
+  a.step.Counts("first_slot", a.first_slot.size());
+  a.skip_update.IsScalar(DataType::BOOL);
+  for (const Meta& step : a.step.items) step.IsScalar(DataType::INT64);
+  if constexpr (kHasUnits<Args>) CheckUnits(a, numel_of);
+}
+
 // The tensors' slots must rise without overlap, and end within the bucket's.
 template <typename Args, typename Numel>
 void CheckSpans(const Args& a, const phi::DDim& dims, int64_t world_size, Numel numel_of) {
-  a.step.Counts("first_slot", a.first_slot.size());
-  if (!a.row_numel.empty()) {
-    a.step.Counts("row_numel", a.row_numel.size());
-    a.step.Counts("mask_offset", a.mask_offset.size());
-  }
-  a.skip_update.IsScalar(DataType::BOOL);
+  CheckTensors(a, numel_of);
   const int64_t slots = world_size * dims[1];
   int64_t free_slot = 0;
   for (size_t i = 0; i < a.step.size(); ++i) {
-    a.step[i].IsScalar(DataType::INT64);
     const int64_t blocks = CeilDiv(numel_of(i), kBlock), first = a.first_slot[i];
     PADDLE_EXT_REQUIRE(numel_of(i) >= 0 && first >= free_slot && first <= slots - blocks,
                        "%s: first_slot[%d] is %d, but its %d blocks must lie in [%d, %d).",
                        a.step.op, i, first, blocks, free_slot, slots);
     free_slot = first + blocks;
   }
-  CheckMasks(a, dims, world_size, numel_of);
+  if constexpr (kHasMasks<Args>) CheckMasks(a, dims, world_size, numel_of);
+}
+
+template <typename Args>
+void CheckIndices(const Args& a, const char* name, int64_t count) {
+  a.step.Counts("index", a.index.size());
+  for (size_t i = 0; i < a.index.size(); ++i) {
+    PADDLE_EXT_REQUIRE(a.index[i] >= 0 && a.index[i] < count,
+                       "%s: index[%d] is %d, but %s has room for %d.", a.step.op, i, a.index[i],
+                       name, count);
+  }
+}
+
+// A table has one number for each tensor of a step. It may be absent.
+template <typename Args>
+void CheckTable(const Args& a, const Meta& table) {
+  if (table) CheckIndices(a, table.name, table.Is({DataType::FLOAT32}).numel());
+}
+
+template <typename Args>
+void CheckCorrections(const Args& a) {
+  PADDLE_EXT_REQUIRE(!a.true_norm == !a.decoded_norm,
+                     "%s: true_norm and decoded_norm must be given together.", a.step.op);
+  for (const Meta* table : {&a.clip_factor, &a.true_norm, &a.decoded_norm}) CheckTable(a, *table);
+}
+
+inline void CheckRoom(const Meta& tensor, DataType dtype, int64_t needed) {
+  const int64_t size = tensor ? tensor.Is({dtype}).numel() : 0;
+  PADDLE_EXT_REQUIRE(size >= needed, "%s must hold at least %d elements, but holds %d.",
+                     tensor.Label(), needed, size);
+}
+
+inline void CheckShardRange(const char* op, int64_t first, int64_t count, int64_t world_size) {
+  PADDLE_EXT_REQUIRE(first >= 0 && count >= 0 && first <= world_size - count,
+                     "%s: %d shards from shard %d on must lie within world_size, %d.", op, count,
+                     first, world_size);
+}
+
+// State that a rank keeps for the blocks in its shards.
+inline void CheckSharded(const Meta& state, int64_t numel, int64_t shards, int64_t world_size) {
+  const int64_t per_shard = CeilDiv(CeilDiv(numel, kBlock), world_size);
+  state.Is({DataType::FLOAT32}).Holds(shards * per_shard * kBlock);
+}
+
+template <typename Args>
+void MeasureInferMeta(const Args& a) {
+  a.grad.Leads({&a.up_residual, &a.down_residual, &a.step});
+  CheckTensors(a, [&](size_t i) { return a.grad[i].numel(); });
+  CheckShardRange(a.step.op, a.own_shard, 1, a.world_size);
+  CheckShardRange(a.step.op, 0, a.node_shards, a.world_size);
+  const int64_t size = a.side_info.Is({DataType::UINT8}).numel();
+  if (!a.index.empty()) CheckIndices(a, "side_info", size / kSketchBytes);
+  int64_t workspace = 0;
+  for (size_t i = 0; i < a.grad.size(); ++i) {
+    const int64_t numel = a.grad[i].IsFloating().numel();
+    PADDLE_EXT_REQUIRE(a.first_slot[i] >= 0, "%s: first_slot[%d] must not be negative, but is %d.",
+                       a.step.op, i, a.first_slot[i]);
+    if (a.up_residual && a.node_shards) {
+      CheckSharded(a.up_residual[i], numel, a.node_shards, a.world_size);
+    } else if (a.up_residual) {
+      a.up_residual[i].Is({DataType::FLOAT32}).Holds(numel);
+    }
+    if (a.down_residual) CheckSharded(a.down_residual[i], numel, 1, a.world_size);
+    workspace += MeasureWorkspace(numel, a.columns.empty() ? 0 : a.columns[i]);
+  }
+  CheckRoom(a.workspace, DataType::FLOAT32, workspace);
+}
+
+template <typename Args>
+void CombineInferMeta(const Args& a) {
+  const int64_t size = a.side_info.Is({DataType::UINT8}).numel();
+  PADDLE_EXT_REQUIRE(size > 0 && size % 2 == 0 && a.received.Is({DataType::UINT8}).numel() % size == 0,
+                     "%s has the shape [%s], which is not whole copies of an even side_info, [%s].",
+                     a.received.Label(), a.received.dims(), a.side_info.dims());
+}
+
+template <typename Args>
+void SketchNormInferMeta(const Args& a) {
+  CheckRoom(a.side_info, DataType::UINT8, a.true_norm.Is({DataType::FLOAT32}).numel() * kSketchBytes);
+  PADDLE_EXT_REQUIRE(a.ranks > 0, "%s: ranks must be positive, but is %d.", a.side_info.op, a.ranks);
 }
 
 inline void CheckResidualIsGiven(const MetaList& residual, Codec codec) {
@@ -81,7 +197,7 @@ inline void CheckResidualIsGiven(const MetaList& residual, Codec codec) {
 }
 
 template <typename Args>
-void EncodeInferMeta(Codec codec, const Args& a) {
+void CheckEncode(const Args& a, Codec codec) {
   a.grad.Leads({&a.residual, &a.step});
   CheckResidualIsGiven(a.residual, codec);
   const phi::DDim dims = CheckPackets(a.packets, codec);
@@ -92,18 +208,21 @@ void EncodeInferMeta(Codec codec, const Args& a) {
   }
 }
 
-// State that an owner keeps for the blocks in its rows.
 template <typename Args>
-void CheckShares(const Args& a, const MetaList& shares) {
-  a.step.Leads({&shares});
-  for (size_t i = 0; i < shares.size(); ++i) {
-    const int64_t turns = CeilDiv(CeilDiv(a.numel[i], kBlock), a.world_size);
-    shares[i].Is({DataType::FLOAT32}).Holds(a.packets.dims()[0] * turns * kBlock);
+void EncodeInferMeta(const Args& a) {
+  CheckEncode(a, CheckBits(a));
+}
+
+template <typename Args>
+void CheckOwnerState(const Args& a, const MetaList& state) {
+  a.step.Leads({&state});
+  for (size_t i = 0; i < state.size(); ++i) {
+    CheckSharded(state[i], a.numel[i], a.packets.dims()[0], a.world_size);
   }
 }
 
 template <typename Args>
-void ReduceInferMeta(Codec codec, const Args& a) {
+void CheckReduce(const Args& a, Codec codec, int64_t first_shard) {
   a.step.Counts("numel", a.numel.size());
   CheckResidualIsGiven(a.residual, codec);
   const phi::DDim out = CheckPackets(a.packets, codec), given = a.received.dims();
@@ -112,56 +231,105 @@ void ReduceInferMeta(Codec codec, const Args& a) {
   PADDLE_EXT_REQUIRE(in[0] % out[0] == 0,
                      "%s has the shape [%s], which is not whole copies of packets, [%s].",
                      a.received.Label(), in, out);
-  PADDLE_EXT_REQUIRE(a.first_row >= 0 && a.first_row + out[0] <= a.world_size,
-                     "%s: first_row is %d, but its %d rows must lie within world_size, %d.",
-                     a.step.op, a.first_row, out[0], a.world_size);
+  CheckShardRange(a.step.op, first_shard, out[0], a.world_size);
   for (const phi::DDim& dims : {in, out}) {
     CheckSpans(a, dims, a.world_size, [&](size_t i) { return a.numel[i]; });
   }
-  CheckShares(a, a.residual);
+  CheckOwnerState(a, a.residual);
 }
 
 template <typename Args>
-void MomentsInferMeta(Codec codec, const Args& a) {
+void ReduceInferMeta(const Args& a) {
+  CheckReduce(a, CheckBits(a), a.first_shard);
+}
+
+template <typename Args>
+void CheckMoments(const Args& a, Codec codec, int64_t first_shard) {
   CheckPackets(a.received, codec);
-  ReduceInferMeta(codec, a);
-  CheckShares(a, a.moment1);
-  CheckShares(a, a.moment2);
+  CheckReduce(a, codec, first_shard);
+  CheckOwnerState(a, a.moment1);
+  CheckOwnerState(a, a.moment2);
   CheckAdamOptions(a);
 }
 
 template <typename Args>
-void ApplyInferMeta(Codec codec, const Args& a) {
+void ReduceAdamInferMeta(const Args& a) {
+  CheckMoments(a, CheckBits(a), a.first_shard);
+  CheckCorrections(a);
+}
+
+// Returns how many shards each source has: see Arrival.
+inline int64_t CheckSources(const Meta& packets, Codec codec, int64_t sources) {
+  const int64_t all = CheckPackets(packets, codec)[0];
+  PADDLE_EXT_REQUIRE(sources == 1 || sources == all || (sources == 2 && all % 4 == 0),
+                     "%s has %d shards, which can't come from sources=%d.", packets.Label(), all,
+                     sources);
+  return all / sources;
+}
+
+template <typename Args>
+void DecodeInferMeta(const Args& a) {
+  a.step.Counts("numel", a.numel.size());
+  a.step.Leads({&a.grad});
+  const int64_t shards = CheckSources(a.packets, CheckBits(a), a.sources);
+  CheckShardRange(a.step.op, a.first_shard, shards, a.world_size);
+  CheckSpans(a, a.packets.dims(), a.world_size, [&](size_t i) { return a.numel[i]; });
+  CheckTable(a, a.decoded_norm);
+  int64_t chunks = 0;
+  for (size_t i = 0; i < a.step.size(); ++i) {
+    if (a.grad) a.grad[i].IsFloating().Holds(a.numel[i]);
+    if (a.decoded_norm) chunks += Chunks(a.numel[i]);
+  }
+  CheckRoom(a.workspace, DataType::FLOAT64, chunks);
+}
+
+template <typename Args>
+void RescaleInferMeta(const Args& a) {
+  a.x.Leads({&a.moment2});
+  CheckRoom(a.factor, DataType::FLOAT32, a.x.size());
+  CheckRoom(a.excess, DataType::FLOAT32, a.moment2.size());
+  for (size_t i = 0; i < a.x.size(); ++i) {
+    a.x[i].IsFloating();
+    if (a.moment2) a.moment2[i].Is({DataType::FLOAT32, DataType::FLOAT64}).Holds(a.x[i].numel());
+  }
+}
+
+// `states` have the shape of their parameter.
+template <typename Args>
+void CheckApply(const Args& a, Codec codec, int64_t sources,
+                std::initializer_list<const MetaList*> states) {
   CheckUpdate(a);
   a.param.Leads({&a.step});
-  const phi::DDim dims = CheckPackets(a.packets, codec);
-  CheckSpans(a, dims, dims[0], [&](size_t i) { return a.param[i].numel(); });
-}
-
-template <typename Args>
-void AdamwInferMeta(Codec codec, const Args& a) {
-  ApplyInferMeta(codec, a);
-}
-
-template <typename Args>
-void SgdInferMeta(Codec codec, const Args& a) {
-  ApplyInferMeta(codec, a);
-  a.param.Leads({&a.velocity});
-  const DataType math_type = MathType(a.param[0].dtype());
-  for (size_t i = 0; i < a.param.size(); ++i) {
-    a.velocity[i].Is({math_type}).Holds(a.param[i].numel());
+  a.param.Leads(states);
+  const int64_t shards = CheckSources(a.packets, codec, sources);
+  CheckSpans(a, a.packets.dims(), shards, [&](size_t i) { return a.param[i].numel(); });
+  for (const MetaList* state : states) {
+    for (size_t i = 0; i < a.param.size(); ++i) {
+      (*state)[i].Is({MathType(a.param[0].dtype())}).Holds(a.param[i].numel());
+    }
   }
 }
 
-#define PADDLE_EXT_INFER_META(Name, Stage)        \
-  template <typename Args>                        \
-  void Name##Stage##InferMeta(const Args& args) { \
-    Stage##InferMeta(Codec::k##Name, args);       \
+template <typename Args>
+void DecodeMomentumInferMeta(const Args& a) {
+  CheckApply(a, CheckBits(a), a.sources, {&a.velocity});
+  CheckTable(a, a.clip_factor);
+}
+
+template <typename Args>
+void DecodeAdamwInferMeta(const Args& a) {
+  CheckApply(a, CheckBits(a), a.sources, {&a.moment1, &a.moment2});
+  CheckCorrections(a);
+  CheckAdamOptions(a);
+  a.param.Leads({&a.beta1_pow, &a.beta2_pow});
+  for (const MetaList* powers : {&a.beta1_pow, &a.beta2_pow}) {
+    for (const Meta& power : powers->items) power.IsScalar(MathType(a.param[0].dtype()));
   }
-PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Encode)
-PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Reduce)
-PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Sgd)
-PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Moments)
-PADDLE_EXT_FOR_EACH_CODEC(PADDLE_EXT_INFER_META, Adamw)
+}
+
+template <typename Args>
+void DecodeDescendInferMeta(const Args& a) {
+  CheckApply(a, CheckBits(a), 1, {});
+}
 
 }  // namespace paddle_ext

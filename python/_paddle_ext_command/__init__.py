@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     try:
-        from paddle_ext import _cli
+        from paddle_ext._commands import cli
     except ImportError as error:
         sys.exit(str(error))
-    _cli.main()
+    cli.main()

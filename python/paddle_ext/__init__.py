@@ -5,9 +5,9 @@ from paddle_ext import _library  # noqa: F401 - first: it registers the ops, or 
 # isort: split
 import paddle
 
-from paddle_ext import ce, monitor, nn, optimizer, passes
+from paddle_ext import ce, distributed, monitor, nn, optimizer, passes
 
-__all__ = ["ce", "install", "monitor", "nn", "optimizer", "passes"]
+__all__ = ["ce", "distributed", "install", "monitor", "nn", "optimizer", "passes"]
 
 
 def install() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.regularizer import L2Decay
 
-from paddle_ext import _modes
+from paddle_ext._paddle import modes
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
@@ -24,6 +24,12 @@ def non_negative(name: str, value: Any, *, slack: float = 0.0) -> float:
     if not -slack <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, but is {value!r}.")
     return float(value)
+
+
+def one_number(name: str, value: Any) -> float:
+    """A number that is not negative, or a tensor that holds one."""
+    is_tensor = isinstance(value, paddle.Tensor) and value.size == 1
+    return non_negative(name, value.item() if is_tensor else value)
 
 
 def function(name: str, value: Any) -> Any:
@@ -45,7 +51,7 @@ def learning_rate(value: Any) -> Any:
     if isinstance(value, paddle.optimizer.lr.LRScheduler):
         non_negative("learning_rate", value(), slack=1e-12)
         return value
-    if not isinstance(value, _modes.TENSOR_TYPES):
+    if not isinstance(value, modes.TENSOR_TYPES):
         return non_negative("learning_rate", value)
     if math.prod(value.shape) != 1:
         raise ValueError(f"learning_rate must hold one number, but has the shape {value.shape}.")

@@ -20,7 +20,7 @@ except ModuleNotFoundError as error:
         " (or paddlepaddle-gpu)."
     ) from None
 
-from paddle_ext import _versions  # noqa: E402 - it needs Paddle
+from paddle_ext._paddle import versions  # noqa: E402 - it needs Paddle
 
 
 def _load() -> ctypes.CDLL:
@@ -29,7 +29,7 @@ def _load() -> ctypes.CDLL:
         f"paddle-ext was built for Paddle {built} and can't run on Paddle {found}: install "
         f"paddlepaddle=={built}, or reinstall paddle-ext with pip install --no-build-isolation."
     )
-    if not _versions.can_load(built):
+    if not versions.can_load(built):
         raise mismatch
     try:
         library = ctypes.CDLL(str(PATH), os.RTLD_NOW)
@@ -39,6 +39,8 @@ def _load() -> ctypes.CDLL:
     library.paddle_ext_instruction_set.restype = ctypes.c_char_p
     library.paddle_ext_set_gloo_timeout.argtypes = (ctypes.c_int64, ctypes.c_int64)
     library.paddle_ext_set_gloo_timeout.restype = None
+    library.paddle_ext_release_group.argtypes = (ctypes.c_int64, ctypes.c_bool)
+    library.paddle_ext_release_group.restype = None
     library.paddle_ext_call.argtypes = (ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
     library.paddle_ext_share.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
     library.paddle_ext_last_error.restype = ctypes.c_char_p
@@ -98,3 +100,7 @@ def shared_tensor(address: int) -> Any:
 
 def set_gloo_timeout(group_id: int, seconds: int) -> None:
     _library.paddle_ext_set_gloo_timeout(group_id, seconds)
+
+
+def release_group(group_id: int, on_gloo: bool) -> None:
+    _library.paddle_ext_release_group(group_id, on_gloo)

@@ -71,14 +71,21 @@ def references(codec="binary", shapes=SHAPES, **options):
     make = OPTIMIZERS.get(
         codec, (None, functools.partial(reference.CompressedMomentum, codec=codec))
     )
-    return [make[1](x, **options) for x in randoms(50, shapes)]
+    return placed([make[1](x, **options) for x in randoms(50, shapes)])
 
 
-def follow(expected, steps, size, shapes=SHAPES, grads_of=grads):
+def placed(expected):
+    """Tells each parameter's reference where its first block lies."""
+    blocks = [len(reference.blocks(one.down)) for one in expected]
+    for one, first in zip(expected, np.cumsum([0, *blocks]), strict=False):
+        one.first_shard = first
+    return expected
+
+
+def follow(expected, steps, size, shapes=SHAPES, grads_of=grads, clip_norm=None):
     for step in steps:
         by_rank = [grads_of(step, rank, shapes) for rank in range(size)]
-        for one, *its_grads in zip(expected, *by_rank, strict=True):
-            one.step_ranks(its_grads, 0.1)
+        reference.step_all(expected, by_rank, 0.1, clip_norm)
     return [one.x for one in expected]
 
 

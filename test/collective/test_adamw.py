@@ -1,4 +1,4 @@
-"""The AdamW forms on real ranks: shared-out moments, silent rows and checkpoints."""
+"""The AdamW forms on real ranks: units, clipping, whole or sharded moments, and checkpoints."""
 
 import jobs
 import numpy as np
@@ -6,17 +6,19 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from jobs import assert_replicas, follow, references
+from paddle.regularizer import L1Decay
 from test_faults import one_bad_gradient, patchy, patchy_grads
 from test_resume import SHAPES, resume, save
 
 from flows import OPTIMIZERS, Replay, in_mode
 from reference import randoms
 
-KIND = "binary_adamw"
+KIND, SHARDED = "binary_adamw", "sharded_adamw"
+either_kind = pytest.mark.parametrize("kind", [KIND, SHARDED])
 LAYOUTS = [(2, 1), (3, 1), (4, 2)]
 
 
-@pytest.mark.parametrize("kind", [KIND, "ternary_adamw"])
+@pytest.mark.parametrize("kind", [KIND, SHARDED, "ternary_adamw"])
 @pytest.mark.parametrize(("size", "per_node"), [*LAYOUTS, (4, 1)])
 def test_replicas_follow_the_reference(ranks, kind, size, per_node):
     options = {"beta1": 0.8, "beta2": 0.9, "seed": 5, "ranks_per_node": per_node}
@@ -34,10 +36,10 @@ def sparse_grads(step, rank, shapes):
     return [(g.T * rows).T for g, rows in zip(jobs.grads(step, rank, shapes), touched, strict=True)]
 
 
-def embeddings(mode, options):
+def embeddings(kind, mode, options):
     def make(params):
         groups = [{"params": params[::2]}, {"params": params[1::2], "beta1": 0.5}]
-        return OPTIMIZERS[KIND][0](0.1, parameters=groups, weight_decay=0, **options)
+        return OPTIMIZERS[kind][0](0.1, parameters=groups, weight_decay=0, **options)
 
     with in_mode(mode):
         one = Replay(make, randoms(50, EMBEDDINGS))
@@ -46,16 +48,18 @@ def embeddings(mode, options):
         return one.values()
 
 
+@either_kind
 @pytest.mark.parametrize(("size", "per_node"), LAYOUTS)
-def test_untouched_rows_stay_in_both_modes_at_any_bucket_size(ranks, size, per_node):
+def test_untouched_rows_stay_in_both_modes_at_any_bucket_size(ranks, kind, size, per_node):
     results = [
         values
         for mode, bucket in (("dynamic", 2**24), ("dynamic", 2200), ("pir", 4000))
         for values in ranks(size).run(
-            embeddings, mode, {"ranks_per_node": per_node, "bucket_numel": bucket}
+            embeddings, kind, mode, {"ranks_per_node": per_node, "bucket_numel": bucket}
         )
     ]
-    expected = references(KIND, EMBEDDINGS, weight_decay=0, ranks_per_node=per_node)
+    expected = references(kind, EMBEDDINGS, weight_decay=0, ranks_per_node=per_node)
+    jobs.placed(expected[::2] + expected[1::2])
     for one in expected[1::2]:
         one.beta1 = 0.5
     assert_replicas(results, follow(expected, range(6), size, EMBEDDINGS, sparse_grads))
@@ -74,23 +78,51 @@ def test_each_parameter_counts_its_own_steps(ranks):
     assert_replicas(ranks(2).run(patchy, {"codec": KIND}), expected)
 
 
-def held_and_sent():
+def held_and_sent(kind):
     with in_mode("dynamic"):
-        one = jobs.replay(KIND, [(4800, 64)])
+        one = jobs.replay(kind, [(4800, 64)])
         jobs.run(one, [0], [(4800, 64)])
         state = one.optimizer.state_dict()
         return sum(int(x.size) for key, x in state.items() if "moment" in key), one.optimizer.stats
 
 
-def test_a_rank_holds_its_share_of_the_moments_and_the_masks_are_counted(ranks):
-    for held, stats in ranks(4).run(held_and_sent):
-        assert held == 2 * 4800 * 64 // 4
-        assert stats.compression_ratio == pytest.approx(1024 / 35, rel=2e-3)
+@pytest.mark.parametrize(("kind", "share"), [(KIND, 1), (SHARDED, 1 / 4)])
+def test_a_rank_holds_its_share_of_the_moments_and_the_units_are_counted(ranks, kind, share):
+    for held, stats in ranks(4).run(held_and_sent, kind):
+        assert held == 2 * 4800 * 64 * share
+        sent = 1200 * 34 + 4800 + 64 + 128
+        assert stats.compression_ratio == pytest.approx(1200 * 1024 / sent, rel=2e-3)
 
 
-@pytest.mark.parametrize(("size", "per_node", "mode"), [(4, 2, "dynamic"), (2, 1, "pir")])
-def test_each_ranks_state_resumes_exactly(ranks, tmp_path, size, per_node, mode):
-    options = {"codec": KIND, "ranks_per_node": per_node}
+@pytest.mark.parametrize("kind", ["binary", KIND, SHARDED])
+@pytest.mark.parametrize(("size", "per_node", "mode"), [(2, 1, "pir"), (4, 2, "dynamic")])
+def test_the_mean_is_clipped_by_the_sketchs_norm(ranks, kind, size, per_node, mode):
+    options = {"ranks_per_node": per_node, "grad_clip": paddle.nn.ClipGradByGlobalNorm(5.0)}
+    results = ranks(size).run(jobs.train, kind, options, SHAPES, mode)
+    expected = references(kind, SHAPES, ranks_per_node=per_node)
+    wanted = follow(expected, range(6), size, SHAPES, clip_norm=5.0)
+    assert_replicas([values for values, _ in results], wanted)
+    true = np.mean([np.concatenate(jobs.grads(5, r, SHAPES), None) for r in range(size)], axis=0)
+    assert mode == "pir" or 0.8 < results[0][1].gradient_norm / np.linalg.norm(true) < 1.2
+
+
+def test_an_l1_term_joins_the_mean_after_clipping(ranks):
+    options = {"grad_clip": paddle.nn.ClipGradByGlobalNorm(5.0), "weight_decay": L1Decay(0.25)}
+    results = ranks(2).run(jobs.train, "binary", options, SHAPES, "dynamic", 3)
+    expected = references("binary", SHAPES)
+    for step in range(3):
+        grads = list(zip(*(jobs.grads(step, rank, SHAPES) for rank in range(2)), strict=True))
+        pairs = list(zip(expected, grads, strict=True))
+        factor = 5 / np.linalg.norm([one.true_norm(both) for one, both in pairs])
+        for one, both in pairs:
+            one.step_ranks([factor * g + 0.25 * np.sign(one.x) for g in both], 0.1)
+    assert_replicas([values for values, _ in results], [one.x for one in expected])
+
+
+@either_kind
+@pytest.mark.parametrize(("size", "per_node", "mode"), [(4, 2, "dynamic"), (3, 1, "pir")])
+def test_each_ranks_state_resumes_exactly(ranks, tmp_path, kind, size, per_node, mode):
+    options = {"codec": kind, "ranks_per_node": per_node}
     values, expected = ranks(size).run(save, tmp_path, options, mode)[0]
     results = ranks(size).run(resume, f"{tmp_path}/{{}}.pdopt", values, options, mode)
     assert_replicas([values for values, _ in results], expected, 0)
@@ -105,22 +137,27 @@ def test_each_ranks_state_resumes_exactly(ranks, tmp_path, size, per_node, mode)
         ((1, 1), (3, 1), False),
     ],
 )
-def test_a_whole_state_is_resharded(ranks, tmp_path, before, after, consolidated):
+@either_kind
+def test_a_whole_state_is_resharded(ranks, tmp_path, kind, before, after, consolidated):
     (size, per_node), (new_size, new_per_node) = before, after
-    options = {"codec": KIND, "ranks_per_node": per_node}
+    options = {"codec": kind, "ranks_per_node": per_node}
     values, _ = ranks(size).run(save, tmp_path, options, "dynamic", consolidated)[0]
     options["ranks_per_node"] = new_per_node
     results = ranks(new_size).run(resume, f"{tmp_path}/0.pdopt", values, options)
-    expected = references(KIND, SHAPES, ranks_per_node=per_node)
+    expected = references(kind, SHAPES, ranks_per_node=per_node)
     follow(expected, range(3), size, SHAPES)
     for one in expected:
-        one.up = dict.fromkeys(range(4), np.mean(list(one.up.values()), axis=0))
+        owed = np.mean(list(one.up.values()), axis=0)
+        if kind == KIND:
+            owed, one.down = owed + one.down, 0 * owed
+        one.up = dict.fromkeys(range(4), owed)
         one.ranks_per_node = new_per_node
     wanted = follow(expected, range(3, 6), new_size, SHAPES)
     assert_replicas([values for values, _ in results], wanted)
 
 
-def test_a_job_can_switch_from_stock_adamw(ranks, tmp_path):
+@either_kind
+def test_a_job_can_switch_from_stock_adamw(ranks, tmp_path, kind):
     with in_mode("dynamic"):
         stock = Replay(
             lambda p: paddle.optimizer.AdamW(0.1, epsilon=0.3, parameters=p), randoms(50, SHAPES)
@@ -129,8 +166,8 @@ def test_a_job_can_switch_from_stock_adamw(ranks, tmp_path):
             grads = [paddle.to_tensor(g, "float32") for g in jobs.grads(step, 0, SHAPES)]
             stock.optimizer._apply_optimize(None, None, list(zip(stock.params, grads, strict=True)))
         paddle.save(stock.optimizer.state_dict(), f"{tmp_path}/stock.pdopt")
-        results = ranks(3).run(resume, f"{tmp_path}/stock.pdopt", stock.values(), {"codec": KIND})
-    expected = references(KIND, SHAPES)
+        results = ranks(3).run(resume, f"{tmp_path}/stock.pdopt", stock.values(), {"codec": kind})
+    expected = references(kind, SHAPES)
     for codec, steps, size in (("dense", range(3), 1), ("binary", range(3, 6), 3)):
         for one in expected:
             one.codec = codec
@@ -140,7 +177,7 @@ def test_a_job_can_switch_from_stock_adamw(ranks, tmp_path):
 
 def load_the_first_ranks_file(path):
     with in_mode("dynamic"):
-        one, said = jobs.replay(KIND, SHAPES), ""
+        one, said = jobs.replay(SHARDED, SHAPES), ""
         try:
             one.optimizer.set_state_dict(paddle.load(path))
         except ValueError as error:
@@ -152,7 +189,7 @@ def load_the_first_ranks_file(path):
 
 
 def test_one_ranks_shard_is_never_trained_on_as_if_it_were_whole(ranks, tmp_path):
-    ranks(2).run(save, tmp_path, {"codec": KIND})
+    ranks(2).run(save, tmp_path, {"codec": SHARDED})
     _, second = ranks(2).run(load_the_first_ranks_file, f"{tmp_path}/0.pdopt")
     (alone,) = ranks(1).run(load_the_first_ranks_file, f"{tmp_path}/0.pdopt")
     assert "1/2 of the moments" in second
@@ -160,10 +197,10 @@ def test_one_ranks_shard_is_never_trained_on_as_if_it_were_whole(ranks, tmp_path
     assert "consolidated_state_dict()" in alone
 
 
-def with_an_expert():
+def with_an_expert(kind):
     def make(params):
         params[1].no_sync = True
-        return OPTIMIZERS[KIND][0](0.1, parameters=params)
+        return OPTIMIZERS[kind][0](0.1, parameters=params)
 
     with in_mode("dynamic"):
         first = Replay(make, randoms(50, SHAPES))
@@ -172,9 +209,48 @@ def with_an_expert():
         return jobs.run(second, range(3, 6), SHAPES)[1]
 
 
-def test_an_expert_gets_plain_adamw_and_keeps_its_own_moments(ranks):
-    for rank, x in enumerate(ranks(2).run(with_an_expert)):
+@either_kind
+def test_an_expert_gets_plain_adamw_and_keeps_its_own_moments(ranks, kind):
+    for rank, x in enumerate(ranks(2).run(with_an_expert, kind)):
         expected = OPTIMIZERS[KIND][1](randoms(50, SHAPES)[1], codec="dense")
         for step in range(6):
             expected.step(jobs.grads(step, rank, SHAPES)[1], 0.1)
         assert_replicas([[x]], [expected.x])
+
+
+def through_paddles_sharded_checkpoint(folder, save):
+    with in_mode("dynamic"):
+        one = jobs.replay(KIND, SHAPES)
+        if save:
+            jobs.run(one, range(3), SHAPES)
+        state = {f"weight{i}": param for i, param in enumerate(one.params)}
+        state |= one.optimizer.state_dict()
+        # It fills the tensors in place, and there is no call of set_state_dict.
+        (dist.save_state_dict if save else dist.load_state_dict)(state, str(folder))
+        dist.barrier()
+        return jobs.run(one, range(3, 6), SHAPES)
+
+
+def test_paddles_save_state_dict_resumes_exactly_and_at_another_size(ranks, tmp_path):
+    expected = ranks(3).run(through_paddles_sharded_checkpoint, tmp_path, True)[0]
+    assert_replicas(ranks(3).run(through_paddles_sharded_checkpoint, tmp_path, False), expected, 0)
+    follow(wanted := references(KIND, SHAPES), range(3), 3, SHAPES)
+    for one in wanted:
+        one.up, one.down = {}, 0 * one.down
+    results = ranks(2).run(through_paddles_sharded_checkpoint, tmp_path, False)
+    assert_replicas(results, follow(wanted, range(3, 6), 2, SHAPES))
+
+
+@pytest.mark.parametrize(("size", "per_node"), [(1, 1), (3, 1), (4, 2)])
+def test_each_ranks_whole_moments_load_as_shards(ranks, tmp_path, size, per_node):
+    options = {"codec": KIND, "ranks_per_node": per_node}
+    values, _ = ranks(size).run(save, tmp_path, options)[0]
+    options["codec"] = SHARDED
+    results = ranks(size).run(resume, f"{tmp_path}/{{}}.pdopt", values, options)
+    follow(expected := references(KIND, SHAPES, ranks_per_node=per_node), range(3), size, SHAPES)
+    for one in expected:
+        # The down residual's owner takes it into its own up residual.
+        shard = (one.first_shard + np.arange(one.x.size).reshape(one.x.shape) // 256) % size
+        one.up = {node: up + size * one.down * (shard == node) for node, up in one.up.items()}
+        one.down, one.sends_direction = 0 * one.down, True
+    assert_replicas([values for values, _ in results], follow(expected, range(3, 6), size, SHAPES))

@@ -14,7 +14,7 @@ import reference
 from benchmarks import hosts
 from benchmarks import ranks as rank_pool
 from flows import Replay, Training, in_mode, value
-from paddle_ext import _direct
+from paddle_ext._paddle import direct
 from paddle_ext.optimizer import BinarySGD
 from reference import assert_close, randoms
 
@@ -186,8 +186,8 @@ def calls_in_a_step(tensor_count, bucket_numel):
         one = jobs.replay(shapes=shapes, bucket_numel=bucket_numel)
         jobs.run(one, [0], shapes)
         patch.setattr(group, "_pg", Recorder(group.process_group, events))
-        call = _direct.call
-        patch.setattr(_direct, "call", lambda op, *a: (events.append(op.name), call(op, *a)))
+        call = direct.call
+        patch.setattr(direct, "call", lambda op, *a: (events.append(op.name), call(op, *a)))
         jobs.run(one, [1], shapes)
     return [name.removeprefix("paddle_ext_").rstrip("_") for name in events]
 
@@ -195,12 +195,12 @@ def calls_in_a_step(tensor_count, bucket_numel):
 def test_calls_grow_with_the_buckets_not_the_tensors(ranks):
     few, many = (ranks(2).run(calls_in_a_step, count, 2**24)[0] for count in (2, 100))
     assert few == many
-    assert collections.Counter(many)["all_gather_into_tensor"] == 3
+    assert collections.Counter(many)["all_gather_into_tensor"] == 2
     four_buckets = ranks(2).run(calls_in_a_step, 100, 25 * 256)[0]
-    assert collections.Counter(four_buckets)["all_gather_into_tensor"] == 1 + 4 * 2
+    assert collections.Counter(four_buckets)["all_gather_into_tensor"] == 1 + 4
     # The second bucket is encoded before the first is waited for.
-    ops = [name for name in four_buckets if name.startswith("binary")]
-    assert ops[:3] == ["binary_encode", "binary_encode", "binary_reduce"]
+    ops = [name for name in four_buckets if name.startswith(("encode", "decode"))]
+    assert ops[:3] == ["encode", "encode", "decode_momentum"]
 
 
 @pytest.mark.parametrize(("codec", "packet"), [("binary", 34), ("ternary", 66)])

@@ -17,7 +17,7 @@ from jobs import SHAPES, assert_replicas, follow, references
 
 from benchmarks import ranks as rank_pool
 from flows import Replay, in_mode, snapshot
-from paddle_ext import _self_test
+from paddle_ext._commands import self_test
 from paddle_ext.distributed.channel import GlooChannel
 from paddle_ext.optimizer import BinarySGD, TernarySGD
 from reference import randoms
@@ -264,15 +264,15 @@ def test_a_killed_rank_gives_the_others_an_error():
     assert all("error in step 3" in output for output in outputs[:2])
 
 
-def self_test(broken):
+def run_self_test(broken):
     with in_mode("dynamic"), pytest.MonkeyPatch.context() as patch:
         if broken:
             patch.setattr(GlooChannel, "all_to_all", lambda _, tensor: lambda: tensor)
-        return dict(_self_test.exchange())
+        return dict(self_test.exchange())
 
 
 @pytest.mark.parametrize("broken", [False, True])
 def test_the_doctor_checks_the_exchange(ranks, broken):
-    for results in ranks(4).run(self_test, broken):
+    for results in ranks(4).run(run_self_test, broken):
         assert len(results) == 9
         assert results == {name: name.endswith("PIR") or not broken for name in results}

@@ -71,18 +71,22 @@ def test_a_consolidated_state_loads_at_any_size_and_loses_no_residual(
     follow(expected, range(3), size, SHAPES)
     for one in expected:
         owed = np.mean(list(one.up.values()), axis=0) + one.down
-        one.up, one.down, one.ranks_per_node = dict.fromkeys(range(4), owed), 0, new_per_node
+        one.up, one.down, one.ranks_per_node = dict.fromkeys(range(4), owed), 0 * owed, new_per_node
     assert_replicas(
         [values for values, _ in results], follow(expected, range(3, 6), new_size, SHAPES)
     )
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_one_ranks_state_is_refused_at_another_size(ranks, tmp_path, size):
-    values, _ = ranks(2).run(save, tmp_path, {})[0]
-    for message in ranks(size).run(resume, f"{tmp_path}/0.pdopt", values, {}):
-        assert "job of 2 ranks" in message
-        assert "consolidated_state_dict()" in message
+@pytest.mark.parametrize("codec", ["binary", "binary_adamw"])
+def test_one_ranks_state_loses_only_its_residuals_at_another_size(ranks, tmp_path, codec, size):
+    values, _ = ranks(2).run(save, tmp_path, {"codec": codec})[0]
+    results = ranks(size).run(resume, f"{tmp_path}/0.pdopt", values, {"codec": codec})
+    assert all("residuals start from zero" in said for _, said in results)
+    follow(expected := references(codec, SHAPES), range(3), 2, SHAPES)
+    for one in expected:
+        one.up = {}
+    assert_replicas([values for values, _ in results], follow(expected, range(3, 6), size, SHAPES))
 
 
 def test_rank_zeros_file_alone_resumes_with_a_warning(ranks, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 
 from flows import Training, in_mode
 from paddle_ext import ce
-from paddle_ext._cli import main
+from paddle_ext._commands.cli import main
 from paddle_ext.optimizer import Adam
 
 needs_the_profiler = pytest.mark.skipif(

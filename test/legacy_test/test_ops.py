@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import reference
 from flows import OPTIMIZERS, Replay, in_mode, snapshot
 from paddle_ext import _built_against, _library, _ops
-from paddle_ext._versions import HAS_PIR
+from paddle_ext._paddle.versions import HAS_PIR
 from paddle_ext.optimizer import ASGD, BinarySGD
 from reference import assert_close, randoms, stored
 

@@ -150,7 +150,9 @@ def test_float64(kind, mode):
     replay = Replay(lambda p: make(0.1, parameters=p, weight_decay=0.1), start, "float64")
     expected = follow(replay, [make_reference(x, weight_decay=0.1) for x in start])
     # Static programs built by apply_gradients keep their rate in the parameters' type.
-    assert_close(replay.values(), expected, 1e-12 if mode == "dynamic" else 1e-7)
+    # The norms that correct v are float32.
+    is_exact = mode == "dynamic" and make_reference.func is not reference.CompressedAdamW
+    assert_close(replay.values(), expected, 1e-12 if is_exact else 1e-7)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -479,7 +481,8 @@ def test_a_saved_program_runs_on(kind, static_mode, tmp_path):
 def test_pir_has_one_update_op_and_keeps_it_through_pruning(kind):
     with in_mode("pir"):
         training = Training(lambda params: kind[0](0.05, parameters=params))
-        assert sum(op.name().endswith(("sgd_", "adam_", "adamw_")) for op in training.ops) == 1
+        updates = ("asgd_", "ext_adam_", "momentum_", "adamw_", "descend_")
+        assert sum(op.name().endswith(updates) for op in training.ops) == 1
         before = training.values()
         feed = dict(zip("xy", batch(0), strict=True))
         training.executor.run(feed=feed, fetch_list=[training.loss], use_prune=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_ext._modes import Array
+from paddle_ext._paddle.modes import Array
 from paddle_ext.ce._task import TaskError
 
 

@@ -1,3 +1,6 @@
-"""Buckets and the exchange of packets, on Paddle's collectives."""
+"""Compresses the gradients that data-parallel ranks exchange, for any optimizer."""
 
-__all__: list[str] = []
+from paddle_ext.distributed._compress import compress
+from paddle_ext.distributed.gradient_exchange import GradientExchange
+
+__all__ = ["GradientExchange", "compress"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_ext import _library
-from paddle_ext._modes import Array, Tensor
+from paddle_ext._paddle.modes import Array, Tensor
 
 # Waits for a collective that has been started, and returns its result.
 Pending = Callable[[], Tensor]
@@ -20,8 +21,17 @@ Pending = Callable[[], Tensor]
 # As long as Paddle waits on NCCL.
 TIMEOUT_SECONDS = 30 * 60
 
-# Gloo has no asynchronous calls. One thread keeps them in the same order on every rank.
-_courier = ThreadPoolExecutor(1, "paddle_ext_gloo")
+
+@functools.cache
+def _gloo_thread() -> ThreadPoolExecutor:
+    """Gloo has no asynchronous calls. One thread keeps them in the same order on every rank."""
+    return ThreadPoolExecutor(1, "paddle_ext_gloo")
+
+
+def stop_gloo_thread() -> None:
+    """The next collective starts it again."""
+    _gloo_thread().shutdown()
+    _gloo_thread.cache_clear()
 
 
 def open_channel(group: Any) -> Channel:
@@ -55,7 +65,7 @@ class Channel:
         return paddle.empty([self.size * tensor.shape[0], *tensor.shape[1:]], tensor.dtype)
 
     def gather_bytes(self, message: Array) -> Array:
-        """One row for each rank. The messages must be equally long, and not empty."""
+        """Every rank's message. The messages must be equally long, and not empty."""
         tensor = paddle.to_tensor(message[None])
         out = self._room_to_gather(tensor)
         # On NCCL, only `wait` is sure to make the computing stream wait for the collective's.
@@ -65,8 +75,8 @@ class Channel:
     def gather_json(self, value: Any) -> list[Any]:
         text = json.dumps(value).encode()
         sizes = self.gather_bytes(np.array([len(text)], np.int64).view(np.uint8)).view(np.int64)
-        rows = self.gather_bytes(np.frombuffer(text.ljust(sizes.max()), np.uint8))
-        return [json.loads(row.tobytes()) for row in rows]
+        texts = self.gather_bytes(np.frombuffer(text.ljust(sizes.max()), np.uint8))
+        return [json.loads(one.tobytes()) for one in texts]
 
     def broadcast(self, array: Array) -> Array:
         """The first rank's array. It travels as bytes, since Gloo lacks some types."""
@@ -93,10 +103,10 @@ class GlooChannel(Channel):
 
     def all_to_all(self, tensor: Tensor) -> Pending:
         """Gloo has none. Every rank must make equally many calls, since they are numbered."""
-        out, rows = paddle.empty_like(tensor), tensor.shape[0] // self.size
+        out, size = paddle.empty_like(tensor), tensor.shape[0] // self.size
 
         def part(whole: Tensor, rank: int) -> Tensor:
-            return whole._slice(rank * rows, (rank + 1) * rows)
+            return whole._slice(rank * size, (rank + 1) * size)
 
         if self.size % 2:
             return self._start(
@@ -124,7 +134,7 @@ class GlooChannel(Channel):
             for method, *arguments in calls:
                 getattr(self.group.process_group, method)(*arguments, True)
 
-        return _after(_courier.submit(run).result, out)
+        return _after(_gloo_thread().submit(run).result, out)
 
 
 def _after(wait: Callable[[], Any], out: Tensor, *in_flight: Tensor) -> Pending:
@@ -140,4 +150,4 @@ def _tournament(rank: int, size: int) -> list[int]:
     last = size - 1
     if rank == last:
         return list(range(last))
-    return [last if turn == rank else (2 * turn - rank) % last for turn in range(last)]
+    return [last if i == rank else (2 * i - rank) % last for i in range(last)]

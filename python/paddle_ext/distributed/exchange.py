@@ -1,162 +1,263 @@
-"""Takes buckets through encode, all-to-all, reduce and all-gather, several at a time."""
+"""A gradient's way from this rank's backward pass to the mean that all ranks hold.
+
+1. `Exchange.agree` checks the gradients, and the ranks vote on the step (agreement.py).
+2. `Plan.measure` shares the units and the sketches (side_info.py).
+3. `Plan.send` encodes the buckets and moves their packets (transfer.py).
+4. The caller decodes each bucket: into the gradients, or straight into an update.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Generator, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from paddle_ext import _modes, _ops
-from paddle_ext._modes import Tensor
-from paddle_ext.distributed.channel import Pending
-from paddle_ext.distributed.layout import Bucket
-from paddle_ext.distributed.program_channel import ProgramChannel
-from paddle_ext.distributed.topology import Route
+import numpy as np
+import paddle
+import paddle.distributed as dist
 
+from paddle_ext import _arguments, _ops
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.fleet import is_local
+from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext.distributed import channel, layout, topology
+from paddle_ext.distributed.agreement import Agreement
+from paddle_ext.distributed.layout import DENSE
+from paddle_ext.distributed.placement import LAYOUT, Encoding, Layout, Placement
+from paddle_ext.distributed.plan import Plan
+from paddle_ext.distributed.stats import Counters, Traffic
+from paddle_ext.distributed.topology import Peers, Route
 
-@dataclass(frozen=True)
-class Codec:
-    name: str
-    packet_bytes: int
-    encode: Callable[..., Any]
-    reduce: Callable[..., Any]
-
-
-DENSE = Codec("dense", 1024, _ops.dense_encode_, _ops.dense_reduce_)
-BINARY = Codec("binary", 34, _ops.binary_encode_, _ops.binary_reduce_)
-TERNARY = Codec("ternary", 66, _ops.ternary_encode_, _ops.ternary_reduce_)
-
-# Yields each collective that it starts, and is sent the result.
-Journey = Generator[Pending, Tensor, Any]
-# Fills the packets of this rank's share, given the arguments of a reduce op that name the share.
-Owner = Callable[..., Tensor]
+# Leaves room for a residual hundreds of times the gradient, under the transform's gain of 4096.
+LARGEST_GRADIENT = 1e32
+# For an optimizer that keeps squares, which must fit a float32.
+LARGEST_SQUARED_GRADIENT = 1e19
 
 
 @dataclass(frozen=True)
-class Traffic:
-    """Bytes that one rank sends."""
-
-    across: int = 0
-    within: int = 0
-    # What a ring all-reduce of float32 would send in place of `across`.
-    dense: int = 0
-
-    def __add__(self, other: Traffic) -> Traffic:
-        return Traffic(
-            self.across + other.across, self.within + other.within, self.dense + other.dense
-        )
-
-    def __mul__(self, steps: int) -> Traffic:
-        return Traffic(self.across * steps, self.within * steps, self.dense * steps)
-
-
-@dataclass(frozen=True)
-class Shipment:
-    """A bucket with all that its exchange needs."""
-
-    bucket: Bucket
-    codec: Codec
-    route: Route
+class Options:
+    group: Any
+    ranks_per_node: int | None
+    bucket_numel: int
     seed: int
-    steps: list[Tensor]
-    up_residuals: list[Tensor] | None
-    down_residuals: list[Tensor] | None
-    # For each tensor, the length of the rows that get masks, or 0.
-    row_numels: list[int]
 
-    @functools.cached_property
-    def _mask_offsets(self) -> list[int]:
-        world_size, packet = self.route.world_size, self.codec.packet_bytes
-        return self.bucket.mask_offsets(self.row_numels, world_size, packet)
-
-    def _columns(self, codec: Codec) -> int:
-        if codec is DENSE:
-            return self.bucket.columns(self.route.world_size)
-        return -(-self._mask_offsets[-1] // codec.packet_bytes)
-
-    def places(self, members: Sequence[int]) -> dict[str, Any]:
-        """The arguments that tell an op where some of the bucket's tensors lie."""
-        places = {"first_slot": self.bucket.first_slots}
-        if any(self.row_numels):
-            places |= {"row_numel": self.row_numels, "mask_offset": self._mask_offsets}
-        chosen = {name: [values[i] for i in members] for name, values in places.items()}
-        return chosen | {"step": [self.steps[i] for i in members], "seed": self.seed}
-
-    @functools.cached_property
-    def _all_places(self) -> dict[str, Any]:
-        return self.places(range(len(self.steps)))
-
-    def traffic(self) -> Traffic:
-        nodes, per_node = self.route.nodes, self.route.ranks_per_node
-        row, dense_row = (self._columns(c) * c.packet_bytes for c in (self.codec, DENSE))
-        return Traffic(
-            across=2 * (nodes - 1) * row,
-            within=(per_node - 1) * nodes * (dense_row + row),
-            dense=2 * (nodes - 1) * 4 * self.bucket.numel // self.route.world_size,
+    @classmethod
+    def checked(cls, group: Any, ranks_per_node: Any, bucket_numel: Any, seed: Any) -> Options:
+        topology.check_group(group)
+        if ranks_per_node is not None:
+            ranks_per_node = _arguments.integer("ranks_per_node", ranks_per_node, 1, 2**31)
+        bucket_numel = _arguments.integer("bucket_numel", bucket_numel, 1, 2**62)
+        return cls(
+            group, ranks_per_node, bucket_numel, _arguments.integer("seed", seed, 0, 2**63 - 1)
         )
 
-    def travel(self, grads: list[Tensor], skip: Tensor | None, owner: Owner | None) -> Journey:
-        """Returns packets that are the same on every rank: the mean gradient's, or what `owner`
-        makes of it."""
-        within, across = (
-            channel if channel is None or _modes.is_dynamic() else ProgramChannel(channel)
-            for channel in (self.route.within, self.route.across)
-        )
-        first = DENSE if within else self.codec
-        packets, _ = first.encode(
-            grad=grads,
-            residual=None if within else self.up_residuals,
-            packets=self._room(self.route.world_size, first),
-            skip_update=skip,
-            **self._all_places,
-        )
-        if within:
-            received = yield within.all_to_all(packets)
-            packets = self._mean(self.up_residuals, **self._share(received, True, skip))
-        if across:
-            packets = yield across.all_to_all(packets)
-        if across or owner:
-            reduce = owner or functools.partial(self._mean, self.down_residuals)
-            packets = reduce(**self._share(packets, False, skip))
-        if across:
-            packets = yield across.all_gather(packets)
-        if within:
-            packets = yield within.all_gather(packets)
-        return packets
 
-    def _room(self, rows: int, codec: Codec) -> Tensor:
-        return _modes.scratch([rows, self._columns(codec), codec.packet_bytes], "uint8")
+class Source(Protocol):
+    """What an exchange needs to know about the gradients' owner."""
 
-    def _share(self, received: Tensor, in_node: bool, skip: Tensor | None) -> dict[str, Any]:
-        share = self.route.node_share if in_node else self.route.own_share
-        return {
-            "received": received,
-            "packets": self._room(share.rows, self.codec),
-            "skip_update": skip,
-            "first_row": share.first_row,
-            "world_size": share.world_size,
+    def params(self) -> Sequence[Tensor]:
+        """Each once, in the same order on every replica. The list may grow at its end."""
+
+    def encoding(self, param: Tensor) -> Encoding: ...
+
+    def facts(self) -> Mapping[str, Any]:
+        """What must be equal on all replicas, beyond the shapes, types and encodings."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the ranks have agreed on."""
+
+    # Those that any replica has a gradient for, and then this rank's local ones.
+    params: list[Tensor]
+    # Zeros where this rank has none.
+    grads: list[Tensor]
+    skipped: bool
+    # In a program, whether to skip is known only when it runs.
+    skip_update: Tensor | None
+    # The first replica's learning rates; none in a program.
+    rates: list[float]
+
+
+class Exchange:
+    def __init__(
+        self,
+        source: Source,
+        state_of: Callable[[Tensor], Mapping[str, Tensor]],
+        options: Options,
+        rate_count: int = 1,
+    ) -> None:
+        """A parameter's state is its "step" count and its residuals, or nothing before a step."""
+        self._state_of = state_of
+        self._source, self._options, self._rate_count = source, options, rate_count
+        self.counters = Counters()
+        self.route = Route()
+        self._peers: Peers | None = None
+        self._placements: dict[int, Placement] = {}
+        # The parameters that the ranks have compared, and those of them that the replicas share.
+        self._known: set[int] | None = None
+        self._shared: list[Tensor] = []
+
+    def connect(self) -> Peers:
+        """Collective, the first time."""
+        if self._peers is None:
+            with modes.eagerly():
+                peers = topology.find_peers(self._options.group)
+                self._agreement = Agreement(peers)
+                self._compare()
+                self.route = topology.find_route(peers.replicas, self._options.ranks_per_node)
+            self._peers = peers
+            self._agreement.adopt_first_replica(self._shared)
+        return self._peers
+
+    def connect_early(self) -> None:
+        """Where that is possible, so that the first gradients are those of equal weights."""
+        if modes.is_dynamic() and dist.is_initialized():
+            self.connect()
+
+    def close(self) -> None:
+        self.route.close()
+        channel.stop_gloo_thread()
+
+    def compare_again(self) -> None:
+        """At the next step, as a loaded checkpoint calls for."""
+        self._known = None
+
+    def knows(self, params: Iterable[Tensor]) -> bool:
+        """Whether the ranks have compared these, and no checkpoint has been loaded since."""
+        return self._known is not None and self._known.issuperset(map(id, params))
+
+    def totals(self, parts: Mapping[str, Array]) -> dict[str, Array]:
+        """Collective. Sums over the replicas, on the host."""
+        replicas = self.connect().replicas
+        with modes.eagerly():
+            return {
+                name: replicas.total(part) if replicas else part for name, part in parts.items()
+            }
+
+    def raise_everywhere(self, fault: str | None) -> None:
+        """Collective. Raises the first replica's fault that is not None."""
+        replicas = self.connect().replicas
+        with modes.eagerly():
+            for found in filter(None, replicas.gather_json(fault) if replicas else [fault]):
+                raise ValueError(found)
+
+    def _compare(self) -> None:
+        params = self._source.params()
+        self._shared = [param for param in params if not is_local(param)]
+        self._agreement.compare(self._facts, len(params), self._rate_count)
+
+    def _facts(self) -> dict[str, Any]:
+        encodings = list(map(self._source.encoding, self._shared))
+        facts: dict[str, Any] = {
+            "the codec": " and ".join(sorted({layout.CODEC_NAMES[e.bits] for e in encodings})),
+            "seed": self._options.seed,
+            "bucket_numel": self._options.bucket_numel,
+            "ranks_per_node": self._options.ranks_per_node,
+            "the number of parameters": len(self._shared),
         }
+        for i, (param, encoding) in enumerate(zip(self._shared, encodings, strict=True)):
+            state = self._state_of(param)
+            own = {
+                "shape": list(param.shape),
+                "dtype": modes.dtype_of(param),
+                "bits": encoding.bits,
+                "step count": state["step"].item() if state else 0,
+            }
+            facts |= {f"the {name} of parameter {i}": value for name, value in own.items()}
+        return facts | dict(self._source.facts())
 
-    def _mean(self, residuals: list[Tensor] | None, **share: Any) -> Tensor:
-        numels = self.bucket.numels
-        return self.codec.reduce(residual=residuals, numel=numels, **share, **self._all_places)[0]
+    def placement(self, param: Tensor) -> Placement:
+        """A tensor's first shard follows from the tensors before it, so the shards fill evenly."""
+        if id(param) not in self._placements:
+            self.connect()
+            slots: dict[tuple[bool, Route], int] = {}
+            for member in self._source.params():
+                encoding, route = self._source.encoding(member), self.route
+                if is_local(member):
+                    encoding, route = Encoding(DENSE, False, encoding.sends_direction), Route()
+                kind = encoding.bits == DENSE, route
+                slot, shape = slots.get(kind, 0), tuple(member.shape)
+                placement = Placement(encoding, route, slot % route.world_size, shape)
+                self._placements[id(member)] = placement
+                slots[kind] = slot + layout.blocks_of(placement.numel)
+        return self._placements[id(param)]
 
+    def layout(self) -> Layout:
+        self.connect()
+        return Layout.of(self.route, map(self.placement, self._source.params()))
 
-def interleave(journeys: Iterable[Journey]) -> None:
-    """Starts a journey, then moves each earlier one a stage on, so that work and travel overlap.
+    def agree(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        found_inf: Any,
+        limit: float,
+        rates: Sequence[float],
+    ) -> Step:
+        """Collective. The step is skipped if any rank has a gradient above `limit`, or not finite."""
+        if modes.is_legacy() and dist.get_world_size() > 1:
+            raise NotImplementedError(
+                f"Compressing on {dist.get_world_size()} ranks needs dynamic mode or PIR: the "
+                "legacy IR has no collectives for it."
+            )
+        self.connect()
+        from_scaler = isinstance(found_inf, modes.TENSOR_TYPES)
+        unfit = (
+            paddle.assign(paddle.cast(found_inf, "bool"))
+            if from_scaler
+            else modes.scratch([1], "bool")
+        )
+        if grads:
+            (unfit,) = _ops.check_range_(grad=grads, found=unfit, limit=limit)
+        own = dict(zip(map(id, params), grads, strict=True))
+        skipped, skip_update, agreed_rates = False, None, []
+        if modes.is_dynamic():
+            skipped, present, agreed_rates = self._vote(params, bool(found_inf or unfit), rates)
+        else:
+            present, skip_update = self._vote_in_program(params, unfit)
+        local = {id(param): param for param in params if is_local(param)}
+        params = [*itertools.compress(self._shared, present.tolist()), *local.values()]
+        grads = [own[id(p)] if id(p) in own else paddle.zeros(p.shape, p.dtype) for p in params]
+        return Step(params, grads, skipped, skip_update, agreed_rates)
 
-    The order never depends on timing, so all ranks start their collectives alike.
-    """
-    waiting = list(journeys)[::-1]
-    under_way: list[tuple[Journey, Pending]] = []
-    while waiting or under_way:
-        if waiting:
-            under_way.insert(0, (waiting.pop(), lambda: None))
-        moved = []
-        for journey, pending in under_way:
-            try:
-                moved.append((journey, journey.send(pending())))
-            except StopIteration:
-                continue
-        under_way = moved
+    def _present(self, params: list[Tensor]) -> Array:
+        own = set(map(id, params))
+        return np.array([id(param) in own for param in self._shared], bool)
+
+    def _vote(
+        self, params: list[Tensor], skip: bool, rates: Sequence[float]
+    ) -> tuple[bool, Array, list[float]]:
+        while True:
+            present = self._present(params) if self.knows(params) else None
+            with self.counters.timing("wait"):
+                verdict = self._agreement.vote(skip, present, rates)
+            if verdict.present is not None:
+                self.counters.count(verdict.skip)
+                self.counters.add(Traffic(across=self._agreement.vote_bytes))
+                return verdict.skip, verdict.present, verdict.rates
+            # Weights and types may have changed since the start, as well as the parameters.
+            self._compare()
+            self._agreement.adopt_first_replica(self._shared)
+            self._known = set(map(id, self._source.params()))
+            self._placements.clear()
+
+    def _vote_in_program(self, params: list[Tensor], unfit: Tensor) -> tuple[Array, Tensor]:
+        """Which parameters have gradients is settled now; whether to skip, in every run."""
+        self._shared = [param for param in self._source.params() if not is_local(param)]
+        with modes.eagerly():
+            present = self._agreement.vote(False, self._present(params)).present
+        assert present is not None
+        skip_update = self._agreement.vote_in_program(unfit)
+        self.counters.count_in_program(skip_update)
+        # Kept in the program only so that paddle.static.save writes it beside the residuals.
+        modes.new_state(LAYOUT, [len(Layout._fields)], "int32", self.layout())
+        return present, skip_update
+
+    def plan(self, params: list[Tensor], sketch: bool) -> Plan:
+        """For a step's parameters, whose state must exist. It can be used again."""
+        placements, states = list(map(self.placement, params)), list(map(self._state_of, params))
+        sketched = sum(not is_local(param) for param in params) if sketch else 0
+        options = self._options
+        return Plan(placements, states, sketched, options.bucket_numel, options.seed, self.counters)

@@ -1,15 +1,20 @@
-"""Which rank owns which block, and how tensors are grouped into buckets."""
+"""Which shard a block lies in, and how tensors are grouped into buckets."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from paddle_ext._modes import Array
+from paddle_ext._paddle.modes import Array
 
 BLOCK = 256
+# The `bits` of a gradient that is not compressed.
+DENSE = 32
+CODEC_NAMES = {1: "binary", 2: "ternary", 4: "4-bit", DENSE: "dense"}
 # A rank's packets for this many elements take 35 KB, beside which a message's headers are small.
 _WORTH_A_MESSAGE = 2**20
 _BUCKETS_TO_OVERLAP = 4
@@ -19,27 +24,31 @@ def blocks_of(numel: int) -> int:
     return -(-numel // BLOCK)
 
 
-def masked_row_numel(shape: Sequence[int]) -> int:
-    """The length of a matrix's rows, or 0 where no block holds parts of several."""
-    return shape[1] if len(shape) == 2 and shape[0] > 1 and shape[1] % BLOCK else 0
+def packet_bytes(bits: int) -> int:
+    return BLOCK * bits // 8 + (0 if bits == DENSE else 2)
+
+
+def matrix_columns(shape: Sequence[int]) -> int:
+    """A tensor is a matrix of its first axis by the rest, leading 1s aside. 0 for a vector."""
+    axes = list(itertools.dropwhile(lambda size: size == 1, shape))
+    return math.prod(axes[1:]) if len(axes) > 1 and axes[0] else 0
 
 
 @dataclass(frozen=True)
-class Share:
-    """The rows of a bucket that a rank reduces, out of `world_size`."""
+class Shards:
+    """Some of a bucket's `world_size` shards."""
 
-    first_row: int
-    rows: int
+    first: int
+    count: int
     world_size: int
 
     def shape(self, numel: int) -> tuple[int, int, int]:
-        """The shape of a tensor's residual in this share."""
-        return (self.rows, -(-blocks_of(numel) // self.world_size), BLOCK)
+        """The shape of a tensor's state in these shards."""
+        return (self.count, -(-blocks_of(numel) // self.world_size), BLOCK)
 
     def _blocks(self, numel: int, first_slot: int) -> Array:
-        rows, turns, _ = self.shape(numel)
-        first = (self.first_row + np.arange(rows) - first_slot) % self.world_size
-        return first[:, None] + self.world_size * np.arange(turns)
+        first = (self.first + np.arange(self.count) - first_slot) % self.world_size
+        return first[:, None] + self.world_size * np.arange(self.shape(numel)[1])
 
     def _padded(self, numel: int) -> Array:
         return np.zeros((self.shape(numel)[1] * self.world_size, BLOCK), np.float32)
@@ -50,7 +59,7 @@ class Share:
         return padded[self._blocks(whole.size, first_slot)]
 
     def spread(self, part: Array, numel: int, first_slot: int) -> Array:
-        """The flat tensor that has `part` in this share, and zeros elsewhere."""
+        """The flat tensor that has `part` in these shards, and zeros elsewhere."""
         padded = self._padded(numel)
         padded[self._blocks(numel, first_slot)] = part
         return padded.reshape(-1)[:numel]
@@ -65,32 +74,24 @@ class Bucket:
     end_slot: int = 0
     numel: int = 0
 
-    def columns(self, world_size: int) -> int:
-        # At least one, because an empty collective crashes Gloo.
+    def shard_length(self, world_size: int) -> int:
+        # At least one packet, because an empty collective crashes Gloo.
         return max(1, -(-self.end_slot // world_size))
-
-    def mask_offsets(self, row_numels: Sequence[int], world_size: int, packet: int) -> list[int]:
-        """Where each tensor's masks start in a row of the bucket, and then where the last end."""
-        offsets = [self.columns(world_size) * packet]
-        for numel, width in zip(self.numels, row_numels, strict=True):
-            rows = width and -(-BLOCK // width) + bool(BLOCK % width)
-            offsets.append(offsets[-1] + -(-blocks_of(numel) // world_size) * -(-rows // 8))
-        return offsets
 
 
 def split(
-    numels: Sequence[int], first_rows: Sequence[int], world_size: int, bucket_numel: int
+    numels: Sequence[int], first_shards: Sequence[int], world_size: int, bucket_numel: int
 ) -> list[Bucket]:
-    """Groups whole tensors. Each starts in its own row, so its blocks keep their owners."""
+    """Groups whole tensors. Each starts in its own shard, so its blocks keep their owners."""
     if world_size > 1:
-        share = max(sum(numels) // _BUCKETS_TO_OVERLAP, world_size * _WORTH_A_MESSAGE)
-        bucket_numel = min(bucket_numel, share)
+        quarter = max(sum(numels) // _BUCKETS_TO_OVERLAP, world_size * _WORTH_A_MESSAGE)
+        bucket_numel = min(bucket_numel, quarter)
     buckets: list[Bucket] = []
-    for position, (numel, row) in enumerate(zip(numels, first_rows, strict=True)):
+    for position, (numel, shard) in enumerate(zip(numels, first_shards, strict=True)):
         if not buckets or (numel and buckets[-1].numel + numel > bucket_numel):
             buckets.append(Bucket())
         bucket = buckets[-1]
-        first_slot = bucket.end_slot + (row - bucket.end_slot) % world_size
+        first_slot = bucket.end_slot + (shard - bucket.end_slot) % world_size
         bucket.positions.append(position)
         bucket.numels.append(numel)
         bucket.first_slots.append(first_slot)

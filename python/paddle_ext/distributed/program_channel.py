@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import paddle
 from paddle import _C_ops
 
-from paddle_ext import _modes
-from paddle_ext._modes import Tensor
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed.channel import Channel, GlooChannel, Pending
 
 _GLOO_OP = "paddle_ext_gloo"
@@ -17,14 +17,14 @@ _GLOO_OP = "paddle_ext_gloo"
 class ProgramChannel:
     def __init__(self, channel: Channel) -> None:
         self._on_gloo = isinstance(channel, GlooChannel)
-        self._id, self._size = channel.group.id, channel.size
+        self._id, self.size, self.rank = channel.group.id, channel.size, channel.rank
 
     def all_gather(self, tensor: Tensor) -> Pending:
         if self._on_gloo:
-            shape = [self._size * tensor.shape[0], *tensor.shape[1:]]
+            shape = [self.size * tensor.shape[0], *tensor.shape[1:]]
             out = self._gloo("all_gather", tensor, paddle.zeros(shape, tensor.dtype))
         else:
-            out = _C_ops.all_gather(tensor, self._id, self._size)
+            out = _C_ops.all_gather(tensor, self._id, self.size)
         return lambda: out
 
     def all_to_all(self, tensor: Tensor) -> Pending:
@@ -52,6 +52,10 @@ class ProgramChannel:
 
     def _gloo(self, kind: str, *tensors: Tensor) -> Tensor:
         *results, _ = _C_ops._run_custom_op(
-            _GLOO_OP, list(tensors), _modes.turn(_GLOO_OP), kind, self._id, self._size
+            _GLOO_OP, list(tensors), modes.turn(_GLOO_OP), kind, self._id, self.size
         )
         return results[-1]
+
+
+def in_this_mode(channel: Channel) -> Channel | ProgramChannel:
+    return channel if modes.is_dynamic() else ProgramChannel(channel)

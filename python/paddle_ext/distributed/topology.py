@@ -14,13 +14,15 @@ from paddle.base import core
 from paddle.distributed import collective
 from paddle.distributed.communication.group import Group
 
-from paddle_ext.distributed import fleet
-from paddle_ext.distributed.channel import TIMEOUT_SECONDS, Channel, open_channel
-from paddle_ext.distributed.layout import Share
+from paddle_ext import _library
+from paddle_ext._paddle import fleet
+from paddle_ext.distributed.channel import TIMEOUT_SECONDS, Channel, GlooChannel, open_channel
+from paddle_ext.distributed.layout import Shards
 
 # Far above the ids that Paddle hands out, whose count must stay equal on all ranks.
 _group_ids = itertools.count(1 << 20)
-_stores: list[Any] = []
+# By the id of the group that it serves.
+_stores: dict[int, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -45,32 +47,50 @@ class Route:
         return self.nodes * self.ranks_per_node
 
     @property
-    def node_share(self) -> Share:
+    def has_down_leg(self) -> bool:
+        """Two nodes swap their packets, for the same bytes, and so encode only once."""
+        return self.nodes > 2
+
+    @property
+    def node_shards(self) -> Shards:
         """What this rank encodes on its node's behalf."""
-        return Share(
+        return Shards(
             self.nodes * (self.within.rank if self.within else 0), self.nodes, self.world_size
         )
 
     @property
-    def own_share(self) -> Share:
-        row = self.node_share.first_row + (self.across.rank if self.across else 0)
-        return Share(row, 1, self.world_size)
+    def own_shard(self) -> Shards:
+        first = self.node_shards.first + (self.across.rank if self.across else 0)
+        return Shards(first, 1, self.world_size)
+
+    def close(self) -> None:
+        """Ends the groups that `find_route` has made."""
+        for channel in (self.across, self.within):
+            if channel and channel.group.id in _stores:
+                group_id, on_gloo = channel.group.id, isinstance(channel, GlooChannel)
+                channel.group = None
+                _library.release_group(group_id, on_gloo)
+                del _stores[group_id]
 
 
 @dataclass(frozen=True)
-class Team:
-    """The ranks around this one."""
+class Peers:
+    """The ranks that this one works with."""
 
     # The ranks that hold the same parameters, if there are others.
     replicas: Channel | None
     # The ranks that take or skip a step together: in a hybrid job, all of them.
     voters: Channel | None
 
-    def replica_rows(self) -> list[int]:
+    @property
+    def replica_ranks(self) -> list[int] | None:
+        return list(self.replicas.group.ranks) if self.replicas else None
+
+    def replica_places(self) -> list[int]:
         """Where the replicas stand among the voters."""
         if self.voters is None:
             return [0]
-        ranks = self.replicas.group.ranks if self.replicas else [dist.get_rank()]
+        ranks = self.replica_ranks or [dist.get_rank()]
         return [self.voters.group.ranks.index(rank) for rank in ranks]
 
 
@@ -95,15 +115,15 @@ def batch_group(group: Any) -> Any:
     return group if group.nranks > 1 else None
 
 
-def find_team(group: Any) -> Team:
+def find_peers(group: Any) -> Peers:
     if dist.get_world_size() == 1:
-        return Team(None, None)
+        return Peers(None, None)
     world, hybrid = _world(), fleet.data_parallel_group()
     if hybrid is not None and hybrid.nranks == world.nranks:
         hybrid = None
     group = group or hybrid or world
     replicas = open_channel(group) if group.nranks > 1 else None
-    return Team(
+    return Peers(
         replicas, open_channel(world) if hybrid and group.ranks == hybrid.ranks else replicas
     )
 
@@ -148,13 +168,13 @@ def _subgroup(parent: Channel, members: list[int], host: str) -> Channel:
     rank, group_id = members.index(parent.rank), next(_group_ids)
     # The leader listens first, since a refused client sleeps for 3 s. No store waits for others.
     if rank == 0:
-        _stores.append(core.TCPStore(*address, True, 1, TIMEOUT_SECONDS))
+        _stores[group_id] = core.TCPStore(*address, True, 1, TIMEOUT_SECONDS)
     address = parent.gather_json(address)[members[0]]
     if rank > 0:
-        _stores.append(core.TCPStore(*address, False, 1, TIMEOUT_SECONDS))
+        _stores[group_id] = core.TCPStore(*address, False, 1, TIMEOUT_SECONDS)
     name = f"paddle_ext_{group_id}"
     process_group = collective._new_process_group_impl(
-        parent.group.backend.lower(), _stores[-1], rank, len(members), name, None, group_id
+        parent.group.backend.lower(), _stores[group_id], rank, len(members), name, None, group_id
     )
     ranks = [parent.group.ranks[member] for member in members]
     channel = open_channel(Group(rank, group_id, ranks, process_group, name))

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _ops
-from paddle_ext._modes import Array, Tensor
+from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.monitor._config import Config
 from paddle_ext.monitor._files import write_table
 from paddle_ext.optimizer._state import converted

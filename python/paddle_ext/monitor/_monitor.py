@@ -13,12 +13,12 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.utils.hybrid_parallel_util import obtain_optimizer_parameters_list
 
-from paddle_ext import _modes
-from paddle_ext._modes import Tensor
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
 from paddle_ext.monitor import _config, _names
 from paddle_ext.monitor._dump import CompressionDump, GradientDump
 from paddle_ext.monitor._files import safe_name
-from paddle_ext.monitor._hooks import StepHook
+from paddle_ext.monitor._hooks import StepObserver
 from paddle_ext.monitor._tap import Taps
 
 
@@ -77,7 +77,7 @@ class GradientMonitor:
         }
         if len(set(self._names.values())) < len(self._names):
             raise ValueError("Two of the model's parameters would get the same file name.")
-        self._hook: StepHook | None = None
+        self._hook: StepObserver | None = None
         self._taps, self._step = Taps(), -1
         self._gradients: GradientDump | None = None
         self._compression: CompressionDump | None = None
@@ -94,7 +94,7 @@ class GradientMonitor:
         ``minimize``. Returns the monitor."""
         if self._hook:
             raise RuntimeError("This monitor is attached already: detach it first.")
-        if not _modes.is_dynamic() and getattr(optimizer, "helper", None) is not None:
+        if not modes.is_dynamic() and getattr(optimizer, "helper", None) is not None:
             raise RuntimeError("In a static program, attach the monitor before minimize.")
         self._folder = self._config.dump_path / f"rank{dist.get_rank()}"
         self._dumps_here = dist.get_rank() in self._config.ranks
@@ -105,7 +105,7 @@ class GradientMonitor:
                     f"dump_path already holds a dump, {self._folder}: move it, or use another."
                 )
         self._census = _names.Census(self._config.names, list(self._params))
-        self._hook = StepHook(optimizer, self._on_step)
+        self._hook = StepObserver(optimizer, self._on_step)
         getattr(self._hook.optimizer, "_observers", []).append(self._around_exchange)
         return self
 
@@ -126,7 +126,7 @@ class GradientMonitor:
             held = self._held(pairs)
             names.extend(self._names[param.name] for param, _ in held)
             params, grads = [param for param, _ in held], [grad for _, grad in held]
-            return _modes.densified(params, grads, lambda _: False)
+            return modes.densified(params, grads, lambda _: False)
 
         def wanted(first: int) -> bool:
             if first == 0:
@@ -147,14 +147,14 @@ class GradientMonitor:
         if pairs is None:
             assert self._hook
             params = list(obtain_optimizer_parameters_list(self._hook.optimizer))
-            pairs = zip(params, _modes.gradients(params), strict=True)
+            pairs = zip(params, modes.gradients(params), strict=True)
         given = {
             param.name: (param, grad)
             for param, grad in pairs
             if grad is not None and not param.stop_gradient
         }
         chosen = [given[name] for name in self._names if name in given]
-        computed = _modes.are_computed([grad for _, grad in chosen])
+        computed = modes.are_computed([grad for _, grad in chosen])
         return [pair for pair, is_computed in zip(chosen, computed, strict=True) if is_computed]
 
     def _begin_step(self) -> None:

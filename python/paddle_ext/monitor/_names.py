@@ -13,7 +13,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
-from paddle_ext._modes import Tensor
+from paddle_ext._paddle.modes import Tensor
 
 _census_numbers = itertools.count()
 

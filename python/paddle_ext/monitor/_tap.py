@@ -7,9 +7,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from paddle_ext import _library, _modes
-from paddle_ext._direct import OpSpec, Slot
-from paddle_ext._modes import Tensor
+from paddle_ext import _library
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.direct import OpSpec, Slot
+from paddle_ext._paddle.modes import Tensor
 
 # Is given where its tensors start among the tap's, since the legacy IR shows them one by one.
 Visitor = Callable[[int, list[Tensor]], None]
@@ -26,7 +27,7 @@ def _listen(token: int, first: int, count: int, addresses: Any) -> None:
         wanted, visit = _listeners[token]
         try:
             if wanted(first):
-                with _modes.eagerly_on_this_thread():
+                with modes.eagerly_on_this_thread():
                     visit(first, list(map(_library.shared_tensor, addresses[:count])))
         except Exception:
             traceback.print_exc()
@@ -42,7 +43,7 @@ class Taps:
         self, tensors: Callable[[], list[Tensor]], wanted: Callable[[int], bool], visit: Visitor
     ) -> None:
         """`wanted` is asked first, so that other steps cost next to nothing."""
-        if _modes.is_dynamic():
+        if modes.is_dynamic():
             if wanted(0):
                 visit(0, tensors())
             return
@@ -51,7 +52,7 @@ class Taps:
         _library.listen(_listen)
         self._tokens.append(token := secrets.randbits(63))
         _listeners[token] = wanted, visit
-        _modes.run_op(_TAP, (shown, _modes.turn(_TAP.name)), (token, list(range(len(shown)))))
+        modes.run_op(_TAP, (shown, modes.turn(_TAP.name)), (token, list(range(len(shown)))))
 
     def close(self) -> None:
         while self._tokens:

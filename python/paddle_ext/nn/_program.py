@@ -8,9 +8,10 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext import _library, _modes
-from paddle_ext._direct import OpSpec, Slot
-from paddle_ext._modes import Tensor
+from paddle_ext import _library
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.direct import OpSpec, Slot
+from paddle_ext._paddle.modes import Tensor
 from paddle_ext.nn._peers import WIRE_DTYPES, Request
 from paddle_ext.nn._solution import math_dtype, solve
 
@@ -36,8 +37,8 @@ def append(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list
         WIRE_DTYPES.index(request.wire_dtype) if request.wire_dtype else _NONE,
         sum(wanted << bit for bit, wanted in enumerate(request.wanted)),
     )
-    loss, *slopes, _ = _modes.run_op(
-        _OP, (image, text, scale, *results, _modes.turn(_OP.name)), attrs
+    loss, *slopes, _ = modes.run_op(
+        _OP, (image, text, scale, *results, modes.turn(_OP.name)), attrs
     )
     return [loss.reshape([]), *slopes]
 
@@ -59,7 +60,7 @@ def _run(attrs: list[int], tensors: list[Tensor]) -> None:
 def _solve(attrs: Any, addresses: Any, error: int, error_size: int) -> None:
     try:
         # The program may be running inside the caller's auto_cast.
-        with _modes.eagerly_on_this_thread(), _modes.without_autocast():
+        with modes.eagerly_on_this_thread(), modes.without_autocast():
             _run(
                 attrs[: len(_OP.attrs)], list(map(_library.shared_tensor, addresses[: len(_NAMES)]))
             )

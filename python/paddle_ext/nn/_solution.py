@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import paddle
 
-from paddle_ext import _modes
-from paddle_ext._modes import Tensor
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
 from paddle_ext.nn._peers import Alone, Request, meet
 from paddle_ext.nn._strip import Strip, fit_for
 
 
 def math_dtype(image: Tensor, text: Tensor) -> str:
-    return "float64" if "float64" in map(_modes.dtype_of, (image, text)) else "float32"
+    return "float64" if "float64" in map(modes.dtype_of, (image, text)) else "float32"
 
 
 def solve(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list[Tensor]:
     """Collective. The loss, then its slopes by the three inputs, with None for some unwanted."""
-    with paddle.no_grad(), _modes.on_device_of(image):
+    with paddle.no_grad(), modes.on_device_of(image):
         peers = meet(image, text, scale, request)
         loss, *slopes = _solve(image, text, scale.item(), peers)
         inputs = zip(slopes, (image, text, scale), strict=True)

@@ -7,7 +7,7 @@ import math
 import paddle
 
 from paddle_ext import _ops
-from paddle_ext._modes import Tensor
+from paddle_ext._paddle.modes import Tensor
 
 # 16 MB of float32 on a CPU. A GPU needs more work in a tile to hide the cost of launching.
 _CPU_TILE, _GPU_TILE = 2048, 4096

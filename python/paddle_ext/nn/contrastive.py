@@ -7,8 +7,9 @@ from typing import Any
 import paddle
 from paddle.base.data_feeder import convert_dtype
 
-from paddle_ext import _arguments, _modes
-from paddle_ext._modes import Tensor
+from paddle_ext import _arguments
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed import topology
 from paddle_ext.nn import _program
 from paddle_ext.nn._peers import WIRE_DTYPES, Request
@@ -16,7 +17,7 @@ from paddle_ext.nn._solution import math_dtype, solve
 
 
 @paddle.jit.not_to_static
-@_modes.untraced
+@modes.untraced
 def contrastive_loss(
     image_features: Tensor,
     text_features: Tensor,
@@ -63,24 +64,24 @@ def contrastive_loss(
     """
     wire = _checked_options(group, gather, wire_dtype)
     for name, features in (("image_features", image_features), ("text_features", text_features)):
-        if not isinstance(features, _modes.TENSOR_TYPES):
+        if not isinstance(features, modes.TENSOR_TYPES):
             raise TypeError(f"{name} must be a tensor, but is a {type(features).__name__}.")
     dtype = math_dtype(image_features, text_features)
-    if not isinstance(logit_scale, _modes.TENSOR_TYPES):
+    if not isinstance(logit_scale, modes.TENSOR_TYPES):
         logit_scale = paddle.full([], _arguments.non_negative("logit_scale", logit_scale), dtype)
     inputs = image_features, text_features, logit_scale
     # A program may be traced once, and then run with gradients and without.
-    recording = paddle.is_grad_enabled() or not _modes.is_dynamic()
+    recording = paddle.is_grad_enabled() or not modes.is_dynamic()
     wanted = [recording and not x.stop_gradient for x in inputs]
     request = Request(topology.batch_group(group) if gather else None, wire, wanted)
-    with _modes.without_autocast():
+    with modes.without_autocast():
         image, text, scale = (x.detach() for x in inputs)
-        find = solve if _modes.is_dynamic() else _program.append
+        find = solve if modes.is_dynamic() else _program.append
         loss, *slopes = find(image, text, scale, request)
         # Each term is zero, and has the loss's gradient. So backward needs no other rank.
         for x, slope, is_wanted in zip(inputs, slopes, wanted, strict=True):
             if is_wanted:
-                widened = x if _modes.dtype_of(x) == dtype else paddle.cast(x, dtype)
+                widened = x if modes.dtype_of(x) == dtype else paddle.cast(x, dtype)
                 tangent = paddle.dot(widened.flatten(), slope.flatten())
                 loss = loss + (tangent - tangent.detach())
     return loss

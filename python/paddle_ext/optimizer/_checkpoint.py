@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_ext import _modes
-from paddle_ext._modes import Array, Tensor
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.optimizer import _matching
 from paddle_ext.optimizer._state import StateSpec
 
 # Stock keeps a half parameter's state in its type. Ours is float32, so a checkpoint has both.
 EXACT = "_float32"
+# Says whose residual a key holds.
+RANK_TAG = r"(?:_shard\d+of\d+x\d+)?"
 _NOT_STATE = re.compile(r"LR_Scheduler|StructuredToParameterName@@|learning_rate_\d+")
 
 
@@ -61,7 +63,7 @@ class Saved:
 def _check(key: str, value: Any, spec: StateSpec) -> None:
     if not isinstance(value, paddle.Tensor | np.ndarray):
         raise ValueError(f"The checkpoint's {key!r} must be a tensor, but is {type(value)}.")
-    dtype = _modes.dtype_of(value)
+    dtype = modes.dtype_of(value)
     casts = "float" in dtype and "float" in spec.dtype
     if tuple(value.shape) != spec.shape or (dtype != spec.dtype and not casts):
         raise ValueError(
@@ -80,7 +82,9 @@ def read(
     """Sorts a checkpoint by our parameters' names. The first state has its parameter's shape."""
     label = f"(?:{re.escape(optimizer_name)}_)?" if optimizer_name else ""
     names = "|".join(state_names)
-    pattern = re.compile(rf"(.+?)(_fp32_master_\d+)?_{label}((?:{names})(?:{EXACT})?)_\d+")
+    pattern = re.compile(
+        rf"(.+?)(_fp32_master_\d+)?_{label}((?:{names})(?:{EXACT})?){RANK_TAG}_\d+"
+    )
     masters = state_dict.get("master_weights", {})
     saved: dict[str, Saved] = {}
     for key, value in state_dict.items():
@@ -90,7 +94,9 @@ def read(
             if parts[3] == counter:
                 saved[parts[1]] = saved.pop(parts[1])
             entry.values[parts[3]], entry.keys[parts[3]] = value, key
-            entry.key_template = f"{key[: parts.start(3)]}{{}}{key[parts.end(3) :]}"
+            entry.key_template = (
+                f"{key[: parts.start(3)]}{{}}{re.sub(RANK_TAG, '', key[parts.end(3) :])}"
+            )
             # A static program's file has its master weights as plain variables.
             entry.master = masters.get(parts[1], state_dict.get(parts[1] + (parts[2] or "?")))
     foreign = [key for key in state_dict if not _NOT_STATE.fullmatch(str(key))]

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from paddle_ext import _arguments, _ops
-from paddle_ext._modes import Tensor
-from paddle_ext.distributed.exchange import BINARY, DENSE, TERNARY, Shipment
-from paddle_ext.optimizer import _lanes
-from paddle_ext.optimizer._base import Batch, Group
-from paddle_ext.optimizer._compressed import CompressedOptimizer
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed.exchange import LARGEST_GRADIENT, Options
+from paddle_ext.distributed.layout import CODEC_NAMES
+from paddle_ext.distributed.placement import RESIDUALS, Encoding
+from paddle_ext.distributed.transfer import Stages, Transfer
+from paddle_ext.optimizer._compressed import Batches, CompressedOptimizer, Update
+from paddle_ext.optimizer._decay import CoupledDecay, Group
 from paddle_ext.optimizer._state import StateSpec, math_type
-
-_APPLY = {BINARY: _ops.binary_sgd_, TERNARY: _ops.ternary_sgd_, DENSE: _ops.dense_sgd_}
 
 
 class CompressedSGD(CompressedOptimizer):
-    _state_names = ("velocity", "step", *_lanes.RESIDUALS)
+    _bits: ClassVar[int]
+    _state_names = ("velocity", "step", *RESIDUALS)
     _velocity_acc_str = "velocity"
 
     def __init__(
@@ -39,17 +40,16 @@ class CompressedSGD(CompressedOptimizer):
     ) -> None:
         self._momentum, self._use_nesterov = momentum, use_nesterov
         self._rescale_grad = rescale_grad
-        self._group_facts({})
         super().__init__(
             *(learning_rate, parameters, weight_decay, grad_clip, multi_precision, name),
-            group=group,
-            ranks_per_node=ranks_per_node,
-            bucket_numel=bucket_numel,
-            seed=seed,
+            CoupledDecay(self, group_can_turn_off=True),
+            options=Options.checked(group, ranks_per_node, bucket_numel, seed),
+            encoding=Encoding(self._bits),
+            limit=LARGEST_GRADIENT,
         )
-        self.type = f"{self._codec.name}_sgd"
+        self.type = f"{CODEC_NAMES[self._bits]}_sgd"
 
-    def _group_facts(self, group: Group) -> dict[str, Any]:
+    def _update_options(self, group: Group) -> dict[str, Any]:
         return {
             "momentum": _arguments.non_negative("momentum", group.get("momentum", self._momentum)),
             "use_nesterov": bool(group.get("use_nesterov", self._use_nesterov)),
@@ -58,27 +58,23 @@ class CompressedSGD(CompressedOptimizer):
             ),
         }
 
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        self._group_facts(group)
-
-    def _regularizer(self, param: Tensor) -> Any:
-        # In stock Momentum, a group's `"weight_decay": None` turns the optimizer's off.
-        if self._group(param)["weight_decay"] is None:
-            return getattr(param, "regularizer", None)
-        return super()._regularizer(param)
-
     def _state_specs(self, param: Tensor) -> list[StateSpec]:
         velocity = StateSpec("velocity", tuple(param.shape), math_type(param))
         return [velocity, *super()._state_specs(param)]
 
-    def _apply(self, batch: Batch, shipment: Shipment, **op_arguments: Any) -> None:
-        options = self._group_facts(batch.group)
-        _APPLY[shipment.codec](
-            **op_arguments,
-            velocity=batch.state["velocity"],
-            reduced=shipment.route.across is not None,
-            mu=options["momentum"],
-            use_nesterov=options["use_nesterov"],
-            rescale_grad=options["rescale_grad"],
-        )
+    def _stages(self, transfer: Transfer, batches: Batches, update: Update) -> Stages:
+        packets = yield from transfer.travel(update.grads, update.side, update.skip_update)
+        factor = update.clip_factor if transfer.is_sketched else None
+        for batch, places, index in batches:
+            _ops.decode_momentum_(
+                packets=packets,
+                learning_rate=update.learning_rate,
+                velocity=batch.state["velocity"],
+                clip_factor=factor,
+                index=() if factor is None else index,
+                skip_update=update.skip_update,
+                **self._update_options(batch.group),
+                **batch.arguments(),
+                **transfer.arrival,
+                **places,
+            )

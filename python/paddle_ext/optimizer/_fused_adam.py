@@ -3,113 +3,113 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, ClassVar
+from typing import Any
 
 import paddle
 
-from paddle_ext import _modes, _ops
-from paddle_ext._modes import Tensor
-from paddle_ext.optimizer._adam_options import NUMBERS, AdamOptions
-from paddle_ext.optimizer._base import Batch, Group
+from paddle_ext import _ops
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.optimizer._adam_options import NUMBERS, POWERS, numbers, option
+from paddle_ext.optimizer._decay import DecoupledDecay, Group
 from paddle_ext.optimizer._resumable import ResumableOptimizer
 from paddle_ext.optimizer._state import StateSpec, math_type
 
 _MOMENTS = ("moment1", "moment2", "moment2_max")
-# Each power's beta, and where stock starts it when that beta is a tensor.
-_POWERS = {"beta1_pow_acc": ("beta1", 0.9), "beta2_pow_acc": ("beta2", 0.999)}
+# Where stock starts a beta's power when that beta is a tensor.
+_STOCKS_STARTS = {"beta1": 0.9, "beta2": 0.999}
 
 
-class FusedAdam(AdamOptions, ResumableOptimizer):
+class FusedAdam(ResumableOptimizer):
     """Comes before the stock class among the bases."""
 
-    _state_names = (*_MOMENTS, *_POWERS)
+    _state_names = (*_MOMENTS, *POWERS.values())
     _counter = "beta1_pow_acc"
-    _decoupled: ClassVar[bool]
     _amsgrad: bool
     _use_lowprecision_moment = False
 
-    def _is_fed(self, group: Group, name: str) -> bool:
-        value = self._option(group, name)
-        return isinstance(value, _modes.TENSOR_TYPES) and not isinstance(value, paddle.Tensor)
+    def _fed(self, group: Group) -> list[str]:
+        """The options that are a program's variables, whose values are unknown yet."""
+        values = ((name, option(self, group, name)) for name in NUMBERS)
+        return [name for name, value in values if modes.is_variable(value)]
+
+    def _check_options(self, group: Group) -> None:
+        numbers(self, group, [name for name in NUMBERS if name not in self._fed(group)])
 
     def _is_lazy(self, param: Tensor) -> bool:
-        return bool(self._option(self._group(param), "lazy_mode"))
+        return bool(option(self, self._groups.of(param), "lazy_mode"))
 
     def _state_specs(self, param: Tensor) -> list[StateSpec]:
-        dtype = _modes.dtype_of(param) if self._use_lowprecision_moment else math_type(param)
+        dtype = modes.dtype_of(param) if self._use_lowprecision_moment else math_type(param)
         moments = _MOMENTS if self._amsgrad else _MOMENTS[:2]
         specs = [StateSpec(name, tuple(param.shape), dtype) for name in moments]
-        for name, (option, stocks_start) in _POWERS.items():
-            beta = self._option(self._group(param), option)
-            start = stocks_start if isinstance(beta, _modes.TENSOR_TYPES) else float(beta)
+        for beta, name in POWERS.items():
+            value = option(self, self._groups.of(param), beta)
+            start = _STOCKS_STARTS[beta] if isinstance(value, modes.TENSOR_TYPES) else float(value)
             specs.append(StateSpec(name, (1,), math_type(param), start=start))
         return specs
 
     def _is_half_in_stock(self, name: str) -> bool:
-        return self._use_lowprecision_moment and name in _POWERS and not self._multi_precision
+        is_power = name in POWERS.values()
+        return self._use_lowprecision_moment and is_power and not self._multi_precision
 
     def _create_accumulators(self, block: Any, parameters: Any) -> None:
         """Fleet's sharding makes the state ahead of the first step."""
-        params = parameters["params"] if isinstance(parameters, dict) else parameters
-        self._enrol(params)
-        self._create_state(params)
+        self._create_state(parameters["params"] if isinstance(parameters, dict) else parameters)
 
-    def _make_plan(self, params: list[Tensor]) -> tuple[list[Batch], list[int]]:
-        self._create_state(params)
-        return self._batches(params), self._unfused(params)
-
-    def _update(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
-        if _modes.is_dynamic() and found_inf:
+    def _optimize(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
+        skipped, skip_update = modes.known_now(found_inf)
+        if skipped:
             return True
-        learning_rate = self._rate_tensor()
+        grads = modes.densified(params, grads, self._is_lazy)
+        learning_rate = self._rate_tensor(self._checked_rates())
         batches, unfused = self._plan(params)
         if for_stock := self._left_to_stock(params, grads):
-            batches = self._batches(params, leave_out=for_stock)
+            batches = self._groups.batches(params, self._state, leave_out=for_stock)
             unfused = sorted({*unfused, *for_stock.values()})
-        options = [self._adam_options(batch.group) for batch in batches]
-        grads = self._prepared(params, grads, unfused)
-        for batch, numbers in zip(batches, options, strict=True):
+        options = [numbers(self, batch.group) for batch in batches]
+        grads = self._groups.regularized(params, self._groups.clipped(params, grads), unfused)
+        for batch, own_numbers in zip(batches, options, strict=True):
             _ops.adam_(
-                param=batch.params,
                 grad=[grads[position] for position in batch.positions],
                 learning_rate=learning_rate,
-                master_param=batch.masters or None,
-                skip_update=None if _modes.is_dynamic() else found_inf,
-                lr_scale=batch.lr_scale,
-                weight_decay=batch.weight_decay,
-                decoupled=self._decoupled,
+                skip_update=skip_update,
+                decoupled=isinstance(self._groups.decay, DecoupledDecay),
                 **{name.removesuffix("_acc"): own for name, own in batch.state.items()},
-                **numbers,
+                **batch.arguments(),
+                **own_numbers,
             )
         for position in for_stock.values():
-            self._stock_update(params[position], grads[position], learning_rate, found_inf)
+            self._stock_update(params[position], grads[position], learning_rate, skip_update)
         return False
 
     def _left_to_stock(self, params: list[Tensor], grads: list[Tensor]) -> dict[str, int]:
         """Lazy sparse gradients, and betas that a program computes, need stock's own op."""
-        groups = self._param_groups if self._group_of else [{}]
-        if _modes.is_dynamic() and not any(self._option(group, "lazy_mode") for group in groups):
+        if not any(
+            option(self, group, "lazy_mode") or self._fed(group) for group in self._groups.all()
+        ):
             return {}
-        sparse = _modes.are_sparse(grads)
+        sparse = modes.are_sparse(grads)
         return {
             param.name: position
             for position, param in enumerate(params)
-            if sparse[position] or any(self._is_fed(self._group(param), n) for n in NUMBERS)
+            if sparse[position] or self._fed(self._groups.of(param))
         }
 
     def _stock_update(
-        self, param: Tensor, grad: Tensor, learning_rate: Tensor, found_inf: Any
+        self, param: Tensor, grad: Tensor, learning_rate: Tensor, skip_update: Tensor | None
     ) -> None:
-        rate = paddle.cast(learning_rate, math_type(param)) * self._lr_scale(param)
+        rate = paddle.cast(learning_rate, math_type(param)) * self._groups.lr_scale(param)
         stock: Any = copy.copy(self)
         for name in (*NUMBERS, "lazy_mode"):
-            setattr(stock, f"_{name}", self._option(self._group(param), name))
+            setattr(stock, f"_{name}", option(self, self._groups.of(param), name))
         stock._create_param_lr, stock.type = lambda _: rate, "adam"
         # Not stock's adamw op, which crashes on a sparse gradient on the CPU.
-        if self._decoupled and (decay := self._kernel_decay(param)):
+        is_decoupled = isinstance(self._groups.decay, DecoupledDecay)
+        if is_decoupled and (decay := self._groups.weight_decay(param)):
             kept = 1 - rate * decay
-            if not _modes.is_dynamic() and isinstance(found_inf, _modes.TENSOR_TYPES):
-                kept += rate * decay * paddle.cast(found_inf, rate.dtype)
+            if skip_update is not None:
+                kept += rate * decay * paddle.cast(skip_update, rate.dtype)
             for weight in (param, self._state.master(param)):
                 if weight is not None:
                     paddle.assign(weight * paddle.cast(kept, weight.dtype), weight)

@@ -1,136 +1,218 @@
-"""Says whose state a checkpoint holds, and turns it into this rank's."""
+"""Turns a compressed optimizer's state into whole tensors, and a checkpoint into this rank's."""
 
 from __future__ import annotations
 
 import re
 import warnings
-import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import paddle
 
-from paddle_ext import _modes
-from paddle_ext._modes import Array
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext.distributed.exchange import Exchange
+from paddle_ext.distributed.placement import (
+    CONSOLIDATED,
+    DOWN,
+    LAYOUT,
+    OTHER_RANKS_RESIDUALS,
+    RESIDUALS,
+    UP,
+    Layout,
+    Placement,
+)
 from paddle_ext.distributed.topology import Route
-from paddle_ext.optimizer._checkpoint import Saved, as_array
-from paddle_ext.optimizer._lanes import DOWN, MOMENTS, RESIDUALS, UP, Lane
+from paddle_ext.optimizer._checkpoint import RANK_TAG, Saved, as_array
 from paddle_ext.optimizer._state import StateSpec, converted
 
-FORMAT_VERSION = 1
-LAYOUT = "paddle_ext_layout"
+# An owner's moments, and stock's names for the whole ones. They differ, so stock loads no shard.
+MOMENTS = {"moment1_share": "moment1", "moment2_share": "moment2"}
 
 
-class Layout(NamedTuple):
-    """Whose state a checkpoint holds. It is stored as an int32 tensor."""
-
-    format_version: int
-    world_size: int
-    ranks_per_node: int
-    row: int
-    # Of every tensor's first row, which depends on the order of the parameters.
-    digest: int
+def rank_tags(layout: Layout) -> dict[str, str]:
+    """`paddle.distributed.save_state_dict` keeps one rank's tensor for each key. So the keys of
+    what differs among the ranks say whose it is."""
+    nodes = layout.world_size // layout.ranks_per_node
+    tag = f"_shard{layout.shard}of{nodes}x{layout.ranks_per_node}" if nodes > 1 else ""
+    return dict.fromkeys((*RESIDUALS, LAYOUT), tag)
 
 
-CONSOLIDATED = Layout(FORMAT_VERSION, 0, 0, 0, 0)
+def entry(layout: Layout, tags: Mapping[str, str]) -> dict[str, Any]:
+    return {f"{LAYOUT}{tags.get(LAYOUT, '')}_0": modes.from_host(np.array(layout, np.int32))}
 
 
-def layout_of(route: Route, lanes: Sequence[Lane]) -> Layout:
-    rows = np.array([lane.first_row for lane in lanes], "<i8")
-    digest = zlib.crc32(rows.tobytes()) >> 8
-    return Layout(
-        FORMAT_VERSION, route.world_size, route.ranks_per_node, route.own_share.first_row, digest
-    )
+def saved_layout(state_dict: Mapping[str, Any]) -> Layout | None:
+    """None for stock's checkpoint."""
+    keys = (key for key in state_dict if re.fullmatch(rf"{LAYOUT}{RANK_TAG}_\d+", str(key)))
+    return next((Layout.read(state_dict, key) for key in keys), None)
 
 
-def entry(layout: Layout) -> dict[str, Any]:
-    array = np.array(layout, np.int32)
-    return {f"{LAYOUT}_0": paddle.to_tensor(array) if _modes.is_dynamic() else array}
+def held_apart(placement: Placement) -> list[str]:
+    """The names of the state that differs among the replicas."""
+    return [*placement.residuals(), *(MOMENTS if placement.encoding.sends_direction else ())]
 
 
-def _saved_layout(state_dict: Mapping[str, Any]) -> tuple[str, Layout | None]:
-    for key, value in state_dict.items():
-        if re.fullmatch(rf"{LAYOUT}_\d+", str(key)):
-            numbers = as_array(value).reshape(-1).tolist()
-            if numbers[:1] != [FORMAT_VERSION] or len(numbers) != len(Layout._fields):
-                raise ValueError(
-                    f"The checkpoint's {key!r} is {numbers}, but this paddle-ext reads only format "
-                    f"version {FORMAT_VERSION}: upgrade it."
-                )
-            return key, Layout(*numbers)
-    return f"{LAYOUT}_0", None
-
-
-def is_stocks(state_dict: Mapping[str, Any]) -> bool:
-    return _saved_layout(state_dict)[1] is None
+def parts(placement: Placement, held: Mapping[str, Array]) -> dict[str, Array]:
+    """This rank's terms of the whole tensors, which are sums over the ranks."""
+    found = {MOMENTS.get(name, name): placement.spread(name, array) for name, array in held.items()}
+    if UP in found:
+        found[UP] = found[UP] / placement.route.nodes
+    # Where both residuals are parts of the gradient, one can carry the other.
+    if DOWN in found and not placement.encoding.sends_direction:
+        found[UP] = found[UP] + found.pop(DOWN)
+    # Arithmetic turns an array of no dimensions into a number.
+    return {name: np.asarray(part) for name, part in found.items()}
 
 
 def fit(
     state_dict: Mapping[str, Any],
-    ours: Layout,
+    exchange: Exchange,
+    params: Mapping[str, Tensor],
+    options: Mapping[str, Mapping[str, Any]],
     saved: Mapping[str, Saved],
-    lanes: Mapping[str, Lane],
     specs: Mapping[str, list[StateSpec]],
 ) -> dict[str, list[StateSpec]]:
     """Rewrites the saved entries for this rank, and returns what each must then hold."""
-    key, theirs = _saved_layout(state_dict)
-
-    def without(*names: str) -> dict[str, list[StateSpec]]:
-        return {
-            param: [replace(spec, optional=True) if spec.name in names else spec for spec in wanted]
-            for param, wanted in specs.items()
-        }
-
+    theirs, ours = saved_layout(state_dict), exchange.layout()
+    entries = [_Entry(one, exchange.placement(params[n]), options[n]) for n, one in saved.items()]
+    has_shards = any(one.has_shards for one in entries)
+    optional: tuple[str, ...] = (DOWN,)
     if theirs is None:
-        if any(one.values.keys() & {UP, *MOMENTS} for one in saved.values()):
-            raise ValueError(f"The checkpoint lacks the key {key!r}.")
-        for name, one in saved.items():
-            moments = MOMENTS.values() if lanes[name].has_moments else ()
-            one.values |= lanes[name].own(_wholes(one, lanes[name], moments))
-        return without("step", UP, DOWN)
-    if theirs == CONSOLIDATED:
-        for name, one in saved.items():
-            wholes = _wholes(one, lanes[name], lanes[name].whole_names())
-            one.values |= lanes[name].own(wholes)
-        return without(DOWN)
-    if theirs.world_size == 1 and ours.world_size > 1:
-        for name, one in saved.items():
-            alone = replace(lanes[name], route=Route(), first_row=0)
-            one.values |= lanes[name].own(alone.parts(_arrays(one, alone.specs())))
-        return without(DOWN)
-    if theirs._replace(row=0) != ours._replace(row=0) and theirs.world_size > 1:
-        raise ValueError(
-            f"The checkpoint's {key!r} says that it is one rank's, from a job of "
-            f"{theirs.world_size} ranks ({theirs.ranks_per_node} a node) or other parameters; this "
-            f"job has {ours.world_size} ({ours.ranks_per_node} a node). To change the job, save "
-            "consolidated_state_dict()."
-        )
-    if theirs.row == ours.row:
-        return dict(specs)
-    if any(lane.has_moments for lane in lanes.values()):
-        raise ValueError(
-            f"The checkpoint's {key!r} says that it is another rank's, with only that rank's "
-            f"1/{theirs.world_size} of the moments; Model.save writes no more. Save "
+        if has_shards or any(UP in one.saved.values for one in entries):
+            raise ValueError(f"The checkpoint lacks the key '{LAYOUT}_0'.")
+        optional = ("step", UP, DOWN)
+        for one in entries:
+            one.adopt(one.wholes([]))
+    elif theirs == CONSOLIDATED:
+        for one in entries:
+            one.adopt(one.wholes(one.consolidated_residuals()))
+    elif has_shards and theirs.world_size > 1:
+        optional = _fit_shards(entries, exchange, theirs)
+    elif theirs == ours:
+        optional = tuple({name for one in entries for name in one.convert(lambda parts: parts)})
+    elif theirs.world_size == 1:
+        for one in entries:
+            alone = replace(one.saved_placement, route=Route(), first_shard=0)
+            one.adopt(one.wholes([]) | parts(alone, one.arrays(alone, held_apart(alone))))
+    else:
+        # Model.save writes only rank 0's, and the rest of its state is the same on every rank.
+        warnings.warn(OTHER_RANKS_RESIDUALS, stacklevel=2)
+        optional = RESIDUALS
+        for one in entries:
+            one.saved.values = {k: v for k, v in one.saved.values.items() if k not in RESIDUALS}
+            one.adopt(one.wholes([]))
+    return {
+        name: [replace(spec, optional=True) if spec.name in optional else spec for spec in wanted]
+        for name, wanted in specs.items()
+    }
+
+
+def _fit_shards(entries: list[_Entry], exchange: Exchange, theirs: Layout) -> tuple[str, ...]:
+    """One rank's state with sharded moments. To make those whole, every rank must load its own."""
+    ours, fault = exchange.layout(), None
+    if theirs != ours:
+        fault = (
+            f"The checkpoint is one rank's, from a job of {theirs.world_size} ranks "
+            f"({theirs.ranks_per_node} a node), with only that rank's 1/{theirs.world_size} of the "
+            "moments; Model.save writes no more. It loads only on the same rank of a like job. Save "
             "consolidated_state_dict(), which every rank must call, or state_dict() on every rank."
         )
-    # Model.save writes only rank 0's, and the rest of its state is the same on every rank.
-    warnings.warn(
-        "The checkpoint is another rank's, so this rank's residuals start from zero. To resume "
-        "exactly, save state_dict() on every rank.",
-        stacklevel=2,
-    )
-    for one in saved.values():
-        one.values = {name: value for name, value in one.values.items() if name not in RESIDUALS}
-    return without(UP, DOWN)
+    if all(one.placement.encoding.sends_direction for one in entries):
+        if fault:
+            raise ValueError(fault)
+        return ()
+    try:
+        for one in entries if fault is None else ():
+            one.arrays(one.saved_placement, held_apart(one.saved_placement))
+    except ValueError as error:
+        fault = str(error)
+    exchange.raise_everywhere(fault)
+    for one in entries:
+        # The ranks agree on step counts, but not on which unused state they have saved.
+        is_spread = one.placement.route.across and one.steps
+        one.convert(exchange.totals if is_spread else lambda parts: parts)
+    return (DOWN,)
 
 
-def _wholes(one: Saved, lane: Lane, names: Iterable[str]) -> dict[str, Array]:
-    return _arrays(one, [StateSpec(name, lane.shape, "float32") for name in names])
+@dataclass
+class _Entry:
+    """One parameter's saved state, on its way to this rank's."""
 
+    saved: Saved
+    placement: Placement
+    # The update's.
+    options: Mapping[str, Any]
 
-def _arrays(one: Saved, specs: Sequence[StateSpec]) -> dict[str, Array]:
-    for spec in specs:
-        one.check_state(spec)
-    return {spec.name: converted(as_array(one.values[spec.name]), "float32") for spec in specs}
+    @property
+    def has_shards(self) -> bool:
+        return bool(self.saved.values.keys() & MOMENTS)
+
+    @property
+    def steps(self) -> int:
+        self.saved.check_state(StateSpec("step", (1,), "int64"))
+        return int(as_array(self.saved.values["step"]).item())
+
+    @property
+    def saved_placement(self) -> Placement:
+        encoding = replace(self.placement.encoding, sends_direction=self.has_shards)
+        return replace(self.placement, encoding=encoding)
+
+    def consolidated_residuals(self) -> list[str]:
+        """Only sharded moments leave a down residual there, which holds Adam's direction."""
+        return [UP, *self.saved.values.keys() & {DOWN}] if self.placement.residuals() else []
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> Array:
+        self.saved.check_state(StateSpec(name, shape, "float32"))
+        return converted(as_array(self.saved.values[name]), "float32")
+
+    def arrays(self, placement: Placement, names: Iterable[str]) -> dict[str, Array]:
+        return {name: self._checked(name, placement.shape_of(name)) for name in names}
+
+    def wholes(self, names: list[str]) -> dict[str, Array]:
+        """These in the parameter's shape, with the moments if they are needed and saved whole."""
+        needed = self.placement.encoding.sends_direction or DOWN in names
+        moments = list(MOMENTS.values()) if needed and not self.has_shards else []
+        return {name: self._checked(name, self.placement.shape) for name in [*names, *moments]}
+
+    def adopt(self, wholes: dict[str, Array]) -> None:
+        """Every node owes the whole up residual, so that their mean does."""
+        placement, values = self.placement, self.saved.values
+        if not placement.encoding.sends_direction:
+            if DOWN in wholes:
+                wholes[UP] = wholes[UP] + self._gradient_for(wholes.pop(DOWN), wholes["moment2"])
+            values.pop(DOWN, None)
+            values |= {name: wholes[name] for name in MOMENTS.values() if self.has_shards}
+        for name in held_apart(placement):
+            if (whole := wholes.get(MOMENTS.get(name, name))) is not None:
+                values[name] = placement.take(name, np.asarray(whole, np.float32))
+
+    def _gradient_for(self, direction: Array, moment2: Array) -> Array:
+        """What moves the weights as far, once it has gone through Adam."""
+        bias = 1 - self.options["beta2"] ** max(self.steps, 1)
+        return direction * (np.sqrt(moment2 / bias) + self.options["epsilon"])
+
+    def convert(self, total: Any) -> tuple[str, ...]:
+        """This rank's own state, saved under another `shard_moments`, or with a down residual that
+        two nodes no longer have. Returns the names that may then be missing."""
+        ours, theirs, values = self.placement, self.saved_placement, self.saved.values
+        names = held_apart(theirs)
+        if DOWN in values and UP in names and DOWN not in names:
+            names.append(DOWN)
+        if names == held_apart(ours):
+            return ()
+        held = self.arrays(theirs, names)
+        up = held.pop(UP, None)
+        if self.has_shards:
+            owed = {} if up is None else {UP: np.zeros(ours.shape, np.float32)}
+            self.adopt(total(parts(theirs, held)) | owed)
+        else:
+            down = held.get(DOWN, np.zeros(ours.shape_of(DOWN), np.float32))
+            # Only this rank's node will send it, so it must count for all nodes.
+            owed = {} if up is None else {UP: ours.route.nodes * ours.spread(DOWN, down)}
+            values.pop(DOWN, None)
+            self.adopt(self.wholes([]) | owed)
+        if up is not None:
+            values[UP] = np.asarray(values[UP] + up)
+        return (DOWN,)

@@ -9,8 +9,8 @@ import numpy as np
 import paddle
 from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
-from paddle_ext import _modes
-from paddle_ext._modes import Tensor
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
 from paddle_ext.optimizer import _checkpoint
 from paddle_ext.optimizer._base import KernelOptimizer
 from paddle_ext.optimizer._state import HALF_TYPES, StateSpec, converted
@@ -23,25 +23,24 @@ class ResumableOptimizer(KernelOptimizer):
     _counter: ClassVar[str]
 
     def _checkpoint_params(self) -> list[Tensor]:
-        if _modes.is_dynamic():
-            self._enrol(self._all_params())
-            return list(self._roster.values())
-        if self._program is None:
-            raise RuntimeError("A static optimizer has no state until `minimize` is called.")
-        return [param for param in self._roster.values() if self._state.of(param)]
+        if self._state_is_in_program():
+            return [param for param in self._groups.known.values() if self._state.of(param)]
+        self._groups.meet(self._groups.listed())
+        return list(self._groups.known.values())
 
     def state_dict(self) -> dict[str, Any]:
         """The state, under stock's keys. In static mode it is copied from the global scope."""
         params = self._checkpoint_params()
-        if _modes.is_dynamic():
-            # Not the roster: Fleet's sharding takes other ranks' parameters off the list.
-            self._create_state([param for param in self._all_params() if not param.stop_gradient])
+        if not self._state_is_in_program():
+            self._create_state(
+                [param for param in self._groups.listed() if not param.stop_gradient]
+            )
         result: dict[str, Any] = {}
         for name in self._state_names:
             for param in params:
                 result |= self._export(param, name)
         masters = {param.name: self._state.master(param) for param in params}
-        if masters := {name: _modes.exported(m) for name, m in masters.items() if m is not None}:
+        if masters := {name: modes.exported(m) for name, m in masters.items() if m is not None}:
             result["master_weights"] = masters
         if isinstance(self._learning_rate, LRScheduler):
             result["LR_Scheduler"] = self._learning_rate.state_dict()
@@ -51,15 +50,15 @@ class ResumableOptimizer(KernelOptimizer):
         state, key, dtype = (
             self._state.of(param),
             self._state.key(param, name),
-            _modes.dtype_of(param),
+            modes.dtype_of(param),
         )
         if name not in state:
             # Listing frozen parameters too lets a model with other names be matched by position.
             return {key: paddle.zeros([1], "int64")} if name == self._counter else {}
-        value = _modes.exported(state[name])
+        value = modes.exported(state[name])
         if dtype not in HALF_TYPES or not self._is_half_in_stock(name):
             return {key: value}
-        narrow = value.astype(dtype) if _modes.is_dynamic() else converted(value, dtype)
+        narrow = converted(value, dtype) if isinstance(value, np.ndarray) else value.astype(dtype)
         return {key: narrow, self._state.key(param, name + _checkpoint.EXACT): value}
 
     def _is_half_in_stock(self, name: str) -> bool:
@@ -79,15 +78,15 @@ class ResumableOptimizer(KernelOptimizer):
         scheduler = self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
         if scheduler and "LR_Scheduler" not in state_dict:
             # A static program's file has none, and neither need LambdaDecay's in stock.
-            if _modes.is_dynamic() and not isinstance(scheduler, LambdaDecay):
+            if not (self._state_is_in_program() or isinstance(scheduler, LambdaDecay)):
                 raise ValueError("The checkpoint lacks the key 'LR_Scheduler'.")
             scheduler = None
         specs = self._specs_to_load(state_dict, saved)
         for name, entry in saved.items():
-            param = self._roster[name]
+            param = self._groups.known[name]
             entry.check(specs[name], param, self._state.wants_master(param))
 
-        self._create_state([self._roster[name] for name in saved])
+        self._create_state([self._groups.known[name] for name in saved])
         for param in params:
             self._load(param, saved.get(param.name, _checkpoint.Saved()), specs.get(param.name, []))
         if scheduler:
@@ -100,7 +99,7 @@ class ResumableOptimizer(KernelOptimizer):
         self, state_dict: Mapping[str, Any], saved: dict[str, _checkpoint.Saved]
     ) -> dict[str, list[StateSpec]]:
         """What each saved parameter must hold. A subclass may first rewrite the entries."""
-        return {name: self._state_specs(self._roster[name]) for name in saved}
+        return {name: self._state_specs(self._groups.known[name]) for name in saved}
 
     def _load(self, param: Tensor, entry: _checkpoint.Saved, specs: list[StateSpec]) -> None:
         if specs:
@@ -112,7 +111,7 @@ class ResumableOptimizer(KernelOptimizer):
             if (value := entry.value(name)) is None:
                 value = np.broadcast_to(starts.get(name, 0.0), tensor.shape)
             array = _checkpoint.as_array(value)
-            _modes.write(tensor, converted(array, _modes.dtype_of(tensor)))
+            modes.write(tensor, converted(array, modes.dtype_of(tensor)))
         if self._state.master(param) is not None:
             master = None if entry.master is None else _checkpoint.as_array(entry.master)
             self._state.load_master(param, master)

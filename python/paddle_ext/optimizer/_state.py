@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from paddle_ext import _modes
-from paddle_ext._modes import Array, Tensor
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Array, Tensor
 
 HALF_TYPES = ("float16", "bfloat16")
 ITEM_SIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
@@ -27,12 +27,12 @@ class StateSpec:
 
 
 def math_type(param: Tensor) -> str:
-    return "float64" if _modes.dtype_of(param) == "float64" else "float32"
+    return "float64" if modes.dtype_of(param) == "float64" else "float32"
 
 
 def converted(array: Array, dtype: str) -> Array:
     """Casts on the host, where bfloat16 travels as the uint16 of its bits."""
-    if _modes.dtype_of(array) == dtype:
+    if modes.dtype_of(array) == dtype:
         return array
     if array.dtype == np.uint16:
         array = np.asarray(array.astype(np.uint32) << 16).view(np.float32)
@@ -51,20 +51,23 @@ class State:
         self._tensors: dict[str, dict[str, Tensor]] = {}
         # Master weights made for a checkpoint, whose parameters may be loaded before the next step.
         self._provisional: set[str] = set()
+        # What a checkpoint's keys add to some of the state's names.
+        self.tags: dict[str, str] = {}
 
     def of(self, param: Tensor) -> dict[str, Tensor]:
         return self._tensors.get(param.name, {})
 
     def wants_master(self, param: Tensor) -> bool:
         # paddle.amp.decorate sets the flag after the optimizer is made.
-        return bool(self._optimizer._multi_precision) and _modes.dtype_of(param) in HALF_TYPES
+        return bool(self._optimizer._multi_precision) and modes.dtype_of(param) in HALF_TYPES
 
     def master(self, param: Tensor) -> Tensor | None:
         return self._optimizer._master_weights.get(param.name) if self.wants_master(param) else None
 
-    def key(self, param: Tensor, name: str) -> str:
+    def key(self, param: Tensor, name: str, *, tagged: bool = True) -> str:
         """The key that stock gives this state in a new process."""
-        return f"{self._owner(param)}_{self._label(name)}_0"
+        tag = self.tags.get(name, "") if tagged else ""
+        return f"{self._owner(param)}_{self._label(name)}{tag}_0"
 
     def create(self, param: Tensor, specs: list[StateSpec]) -> None:
         """Adds what is missing, and follows a parameter that has changed its type."""
@@ -76,29 +79,29 @@ class State:
         for spec in specs:
             label, tensor = self._label(spec.name), tensors.get(spec.name)
             if tensor is None:
-                tensor = _modes.new_state(
+                tensor = modes.new_state(
                     f"{owner.name}_{label}", spec.shape, spec.dtype, spec.start
                 )
                 self._optimizer._opti_name_list.append(tensor.name)
-            elif _modes.dtype_of(tensor) != spec.dtype:
+            elif modes.dtype_of(tensor) != spec.dtype:
                 tensor = tensor.astype(spec.dtype)
             tensors[spec.name] = self._optimizer._accumulators[label][owner.name] = tensor
 
     def settle_master(self, param: Tensor) -> None:
         """Before an update: a master weight that was neither trained nor loaded is copied anew."""
         if param.name in self._provisional:
-            self.load_master(param, _modes.read(param))
+            self.load_master(param, modes.read(param))
 
     def load_master(self, param: Tensor, value: Array | None) -> None:
         """With no value, the master weight starts again from its parameter."""
-        source = _modes.read(param) if value is None else value
-        _modes.write(self.master(param), converted(source, "float32"))
+        source = modes.read(param) if value is None else value
+        modes.write(self.master(param), converted(source, "float32"))
         self._provisional.discard(param.name)
         if value is None:
             self._provisional.add(param.name)
 
     def _create_master(self, param: Tensor) -> None:
-        if not _modes.is_dynamic():
+        if modes.is_variable(param):
             self._optimizer._create_master_weight(param)
             return
         master = param.detach().astype("float32")

@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 
+from paddle_ext.optimizer._decay import CoupledDecay
 from paddle_ext.optimizer._fused_adam import FusedAdam
 
 
@@ -47,8 +48,6 @@ class Adam(FusedAdam, paddle.optimizer.Adam):
         True
     """
 
-    _decoupled = False
-
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -66,6 +65,8 @@ class Adam(FusedAdam, paddle.optimizer.Adam):
     ) -> None:
         self._beta1, self._beta2, self._epsilon, self._lazy_mode = beta1, beta2, epsilon, lazy_mode
         self._amsgrad = amsgrad
-        self._check_group({})
-        super().__init__(learning_rate, parameters, weight_decay, grad_clip, multi_precision, name)
+        super().__init__(
+            *(learning_rate, parameters, weight_decay, grad_clip, multi_precision, name),
+            CoupledDecay(self),
+        )
         self.type = "adam"

@@ -7,12 +7,12 @@ from typing import Any
 
 import paddle
 
-from paddle_ext._modes import Tensor
-from paddle_ext.optimizer._adam_options import DecoupledDecay
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.optimizer._decay import DecoupledDecay
 from paddle_ext.optimizer._fused_adam import FusedAdam
 
 
-class AdamW(DecoupledDecay, FusedAdam, paddle.optimizer.AdamW):
+class AdamW(FusedAdam, paddle.optimizer.AdamW):
     r"""``paddle.optimizer.AdamW`` in one fused op, with stock's results and checkpoints.
 
     It is :class:`Adam`, with the decay kept out of the moments (Loshchilov and Hutter, "Decoupled
@@ -49,8 +49,6 @@ class AdamW(DecoupledDecay, FusedAdam, paddle.optimizer.AdamW):
         >>> optimizer.step()
     """
 
-    _decoupled = True
-
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -70,9 +68,8 @@ class AdamW(DecoupledDecay, FusedAdam, paddle.optimizer.AdamW):
     ) -> None:
         self._beta1, self._beta2, self._epsilon, self._lazy_mode = beta1, beta2, epsilon, lazy_mode
         self._amsgrad, self._use_lowprecision_moment = amsgrad, use_lowprecision_moment
-        self._set_decay(weight_decay, lr_ratio, apply_decay_param_fun)
-        self._check_group({})
-        super().__init__(learning_rate, parameters, None, grad_clip, multi_precision, name)
+        decay = DecoupledDecay(self, weight_decay, lr_ratio, apply_decay_param_fun)
+        super().__init__(learning_rate, parameters, None, grad_clip, multi_precision, name, decay)
         self.type = "adamw"
         # Stock's __str__ lists these.
         self._params_name: set[str] = set()

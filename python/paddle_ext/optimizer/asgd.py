@@ -8,11 +8,12 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _arguments, _modes, _ops
-from paddle_ext._modes import Tensor
+from paddle_ext import _arguments, _ops
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
 from paddle_ext.optimizer import _memory
-from paddle_ext.optimizer._base import Batch, Group
 from paddle_ext.optimizer._checkpoint import Saved
+from paddle_ext.optimizer._decay import CoupledDecay, Group
 from paddle_ext.optimizer._resumable import ResumableOptimizer
 from paddle_ext.optimizer._state import ITEM_SIZES, StateSpec, math_type
 
@@ -80,9 +81,12 @@ class ASGD(ResumableOptimizer):
         self._n = _checked_batch_num(batch_num)
         self._history_dtype = _checked_history_dtype(history_dtype)
         self._batch_index: Tensor | None = None
-        super().__init__(learning_rate, parameters, weight_decay, grad_clip, multi_precision, name)
+        super().__init__(
+            *(learning_rate, parameters, weight_decay, grad_clip, multi_precision, name),
+            CoupledDecay(self),
+        )
         self.type = "asgd"
-        self._check_memory([p for p in self._roster.values() if not p.stop_gradient])
+        self._check_memory([p for p in self._groups.known.values() if not p.stop_gradient])
 
     def set_batch_index(self, i: Any) -> None:
         """Ties the coming steps to slot ``i`` of the history, until the next call.
@@ -94,35 +98,31 @@ class ASGD(ResumableOptimizer):
             i: An int from 0 to ``batch_num - 1``. In a static program, a fed integer variable,
                 given before ``minimize``.
         """
-        if not _modes.is_dynamic():
+        if not modes.is_dynamic():
             self._batch_index = self._fed_index(i)
             return
         if isinstance(i, paddle.Tensor) and i.size == 1:
             i = i.item()
-        groups = self._param_groups if self._group_of else [{}]
-        slots = min(group.get("batch_num", self._n) for group in groups)
+        slots = min(group.get("batch_num", self._n) for group in self._groups.all())
         index = _arguments.integer("The batch index", i, 0, slots - 1)
-        if self._batch_index is None:
-            self._signature = None
         self._batch_index = paddle.full([1], index, "int64")
 
     def _fed_index(self, i: Any) -> Tensor:
         if self._program is not None:
             raise RuntimeError("In a static program, call set_batch_index before minimize.")
-        if not isinstance(i, _modes.TENSOR_TYPES) or _modes.dtype_of(i) not in ("int32", "int64"):
+        if not isinstance(i, modes.TENSOR_TYPES) or modes.dtype_of(i) not in ("int32", "int64"):
             raise TypeError(f"A static batch index must be a fed integer variable, but is {i!r}.")
         return paddle.cast(i, "int64")
 
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
+    def _check_options(self, group: Group) -> None:
         _checked_batch_num(group.get("batch_num", 1))
         _checked_history_dtype(group.get("history_dtype"))
 
     def _history(self, param: Tensor) -> StateSpec:
-        group = self._group(param)
+        group = self._groups.of(param)
         batch_num = int(group.get("batch_num", self._n))
         dtype = _checked_history_dtype(group.get("history_dtype", self._history_dtype))
-        default = "float32" if self._state.wants_master(param) else _modes.dtype_of(param)
+        default = "float32" if self._state.wants_master(param) else modes.dtype_of(param)
         hint = f" (batch_num={batch_num}, history_dtype={dtype!r})"
         return StateSpec("y", (batch_num, *param.shape), dtype or default, hint=hint)
 
@@ -148,9 +148,9 @@ class ASGD(ResumableOptimizer):
     ) -> dict[str, list[StateSpec]]:
         specs = super()._specs_to_load(state_dict, saved)
         for name, entry in saved.items():
-            filled = self._filled(self._roster[name])
+            filled = self._filled(self._groups.known[name])
             if "filled" in entry.values and filled not in specs[name]:
-                if not _modes.is_dynamic():
+                if self._state_is_in_program():
                     raise ValueError(
                         f"The checkpoint has {entry.keys['filled']!r}, so it was trained with "
                         "set_batch_index; this program was built without it."
@@ -173,26 +173,21 @@ class ASGD(ResumableOptimizer):
         self._check_memory(params)
         super()._create_state(params)
 
-    def _make_plan(self, params: list[Tensor]) -> tuple[list[Batch], list[int]]:
-        self._create_state(params)
-        return self._batches(params), self._unfused(params)
-
-    def _update(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
-        if _modes.is_dynamic() and found_inf:
+    def _optimize(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
+        skipped, skip_update = modes.known_now(found_inf)
+        if skipped:
             return True
-        learning_rate = self._rate_tensor()
-        batches, unfused = self._plan(params)
-        grads = self._prepared(params, grads, unfused)
+        learning_rate = self._rate_tensor(self._checked_rates())
+        batches, unfused = self._plan(params, self._batch_index is None)
+        grads = self._groups.clipped(params, modes.densified(params, grads, lambda _: False))
+        grads = self._groups.regularized(params, grads, unfused)
         for batch in batches:
             _ops.asgd_(
-                param=batch.params,
                 grad=[grads[position] for position in batch.positions],
                 learning_rate=learning_rate,
-                master_param=batch.masters or None,
                 batch_index=self._batch_index,
-                skip_update=None if _modes.is_dynamic() else found_inf,
-                lr_scale=batch.lr_scale,
-                weight_decay=batch.weight_decay,
+                skip_update=skip_update,
+                **batch.arguments(),
                 **batch.state,
             )
         return False

@@ -1,6 +1,5 @@
 """AdamW with one bit an element on the wire."""
 
-from paddle_ext.distributed.exchange import BINARY
 from paddle_ext.optimizer._compressed_adamw import CompressedAdamW
 
 
@@ -59,4 +58,4 @@ class BinaryAdamW(CompressedAdamW):
         1
     """
 
-    _codec = BINARY
+    _bits = 1

@@ -1,6 +1,5 @@
 """Momentum with one bit an element on the wire."""
 
-from paddle_ext.distributed.exchange import BINARY
 from paddle_ext.optimizer._compressed_sgd import CompressedSGD
 
 
@@ -51,4 +50,4 @@ class BinarySGD(CompressedSGD):
         1
     """
 
-    _codec = BINARY
+    _bits = 1

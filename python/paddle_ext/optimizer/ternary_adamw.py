@@ -1,6 +1,5 @@
 """AdamW with two bits an element on the wire."""
 
-from paddle_ext.distributed.exchange import TERNARY
 from paddle_ext.optimizer._compressed_adamw import CompressedAdamW
 
 
@@ -18,4 +17,4 @@ class TernaryAdamW(CompressedAdamW):
         >>> optimizer.step()
     """
 
-    _codec = TERNARY
+    _bits = 2

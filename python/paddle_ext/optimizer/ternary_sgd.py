@@ -1,6 +1,5 @@
 """Momentum with two bits an element on the wire."""
 
-from paddle_ext.distributed.exchange import TERNARY
 from paddle_ext.optimizer._compressed_sgd import CompressedSGD
 
 
@@ -18,7 +17,7 @@ class TernarySGD(CompressedSGD):
         >>> optimizer.step()
     """
 
-    _codec = TERNARY
+    _bits = 2
 
 
 TrinarySGD = TernarySGD

@@ -8,7 +8,8 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _modes, _ops
+from paddle_ext import _ops
+from paddle_ext._paddle import modes
 from paddle_ext.passes import _stock_update
 from paddle_ext.passes._stock_update import OP_NAMES, WRITTEN, UnsafeError, Update, name_of
 from paddle_ext.passes._storage import Storage, is_given
@@ -27,7 +28,7 @@ class _Gathering:
 
 def fuse(program: Any) -> list[tuple[str, str]]:
     """Returns each parameter that was left alone or apart, with the reason."""
-    with _modes.building(program):
+    with modes.building(program):
         gatherings, left = _gather(program.global_block())
         # The last first, since an update's operands may be the results of an earlier one.
         for gathering in sorted(gatherings, key=lambda one: -one.end):

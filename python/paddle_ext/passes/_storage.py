@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from paddle_ext._modes import Tensor
+from paddle_ext._paddle.modes import Tensor
 
 Places = frozenset[Hashable]
 

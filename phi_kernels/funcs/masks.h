@@ -1,6 +1,5 @@
-// Masks of silent rows. The rotation spreads a block's noise over all of it, and Adam would turn
-// that into whole steps on embedding rows that have no gradient. So a matrix's packets can come
-// with a bit for each row that a block overlaps: a row of zeros is left out, and arrives as zeros.
+// Masks of silent rows, which only the ops of format 1 use. A matrix's packets come with a bit for
+// each row that a block overlaps: a row of zeros is left out, and arrives as zeros.
 #pragma once
 
 #include "phi_kernels/funcs/codec.h"
@@ -9,7 +8,7 @@ namespace paddle_ext {
 
 struct RowMasks {
   int64_t row_numel;  // 0: the tensor has no masks
-  int64_t offset;     // in bytes, from the start of each row of the bucket
+  int64_t offset;     // in bytes, from the start of each shard of the bucket
 
   PADDLE_EXT_INLINE int BytesPerBlock() const {
     if (row_numel == 0) return 0;

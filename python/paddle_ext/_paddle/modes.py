@@ -15,8 +15,8 @@ from paddle.base import core, framework, unique_name
 from paddle.base.data_feeder import convert_dtype
 from paddle.base.layer_helper import LayerHelper
 
-from paddle_ext import _direct, _versions
-from paddle_ext._direct import OpSpec
+from paddle_ext._paddle import direct, versions
+from paddle_ext._paddle.direct import OpSpec
 
 # A paddle.Tensor, a PIR value or a legacy variable.
 Tensor: TypeAlias = Any
@@ -42,7 +42,7 @@ def run_op(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> Any:
     # A program's custom ops can't carry a double, except as text.
     carried = [repr(value) if isinstance(value, float) else value for value in attrs]
     if is_dynamic():
-        _direct.call(op, inputs, attrs)
+        direct.call(op, inputs, attrs)
     elif is_legacy():
         _append_legacy(op, inputs, carried)
     else:
@@ -205,7 +205,7 @@ def new_state(
 def scratch(shape: Sequence[int], dtype: str) -> Tensor:
     """Zeros that last for one step."""
     if is_dynamic():
-        return _C_ops.full(shape, 0, _versions.kernel_dtype(dtype), place())
+        return _C_ops.full(shape, 0, versions.kernel_dtype(dtype), place())
     return paddle.zeros(shape, dtype)
 
 
@@ -232,6 +232,11 @@ def write(state: Tensor, value: Array) -> None:
         storage.set(np.asarray(value, order="C"), _concrete(storage._place()))
 
 
+def from_host(array: Array) -> Tensor | Array:
+    """An array in the form that a state_dict holds."""
+    return paddle.to_tensor(array) if is_dynamic() else array
+
+
 def exported(state: Tensor) -> Tensor | Array:
     """What a state_dict holds: the tensor itself, or a copy of a program's variable."""
     return state if isinstance(state, paddle.Tensor) else read(state)
@@ -244,6 +249,21 @@ def gradients(params: list[Tensor]) -> list[Tensor | None]:
         if "main_grad" in getattr(param, "__dict__", ()) and param.main_grad is not None:
             grads[i] = param.main_grad
     return grads
+
+
+def is_same(a: Tensor, b: Tensor) -> bool:
+    """In dynamic mode, where each look at a gradient makes a new Python object for it."""
+    if a is b or 0 in a.shape or a.is_selected_rows() or b.is_selected_rows():
+        return a.is_selected_rows() == b.is_selected_rows()
+    return bool(a.data_ptr() == b.data_ptr())
+
+
+def set_gradient(param: Tensor, grad: Tensor) -> None:
+    """In dynamic mode, where `gradients` will find it. The tensor is shared, not copied."""
+    if hasattr(param, "main_grad") and param._grad_ivar() is None:
+        param.main_grad = grad if grad.dtype == paddle.float32 else grad.astype("float32")
+    else:
+        param._copy_gradient_from(grad)
 
 
 def are_computed(grads: list[Tensor]) -> list[bool]:
@@ -280,6 +300,18 @@ def densified(
     ]
 
 
-def clip_by_attribute(pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
-    """Legacy programs can also ask for clipping on each parameter."""
-    return paddle.nn.clip.append_gradient_clip_ops(pairs) if is_legacy() else pairs
+def default_clip() -> Any:
+    """For a group with no clip: legacy programs can also ask for clipping on each parameter."""
+    return paddle.nn.clip.append_gradient_clip_ops if is_legacy() else None
+
+
+def is_variable(value: Any) -> bool:
+    """Whether it is a tensor of a program, which has a value only in a run."""
+    return isinstance(value, paddle.pir.Value | framework.Variable) and not isinstance(
+        value, paddle.Tensor
+    )
+
+
+def known_now(flag: Any) -> tuple[bool, Tensor | None]:
+    """A flag as a bool if it has a value now, or else as what a program will read it from."""
+    return (False, flag) if is_variable(flag) else (bool(flag), None)

@@ -13,8 +13,10 @@ HAS_PIR = not paddle.__version__.startswith("2.")
 
 
 def kernel_dtype(name: str) -> Any:
-    """The type as `_C_ops` takes it. For "bool" and "uint8", whose spellings all releases share."""
-    return getattr(core.DataType if HAS_PIR else core.VarDesc.VarType, name.upper())
+    """The type as `_C_ops` takes it."""
+    if HAS_PIR:
+        return getattr(core.DataType, name.upper())
+    return getattr(core.VarDesc.VarType, name.upper().replace("FLOAT", "FP"))
 
 
 def can_load(built_against: str) -> bool:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from paddle_ext import _doctor
+from paddle_ext._commands import doctor
 from paddle_ext.ce import _command as kpi
 from paddle_ext.examples import train
 from paddle_ext.monitor import _compare
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="paddle-ext", description="Optimizers for PaddlePaddle.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in (
-        ("doctor", _doctor),
+        ("doctor", doctor),
         ("train", train),
         ("kpi", kpi),
         ("grad-compare", _compare),

@@ -1,4 +1,4 @@
-// Finds and clears the silent rows of one block.
+// Finds and clears the silent rows of one block, for the ops of format 1.
 #pragma once
 
 #include "phi_kernels/cpu/codec_block.h"
@@ -59,32 +59,32 @@ class BlockRows {
 // EncodeWithFeedback, except that a silent row's residual waits for its next gradient.
 template <int kPlanes, typename Tick>
 PADDLE_EXT_INLINE void EncodeLiveRows(const float* x, float* residual, const Signs& signs,
-                                      const BlockRows& rows, Parcel to, Tick tick) {
+                                      const BlockRows& rows, Packet to, Tick tick) {
   Block waiting;
   const bool any_silent = rows.Mark(x, to.mask);
   if (any_silent) {
     rows.Copy(to.mask, residual, waiting.Data());
     rows.Clear(to.mask, residual);
   }
-  EncodeWithFeedback<kPlanes>(x, residual, signs, to.packet, tick);
+  EncodeWithFeedback<kPlanes>(x, residual, signs, to.bytes, tick);
   if (any_silent) rows.Copy(to.mask, waiting.Data(), residual);
 }
 
 // DecodeMean, where each source counts as zero on its own silent rows.
 template <int kPlanes>
-PADDLE_EXT_INLINE void DecodeLiveMean(Parcel first, int64_t stride, int64_t count,
+PADDLE_EXT_INLINE void DecodeLiveMean(Packet first, int64_t stride, int64_t count,
                                       const Signs& signs, const BlockRows& rows, Block& mean) {
   bool any_silent = false;
   for (int64_t source = 0; first.mask && source < count; ++source) {
     any_silent |= rows.AnySilent(first.mask + source * stride);
   }
-  if (!any_silent) return DecodeMean<kPlanes>(first.packet, stride, count, signs, mean);
+  if (!any_silent) return DecodeMean<kPlanes>(first.bytes, stride, count, signs, mean);
   mean = {};
   Block one;
   const float share = 1.0f / static_cast<float>(count);
   for (int64_t source = 0; source < count; ++source) {
-    const uint8_t* packet = first.packet + source * stride;
-    if (DecodeUnit(packet, kPlanes) == 0) continue;
+    const uint8_t* packet = first.bytes + source * stride;
+    if (DecodeFactor(packet, kPlanes) == 0) continue;
     Decode<kPlanes>(packet, signs, [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
       one.rows[row][strip] = v;
     });

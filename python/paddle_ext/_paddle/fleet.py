@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -14,10 +15,10 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 )
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 
-from paddle_ext.distributed.channel import Channel
+from paddle_ext._paddle import modes
 
-_SHARDERS = (GroupShardedOptimizerStage2, GroupShardedStage3)
-_WRAPPERS = (paddle.DataParallel, HybridParallelOptimizer, *_SHARDERS)
+SHARDERS = (GroupShardedOptimizerStage2, GroupShardedStage3)
+_WRAPPERS = (paddle.DataParallel, HybridParallelOptimizer, *SHARDERS)
 
 
 def data_parallel_group() -> Any:
@@ -32,7 +33,7 @@ def data_parallel_group() -> Any:
         ("dp_comm_overlap", pipeline.dp_comm_overlap, False),
     ):
         if value != plain:
-            _refuse(f"Fleet's {option}={value}")
+            refuse(f"Fleet's {option}={value}")
     return topology.get_data_parallel_group()
 
 
@@ -57,8 +58,23 @@ def is_local(param: Any) -> bool:
     return bool(getattr(param, "no_sync", False))
 
 
+def network_of(model: Any) -> paddle.nn.Layer:
+    network = model.network if isinstance(model, paddle.Model) else model
+    if not isinstance(network, paddle.nn.Layer):
+        raise TypeError(f"model must be a Layer or a paddle.Model, but is {type(model)}.")
+    return network
+
+
+def check_same_group(model: paddle.DataParallel, ranks: list[int]) -> None:
+    if model.group is not None and list(model.group.ranks) != ranks:
+        raise ValueError(
+            f"The model averages over the ranks {model.group.ranks}, but the optimizer's "
+            f"group is {ranks}: pass both the same group."
+        )
+
+
 class Wrappers:
-    """Looks after the wrappers that would all-reduce an optimizer's gradients."""
+    """For `take_over`: the wrappers that would all-reduce a compressed optimizer's gradients."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
@@ -67,15 +83,19 @@ class Wrappers:
         self._hooks: list[Any] = []
         self._warned = False
 
-    def take_over(self, network: paddle.nn.Layer, replicas: Channel | None) -> None:
-        ours = set(map(id, self._optimizer._all_params()))
+    def take_over(self, network: paddle.nn.Layer, connect: Callable[[], Any]) -> None:
+        """`connect` gives the exchange's peers. A static program has no all-reduce to stop."""
+        if not modes.is_dynamic():
+            return
+        ranks = connect().replica_ranks
+        ours = set(map(id, self._optimizer._groups.listed()))
         trainable = [param for param in network.parameters() if not param.stop_gradient]
         others = [p.name for p in trainable if id(p) not in ours and not is_local(p)]
         if others and ours.isdisjoint(map(id, trainable)):
             raise ValueError(
                 f"model ({type(network).__name__}) has none of this optimizer's parameters."
             )
-        if replicas is None:
+        if ranks is None:
             return
         if others:
             warnings.warn(
@@ -84,19 +104,20 @@ class Wrappers:
                 "optimizer has them.",
                 stacklevel=3,
             )
-        self._stop(replicas)
+        self._stop(ranks)
         self._taken_over.append(network)
         # Fleet may wrap the optimizer later, and would all-reduce before its first step.
         for param in trainable[:1]:
-            self._hooks.append(param.register_hook(lambda _: self._stop(replicas)))
+            self._hooks.append(param.register_hook(lambda _: self._stop(ranks)))
 
-    def review(self, replicas: Channel | None) -> None:
+    def review(self, connect: Callable[[], Any]) -> None:
         """Called at the first step, when every wrapper exists."""
+        ranks = connect().replica_ranks if modes.is_dynamic() else None
         while self._hooks:
             self._hooks.pop().remove()
-        if replicas and self._taken_over:
-            self._stop(replicas)
-        elif replicas and (wrappers := self._averaging()) and not self._warned:
+        if ranks and self._taken_over:
+            self._stop(ranks)
+        elif ranks and (wrappers := self._averaging()) and not self._warned:
             self._warned = True
             warnings.warn(
                 f"{type(wrappers[0]).__name__} still all-reduces the dense gradients, so "
@@ -105,22 +126,18 @@ class Wrappers:
                 stacklevel=2,
             )
 
-    def _stop(self, replicas: Channel) -> None:
-        wrappers, ranks = self._averaging(), list(replicas.group.ranks)
+    def _stop(self, ranks: list[int]) -> None:
+        wrappers = self._averaging()
         models = [wrapper for wrapper in wrappers if isinstance(wrapper, paddle.DataParallel)]
         for model in models:
-            if model.group is not None and list(model.group.ranks) != ranks:
-                raise ValueError(
-                    f"The model averages over the ranks {model.group.ranks}, but the optimizer's "
-                    f"group is {ranks}: pass both the same group."
-                )
+            check_same_group(model, ranks)
         for wrapper in wrappers:
             setattr(wrapper, "grad_need_sync" if wrapper in models else "_dp_enable", False)
         self._taken_over += wrappers
 
     def _averaging(self) -> list[Any]:
         """Wrappers leave no mark on what they wrap, so they are looked for among live objects."""
-        ours = set(map(id, self._optimizer._all_params()))
+        ours = set(map(id, self._optimizer._groups.listed()))
         found = []
         for candidate in gc.get_objects():
             if not issubclass(type(candidate), _WRAPPERS):
@@ -129,8 +146,8 @@ class Wrappers:
                 if candidate.grad_need_sync and ours & set(map(id, candidate.parameters())):
                     found.append(candidate)
             elif _innermost(candidate) is self._optimizer:
-                if isinstance(candidate, _SHARDERS):
-                    _refuse("group_sharded_parallel")
+                if isinstance(candidate, SHARDERS):
+                    refuse("group_sharded_parallel")
                 if candidate._dp_enable:
                     found.append(candidate)
         return found
@@ -142,7 +159,7 @@ def _innermost(wrapper: Any) -> Any:
     return wrapper
 
 
-def _refuse(feature: str) -> None:
+def refuse(feature: str) -> None:
     raise NotImplementedError(
-        f"{feature} reduces the gradients itself, so it can't be used with a compressed optimizer."
+        f"{feature} reduces the gradients itself, so it can't be used with compression."
     )

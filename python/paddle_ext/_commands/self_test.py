@@ -11,11 +11,11 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext import _modes, _ops, _versions, nn, optimizer
-from paddle_ext._modes import Array
+from paddle_ext import _ops, nn, optimizer
+from paddle_ext._paddle import modes, versions
+from paddle_ext._paddle.modes import Array
 from paddle_ext.distributed.channel import open_channel
-from paddle_ext.distributed.exchange import BINARY, DENSE, TERNARY, Codec
-from paddle_ext.distributed.layout import blocks_of
+from paddle_ext.distributed.layout import CODEC_NAMES, DENSE, blocks_of, packet_bytes
 
 # A check's name, and whether it passed.
 Result = tuple[str, bool]
@@ -46,28 +46,34 @@ def _train(make: Callable[..., Any], dtype: str, compress: bool) -> list[Array]:
     return [param.astype("float32").numpy() for param in params]
 
 
-def _reduce(codec: Codec) -> list[Array]:
-    """Of two sources, which one process's optimizer never has."""
+def _average(bits: int) -> list[Array]:
+    """The stages that one process's optimizer never has: of three sources, into a gradient."""
 
     def state(numel: int) -> list[Any] | None:
-        return None if codec is DENSE else [paddle.zeros([numel])]
+        return None if bits == DENSE else [paddle.zeros([numel])]
+
+    def room() -> Any:
+        return modes.scratch([1, blocks_of(numel), packet_bytes(bits)], "uint8")
 
     (numel,) = _SHAPES[0]
-    blocks = blocks_of(numel)
-    shape = [1, blocks, codec.packet_bytes]
-    places = {"step": [paddle.zeros([1], "int64")], "first_slot": [0]}
-    sent = []
-    for source in range(2):
-        grad, room = (
-            paddle.to_tensor(_randoms(source)[0] / 7**source),
-            _modes.scratch(shape, "uint8"),
-        )
-        sent.append(
-            codec.encode(grad=[grad], residual=state(numel), packets=room, **places)[0].numpy()
-        )
-    received, room = paddle.to_tensor(np.concatenate(sent)), _modes.scratch(shape, "uint8")
-    share = {"numel": [numel], "first_row": 0, "world_size": 1, "residual": state(256 * blocks)}
-    return [codec.reduce(received=received, packets=room, **share, **places)[0].numpy()]
+    common = {"step": [paddle.zeros([1], "int64")], "first_slot": [0], "bits": bits}
+    grads = [paddle.to_tensor(_randoms(source)[0] / 7**source) for source in range(3)]
+    sent = [_ops.encode_(grad=[g], residual=state(numel), packets=room(), **common) for g in grads]
+    common |= {"numel": [numel], "first_shard": 0, "world_size": 1}
+    received = paddle.to_tensor(np.concatenate([packets.numpy() for packets, _ in sent]))
+    residual = state(256 * blocks_of(numel))
+    packets, _ = _ops.reduce_(received=received, packets=room(), residual=residual, **common)
+    _ops.decode_(packets=packets, grad=grads[:1], reduced=True, **common)
+    moment2, halves = paddle.ones([numel]), paddle.full([1], 0.5)
+    _ops.rescale_(x=grads[:1], moment2=[moment2], factor=halves, excess=halves)
+    return [grads[0].numpy(), moment2.numpy()]
+
+
+def _combine() -> list[Array]:
+    received = np.random.default_rng(0).integers(40, 120, 3000, np.uint8)
+    room = modes.scratch([1000], "uint8")
+    _ops.combine_(received=paddle.to_tensor(received), side_info=room, sketch_bytes=256)
+    return [room.numpy()]
 
 
 def _skip() -> list[Array]:
@@ -98,6 +104,7 @@ def _cases() -> Iterator[tuple[str, Callable[[], list[Array]], float]]:
     for name in ("BinaryAdamW", "TernaryAdamW"):
         # A first direction of all ±1 would rotate to exact zeros, whose signs are toss-ups.
         classes[name] = functools.partial(classes[name], epsilon=0.3)
+    classes["BinaryAdamW, sharded"] = functools.partial(classes["BinaryAdamW"], shard_moments=True)
     for (name, make), (dtype, tolerance) in itertools.product(classes.items(), _TOLERANCES.items()):
         yield f"{name}, {dtype}", functools.partial(_train, make, dtype, True), tolerance
     for name in ("BinarySGD", "BinaryAdamW"):
@@ -106,8 +113,9 @@ def _cases() -> Iterator[tuple[str, Callable[[], list[Array]], float]]:
             functools.partial(_train, classes[name], "float32", False),
             1e-5,
         )
-    for codec in (BINARY, TERNARY, DENSE):
-        yield f"{codec.name} reduce", functools.partial(_reduce, codec), 0
+    for bits, name in CODEC_NAMES.items():
+        yield f"the {name} mean", functools.partial(_average, bits), 1e-5
+    yield "the ranks' sketches and units", _combine, 0
     # The tolerance allows for TF32 matrix products.
     yield "contrastive loss", _contrast, 2e-3
     yield "statistics", _summarise, 1e-9
@@ -138,7 +146,7 @@ def _exchange(make: Any, ranks_per_node: int) -> bool:
     """What has arrived, and what the residuals still owe, must add up to the mean gradients."""
     params = _parameters("float32")
     trainer = make(1.0, 0.0, params, ranks_per_node=ranks_per_node, bucket_numel=2**16)
-    if _modes.is_dynamic():
+    if modes.is_dynamic():
         for step in range(_STEPS):
             grads = map(paddle.to_tensor, _randoms(step, dist.get_rank()))
             trainer.apply_gradients(list(zip(params, grads, strict=True)))
@@ -152,10 +160,10 @@ def _exchange(make: Any, ranks_per_node: int) -> bool:
     owed = [
         np.array(x) for key, x in trainer.consolidated_state_dict().items() if "residual" in key
     ]
-    found = np.concatenate(owed, None) - np.concatenate(list(map(_modes.read, params)), None)
+    found = np.concatenate(owed, None) - np.concatenate(list(map(modes.read, params)), None)
     seeds = itertools.product(range(_STEPS), range(dist.get_world_size()))
     wanted = sum(np.concatenate(_randoms(*seed), None) for seed in seeds) / dist.get_world_size()
-    with _modes.eagerly():
+    with modes.eagerly():
         return all(
             open_channel(dist.get_group(0)).gather_json(bool(np.allclose(found, wanted, 0, 1e-4)))
         )
@@ -190,7 +198,7 @@ def exchange() -> Iterator[Result]:
     ):
         name = f"{make.__name__} on {world} ranks, {layout}"
         yield name, _exchange(make, per_node)
-        if _versions.HAS_PIR:
-            with _modes.building(paddle.static.Program(), paddle.static.Program()):
+        if versions.HAS_PIR:
+            with modes.building(paddle.static.Program(), paddle.static.Program()):
                 passed = _exchange(make, per_node)
             yield f"{name}, PIR", passed

@@ -8,7 +8,8 @@ from importlib.metadata import version
 
 import paddle
 
-from paddle_ext import _built_against, _library, _self_test
+from paddle_ext import _built_against, _library
+from paddle_ext._commands import self_test
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,11 +45,11 @@ def run(args: argparse.Namespace) -> None:
 def _run_self_test() -> None:
     checks = []
     if paddle.get_device().startswith("gpu"):
-        checks.append(_self_test.kernels(paddle.get_device()))
+        checks.append(self_test.kernels(paddle.get_device()))
     else:
         _show("not checked", "the GPU kernels, since Paddle sees no GPU")
     if paddle.distributed.get_world_size() > 1:
-        checks.append(_self_test.exchange())
+        checks.append(self_test.exchange())
     else:
         _show("not checked", "the exchange, which needs python -m paddle.distributed.launch")
     failed = 0

@@ -1,0 +1,113 @@
+// The sums behind one tensor's units and sketch. Each is taken in 16 lanes, whatever the width.
+#pragma once
+
+#include "phi_kernels/cpu/exchange_loop.h"
+#include "phi_kernels/cpu/loops.h"
+
+namespace paddle_ext::cpu {
+namespace {
+
+void SketchChunk(const MeasureTensor& t, uint32_t key, int64_t chunk) {
+  constexpr int kRows = kSketchSums / 16;
+  Floats sums[kRows][kStrips] = {};
+  Block scratch;
+  const int64_t last = Min((chunk + 1) * kChunkBlocks, t.span.Blocks());
+  for (int64_t block = chunk * kChunkBlocks; block < last; ++block) {
+    const float* grad = WholeBlock(t.grad, block * kBlock, t.span.Valid(block), scratch);
+    const Signs signs(key, block);
+    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+      if (strip == 0) PrefetchPart(t.grad.data, SizeOf(t.grad.dtype), block * kBlock, row);
+      sums[row % kRows][strip] += signs.Apply(Load<Floats>(grad + IndexOf(row, strip)), row, strip);
+    });
+  }
+  __builtin_memcpy(t.ChunkSums(chunk), sums, sizeof(sums));
+}
+
+// The squares of a matrix's elements, residuals included, read in order and held in the L1 cache.
+class Squares {
+ public:
+  static constexpr int kCapacity = 4096;
+
+  Squares(const MeasureTensor& t, const MeasureOptions& options) : t_(t), options_(options) {}
+
+  // At most kCapacity of them. The result lasts until the next call.
+  const float* Of(int64_t offset, int size) {
+    if (offset < begin_ || offset + size > end_) {
+      begin_ = offset / kBlock * kBlock;
+      end_ = Min(begin_ + kCapacity + kBlock, t_.span.numel);
+      for (int64_t at = begin_; at < end_; at += kBlock) Fill(at / kBlock, &held_[at - begin_]);
+    }
+    return &held_[offset - begin_];
+  }
+
+ private:
+  void Fill(int64_t block, float* to) {
+    const int valid = t_.span.Valid(block);
+    const float* grad = Widen(t_.grad, block * kBlock, valid, to);
+    const float *up = options_.Up(t_, block), *down = options_.Down(t_, block);
+    const float up_gain = options_.UpGain(), down_gain = options_.DownGain();
+    ForEachVector<kLanes>(valid, [&](int i, int count) PADDLE_EXT_LAMBDA {
+      Prefetch(t_.grad.data, (block * kBlock + i + kPrefetchAhead) * SizeOf(t_.grad.dtype));
+      Floats x = Load<Floats>(grad + i, count);
+      if (up) {
+        Prefetch(up + i, kPrefetchAhead * sizeof(float));
+        x += up_gain * Load<Floats>(up + i, count);
+      }
+      x = BoundedSquare(x);
+      if (down) x += BoundedSquare(down_gain * Load<Floats>(down + i, count));
+      Store(to + i, x);
+    });
+  }
+
+  const MeasureTensor& t_;
+  const MeasureOptions& options_;
+  int64_t begin_ = 0, end_ = 0;
+  alignas(64) float held_[kCapacity + kBlock];
+};
+
+void MeasurePiece(const MeasureTensor& t, Squares& squares, int64_t piece) {
+  const int64_t columns = t.span.units.columns;
+  const Pieces pieces = t.RowPieces();
+  float* column_sums = t.PieceSums(piece);
+  __builtin_memset(column_sums, 0, columns * sizeof(float));
+  for (int64_t row = pieces.Begin(piece); row < pieces.Begin(piece + 1); ++row) {
+    // Calls body(squares, strip, column, count) on each vector of the row.
+    const auto for_each = [&](auto body) PADDLE_EXT_LAMBDA {
+      for (int64_t start = 0; start < columns; start += Squares::kCapacity) {
+        const int size = Min<int64_t>(columns - start, Squares::kCapacity);
+        const float* x = squares.Of(row * columns + start, size);
+        ForEachVector<16>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
+          PADDLE_EXT_UNROLL
+          for (int strip = 0; strip < kStrips; ++strip) {
+            const int at = i + strip * kLanes, left = Min(count - strip * kLanes, kLanes);
+            if (left > 0) body(Load<Floats>(x + at, left), strip, start + at, left);
+          }
+        });
+      }
+    };
+    Floats sums[kStrips] = {};
+    for_each([&](Floats x, int strip, int64_t, int) PADDLE_EXT_LAMBDA { sums[strip] += x; });
+    const uint8_t code = t.span.units.codes[row] = RowCode(t, SumOfSixteen(sums));
+    if (code == 0) continue;
+    for_each([&, weight = WeightOfRow(code)](Floats x, int, int64_t at, int count)
+                 PADDLE_EXT_LAMBDA {
+                   Store(column_sums + at, Load<Floats>(column_sums + at, count) + x * weight, count);
+                 });
+  }
+}
+
+void MeasurePieces(const MeasureTensor& t, const MeasureOptions& options, int64_t begin,
+                   int64_t end) {
+  const int64_t units = MeasureUnits(t), chunks = t.sketch ? Chunks(t.span.numel) : 0;
+  const uint32_t key = SketchKey(options.seed, *t.span.step);
+  Squares squares(t, options);
+  for (int64_t unit = begin; unit < end; ++unit) {
+    if (t.span.units.codes) MeasurePiece(t, squares, unit);
+    for (int64_t chunk = unit * chunks / units; chunk < (unit + 1) * chunks / units; ++chunk) {
+      SketchChunk(t, key, chunk);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace paddle_ext::cpu

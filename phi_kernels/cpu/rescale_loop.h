@@ -1,0 +1,41 @@
+// Rescales a decoded gradient, and takes the codec's noise off another optimizer's moment2.
+#pragma once
+
+#include "phi_kernels/cpu/convert.h"
+#include "phi_kernels/cpu/loops.h"
+
+namespace paddle_ext::cpu {
+namespace {
+
+template <typename T>
+void RescaleChunksAs(const RescaleTensor t, int64_t begin, int64_t end) {
+  using V = Register<T>;
+  const T factor = *t.factor, excess = t.moment2.data ? *t.excess : 0;
+  alignas(64) T scratch[2][kAdamChunk];
+  for (int64_t offset = begin * kAdamChunk; offset < end * kAdamChunk; offset += kAdamChunk) {
+    const int size = static_cast<int>(Min(t.numel - offset, kAdamChunk));
+    T* x = Widen(t.x, offset, size, scratch[0]);
+    if (factor != 1) {
+      ForEachRegister<T>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
+        Store(x + i, Load<V>(x + i, count) * factor, count);
+      });
+      WriteBack(x, size, t.x, offset);
+      // The optimizer will square the value as it is stored.
+      x = Widen(t.x, offset, size, scratch[0]);
+    }
+    if (excess == 0) continue;
+    T* second = Widen(t.moment2, offset, size, scratch[1]);
+    ForEachRegister<T>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
+      const V value = Load<V>(x + i, count);
+      Store(second + i, WithoutExcess(Load<V>(second + i, count), value, excess), count);
+    });
+    WriteBack(second, size, t.moment2, offset);
+  }
+}
+
+void RescaleChunks(const RescaleTensor& t, const RescaleOptions&, int64_t begin, int64_t end) {
+  (t.x.dtype == DType::kFloat64 ? RescaleChunksAs<double> : RescaleChunksAs<float>)(t, begin, end);
+}
+
+}  // namespace
+}  // namespace paddle_ext::cpu

@@ -1,0 +1,86 @@
+// The units of one block's elements.
+#pragma once
+
+#include "phi_kernels/cpu/masks.h"
+
+namespace paddle_ext::cpu {
+namespace {
+
+PADDLE_EXT_INLINE void ZeroPadding(float* block, int valid) {
+  if (valid < kBlock) __builtin_memset(block + valid, 0, (kBlock - valid) * sizeof(float));
+}
+
+// With no units, this does nothing.
+class BlockUnits {
+ public:
+  explicit BlockUnits(const Span& span)
+      : span_(span), rows_(*this ? span.numel / span.units.columns : 0) {}
+
+  explicit operator bool() const { return span_.units.codes; }
+
+  void MoveTo(int64_t block) {
+    if (!*this) return;
+    const auto [codes, columns] = span_.units;
+    const int valid = span_.Valid(block);
+    int64_t row = block * kBlock / columns, column = block * kBlock % columns;
+    for (int done = 0; done < valid; ++row, column = 0) {
+      const int size = Min<int64_t>(columns - column, valid - done);
+      const float row_unit = UnitOfCode<float>(uint32_t{codes[row]});
+      ForEachVector<kLanes>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
+        const Ints wide = Extend<uint8_t>(Load<Vector<uint8_t>>(codes + rows_ + column + i, count));
+        Store(units_.Data() + done + i, row_unit * UnitOfCode<Floats>(BitCast<Bits>(wide)), count);
+      });
+      done += size;
+    }
+    ZeroPadding(units_.Data(), valid);
+  }
+
+  void Multiply(Block& x, bool is_direction) const {
+    if (!*this) return;
+    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+      x.rows[row][strip] *= At(row, strip, is_direction);
+    });
+  }
+
+  // Fills a packet from x + residual, and leaves in the residual what the packet lost.
+  template <int kPlanes, typename Tick>
+  PADDLE_EXT_INLINE void Encode(const float* x, float* residual, const Signs& signs,
+                                const BlockRows& rows, Packet to, bool is_direction,
+                                Tick tick) const {
+    static constexpr float kZeros[kBlock] = {};
+    Block error;
+    if (*this) Divide(x, residual, is_direction, error);
+    EncodeLiveRows<kPlanes>(*this ? kZeros : x, *this ? error.Data() : residual, signs, rows, to,
+                            tick);
+    if (*this) Restore(error, is_direction, residual);
+  }
+
+ private:
+  PADDLE_EXT_INLINE Floats At(int row, int strip, bool is_direction) const {
+    return is_direction ? DirectionUnit(units_.rows[row][strip]) : units_.rows[row][strip];
+  }
+
+  void Divide(const float* x, float* residual, bool is_direction, Block& quotient) const {
+    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+      const int64_t i = IndexOf(row, strip);
+      const Floats owed = Load<Floats>(x + i) + Load<Floats>(residual + i);
+      if (is_direction) Store(residual + i, owed);
+      quotient.rows[row][strip] = InUnits(owed, At(row, strip, is_direction));
+    });
+  }
+
+  void Restore(const Block& error, bool is_direction, float* residual) const {
+    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+      float* at = residual + IndexOf(row, strip);
+      Store(at, ResidualFromUnits(error.rows[row][strip], units_.rows[row][strip], Load<Floats>(at),
+                                  is_direction));
+    });
+  }
+
+  const Span& span_;
+  int64_t rows_;
+  Block units_;
+};
+
+}  // namespace
+}  // namespace paddle_ext::cpu

@@ -1,0 +1,162 @@
+// What the ranks tell each other before they encode: each tensor's sketch, and each matrix's units.
+// A sketch is 64 sums of the gradient under random signs that all ranks share. Sketches add across
+// the ranks, and the norm of their mean estimates the norm of the mean gradient.
+#pragma once
+
+#include "phi_kernels/funcs/exchange.h"
+
+namespace paddle_ext {
+
+// Each sum travels as bfloat16.
+inline constexpr int kSketchSums = 64, kSketchBytes = 2 * kSketchSums;
+
+PADDLE_EXT_INLINE uint32_t SketchKey(int64_t seed, int64_t step) {
+  return RotationKey(~seed, step, Leg::kUp);
+}
+
+PADDLE_EXT_INLINE uint16_t ToSketch(float x) { return RoundToBfloat16(BitCast<uint32_t>(x)) >> 16; }
+PADDLE_EXT_INLINE float FromSketch(uint32_t bits) { return BitCast<float>(bits << 16); }
+
+// A matrix's column sums are taken in pieces of whole rows, and the pieces are added in order.
+struct Pieces {
+  int64_t rows;
+  int64_t rows_each;
+
+  PADDLE_EXT_INLINE Pieces(int64_t numel, int64_t columns)
+      : rows(columns ? numel / columns : 0),
+        rows_each(columns && columns < kBlock ? CeilDiv(64 * kBlock, columns) : 64) {}
+
+  PADDLE_EXT_INLINE int64_t Count() const { return CeilDiv(rows, rows_each); }
+  PADDLE_EXT_INLINE int64_t Begin(int64_t piece) const { return Min(piece * rows_each, rows); }
+};
+
+PADDLE_EXT_INLINE int64_t MeasureWorkspace(int64_t numel, int64_t columns) {
+  return Chunks(numel) * kSketchSums + Pieces(numel, columns).Count() * columns;
+}
+
+struct MeasureTensor {
+  Span span;
+  Array grad;
+  const float* up_residual;    // may be null
+  const float* down_residual;  // may be null
+  uint16_t* sketch;            // may be null
+  float* workspace;
+
+  PADDLE_EXT_INLINE Pieces RowPieces() const { return {span.numel, span.units.columns}; }
+  PADDLE_EXT_INLINE float* ChunkSums(int64_t chunk) const { return workspace + chunk * kSketchSums; }
+  PADDLE_EXT_INLINE float* PieceSums(int64_t piece) const {
+    return ChunkSums(Chunks(span.numel)) + piece * span.units.columns;
+  }
+};
+
+struct MeasureOptions {
+  const bool* skip_update;
+  int64_t own_shard;    // the down residual's
+  int64_t node_shards;  // how many the up residual has, around that one; 0 if it is whole
+  int64_t world_size;
+  int64_t seed;
+
+  // These return a block of a residual, or null where another rank has it.
+  PADDLE_EXT_INLINE const float* Up(const MeasureTensor& t, int64_t block) const {
+    if (node_shards) {
+      return Held(t.up_residual, t.span, block, own_shard - own_shard % node_shards, node_shards);
+    }
+    return t.up_residual ? t.up_residual + block * kBlock : nullptr;
+  }
+  PADDLE_EXT_INLINE const float* Down(const MeasureTensor& t, int64_t block) const {
+    return Held(t.down_residual, t.span, block, own_shard, 1);
+  }
+
+  // The ranks' squares are averaged, so a residual that only some of them hold counts for more.
+  PADDLE_EXT_INLINE float UpGain() const {
+    return node_shards ? Sqrt(static_cast<float>(world_size / node_shards)) : 1;
+  }
+  // The down residual travels in the same units, and would swamp its block if they ignored it.
+  PADDLE_EXT_INLINE float DownGain() const { return Sqrt(static_cast<float>(world_size)); }
+
+ private:
+  PADDLE_EXT_INLINE const float* Held(const float* residual, const Span& span, int64_t block,
+                                      int64_t first_shard, int64_t shards) const {
+    if (!residual) return nullptr;
+    const int64_t shard = (span.first_slot + block) % world_size - first_shard;
+    if (shard < 0 || shard >= shards) return nullptr;
+    return residual + (shard * span.BlocksPerShard(world_size) + block / world_size) * kBlock;
+  }
+};
+
+PADDLE_EXT_INLINE uint8_t RowCode(const MeasureTensor& t, float sum_of_squares) {
+  return CodeOfMeanSquare(sum_of_squares / static_cast<float>(t.span.units.columns));
+}
+
+// Of a row's squares, in the means of the columns.
+PADDLE_EXT_INLINE float WeightOfRow(uint32_t code) {
+  const float unit = UnitOfCode<float>(code);
+  return code ? 1 / (unit * unit) : 0;
+}
+
+PADDLE_EXT_INLINE void EndColumn(const MeasureTensor& t, int64_t column) {
+  const Pieces pieces = t.RowPieces();
+  float total = 0;
+  for (int64_t piece = 0; piece < pieces.Count(); ++piece) total += t.PieceSums(piece)[column];
+  t.span.units.codes[pieces.rows + column] =
+      CodeOfMeanSquare(total / static_cast<float>(pieces.rows));
+}
+
+PADDLE_EXT_INLINE void EndSketchSum(const MeasureTensor& t, int sum) {
+  float total = 0;
+  for (int64_t chunk = 0; chunk < Chunks(t.span.numel); ++chunk) total += t.ChunkSums(chunk)[sum];
+  t.sketch[sum] = ToSketch(total);
+}
+
+// A part of the side information, from several ranks. Its first words are sketches' sums, which
+// add. The others are pairs of codes, whose units' squares are averaged.
+struct CombineTensor {
+  const uint16_t* received;  // [sources, words]
+  uint16_t* combined;
+  int64_t words;
+};
+
+struct CombineOptions {
+  const bool* skip_update;
+  int64_t sources;
+  int64_t sketch_words;
+};
+
+PADDLE_EXT_INLINE void CombineWord(const CombineTensor& t, const CombineOptions& options,
+                                   int64_t i) {
+  const float share = 1 / static_cast<float>(options.sources);
+  float sum = 0, low = 0, high = 0;
+  for (int64_t source = 0; source < options.sources; ++source) {
+    const uint32_t word = t.received[source * t.words + i];
+    if (i < options.sketch_words) {
+      sum += FromSketch(word);
+    } else {
+      low += share * BoundedSquare(UnitOfCode<float>(word & 0xFFu));
+      high += share * BoundedSquare(UnitOfCode<float>(word >> 8));
+    }
+  }
+  t.combined[i] = i < options.sketch_words ? ToSketch(sum)
+                                           : CodeOfMeanSquare(low) | CodeOfMeanSquare(high) << 8;
+}
+
+struct SketchTensor {
+  const uint16_t* sketches;
+  float* norms;
+  int64_t count;
+};
+
+struct SketchOptions {
+  const bool* skip_update;
+  int64_t ranks;
+};
+
+PADDLE_EXT_INLINE void NormOfSketch(const SketchTensor& t, const SketchOptions& options, int64_t i) {
+  double total = 0;
+  for (int sum = 0; sum < kSketchSums; ++sum) {
+    const double x = FromSketch(t.sketches[i * kSketchSums + sum]);
+    total += x * x;
+  }
+  t.norms[i] = static_cast<float>(Sqrt(total) / static_cast<double>(options.ranks));
+}
+
+}  // namespace paddle_ext

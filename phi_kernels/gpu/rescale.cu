@@ -1,0 +1,34 @@
+#include "phi_kernels/gpu/multi_tensor.cuh"
+
+namespace paddle_ext {
+
+using namespace gpu;
+
+PADDLE_EXT_INLINE int64_t Units(const RescaleTensor& t, const RescaleOptions&) {
+  return CeilDiv(t.numel, kBlock);
+}
+
+template <typename T>
+PADDLE_EXT_DEVICE void RescaleAs(const RescaleTensor& t, Window window) {
+  const T factor = *t.factor, excess = t.moment2.data ? *t.excess : 0;
+  Values<T> x = window.Load<T>(t.x);
+  if (factor != 1) {
+    PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] *= factor;
+    window.Store(t.x, x);
+    // The optimizer will square the value as it is stored.
+    if (t.x.dtype != kDTypeOf<T>) x = window.Load<T>(t.x);
+  }
+  if (excess == 0) return;
+  Values<T> v = window.Load<T>(t.moment2);
+  PADDLE_EXT_FOR_EACH(i, kPerLane) v[i] = WithoutExcess(v[i], x[i], excess);
+  window.Store(t.moment2, v);
+}
+
+PADDLE_EXT_DEVICE void Process(const RescaleTensor& t, const RescaleOptions&, int64_t block) {
+  const Window window = WindowOf(block, t.numel);
+  t.x.dtype == DType::kFloat64 ? RescaleAs<double>(t, window) : RescaleAs<float>(t, window);
+}
+
+template void Launch(Gpu, const std::vector<RescaleTensor>&, const RescaleOptions&);
+
+}  // namespace paddle_ext

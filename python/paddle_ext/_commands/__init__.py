@@ -1,0 +1,1 @@
+"""The `paddle-ext` command, and the subcommands that belong to no other package."""

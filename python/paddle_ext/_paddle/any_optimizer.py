@@ -1,0 +1,161 @@
+"""What can be learnt about an optimizer that is not ours, and changed in it for one step."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import paddle
+from paddle.base import unique_name
+from paddle.base.layer_helper import LayerHelper
+
+from paddle_ext._paddle import fleet, modes
+from paddle_ext._paddle.modes import Tensor
+
+_KNOWN_MODULES = ("paddle.", "paddle_ext.")
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside Fleet's wrappers and LookAhead."""
+    given = optimizer
+    while True:
+        if isinstance(optimizer, fleet.SHARDERS):
+            fleet.refuse("group_sharded_parallel")
+        attributes = getattr(optimizer, "__dict__", {})
+        if not (inner := attributes.get("_inner_opt") or attributes.get("inner_optimizer")):
+            break
+        optimizer = inner
+    if not isinstance(optimizer, paddle.optimizer.Optimizer):
+        raise TypeError(
+            f"optimizer must be a Paddle optimizer or a list of them, but is {type(given)}."
+        )
+    return optimizer
+
+
+def groups(optimizer: Any) -> list[dict[str, Any]]:
+    """Empty for an optimizer that was given a plain list of parameters."""
+    listed = optimizer._param_groups or []
+    return listed if listed and isinstance(listed[0], dict) else []
+
+
+def params(optimizer: Any) -> list[Tensor]:
+    if listed := groups(optimizer):
+        return [param for group in listed for param in group["params"]]
+    return optimizer._param_groups or []
+
+
+def has_clip(optimizer: Any) -> bool:
+    return bool(optimizer._grad_clip) or any(group.get("grad_clip") for group in groups(optimizer))
+
+
+def is_linear(optimizer: Any) -> bool:
+    """Whether its update is linear in the gradients, so that error feedback cancels all noise."""
+    return isinstance(optimizer, paddle.optimizer.SGD | paddle.optimizer.Momentum)
+
+
+def _create_accumulators(optimizer: Any, of: list[Tensor]) -> None:
+    optimizer.helper = optimizer.helper or LayerHelper(type(optimizer).__name__)
+    optimizer._create_accumulators(paddle.base.framework.default_main_program().global_block(), of)
+
+
+def second_moments(optimizer: Any, of: list[Tensor]) -> list[Tensor | None]:
+    """Adam's `moment2`, made now if need be. None where it is narrower or smaller than stock's."""
+    label = f"{optimizer._name}_moment2" if optimizer._name else "moment2"
+
+    def find(param: Tensor) -> Tensor | None:
+        has_master = optimizer._multi_precision and "16" in modes.dtype_of(param)
+        owner = optimizer._master_weights.get(param.name, param) if has_master else param
+        return optimizer._accumulators.get(label, {}).get(owner.name)
+
+    moments = list(map(find, of))
+    if missing := [param for param, v in zip(of, moments, strict=True) if v is None]:
+        _create_accumulators(optimizer, missing)
+        moments = list(map(find, of))
+    return [
+        v
+        if v is not None
+        and v.dtype in (paddle.float32, paddle.float64)
+        and v.shape == param.shape
+        and v.place._equals(param.place)
+        else None
+        for param, v in zip(of, moments, strict=True)
+    ]
+
+
+def keeps_adams_moments(optimizer: Any) -> bool:
+    """Whether it is Adam or AdamW with a full `moment2`. A subclass shows that on a stand-in."""
+    if not isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW):
+        return False
+    dtypes = {modes.dtype_of(param) for param in params(optimizer) if not param.stop_gradient}
+    makers = {"_create_accumulators", "_add_moments_pows"}
+    subclasses = [c for c in type(optimizer).__mro__ if not c.__module__.startswith(_KNOWN_MODULES)]
+    if not any(makers & vars(subclass).keys() for subclass in subclasses):
+        is_narrow = getattr(optimizer, "_use_lowprecision_moment", False)
+        return not (is_narrow and dtypes - {"float32", "float64"})
+    probe = copy.copy(optimizer)
+    vars(probe).update(
+        {k: copy.copy(v) for k, v in vars(probe).items() if type(v) in (dict, set, list)}
+    )
+    probe._accumulators, probe._accumulators_holder = defaultdict(dict), {}
+    zeros = paddle.nn.initializer.Constant()
+    with unique_name.guard("paddle_ext_probe_"):
+        matrices = [paddle.create_parameter([2, 2], d, default_initializer=zeros) for d in dtypes]
+        return all(v is not None for v in second_moments(probe, matrices))
+
+
+def beta2(optimizer: Any, group: Mapping[str, Any]) -> float:
+    value = group.get("beta2", optimizer._beta2)
+    return float(value.item() if isinstance(value, paddle.Tensor) else value)
+
+
+def is_regularized(optimizer: Any, param: Tensor) -> bool:
+    return (getattr(param, "regularizer", None) or optimizer.regularization) is not None
+
+
+def regularized(optimizer: Any, param: Tensor, grad: Tensor) -> Tensor:
+    return optimizer._create_regularization_of_grad(param, grad, optimizer.regularization)
+
+
+def options(optimizer: Any) -> dict[str, Any]:
+    """The settings that are plain numbers, by name, without the learning rate."""
+
+    def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+        numbers = {
+            name.lstrip("_"): getattr(value, "_coeff", getattr(value, "clip_norm", value))
+            for name, value in settings.items()
+            if name != "_learning_rate"
+        }
+        return {name: value for name, value in numbers.items() if isinstance(value, float | bool)}
+
+    found = {"class": type(optimizer).__name__} | plain(vars(optimizer))
+    for i, group in enumerate(groups(optimizer)):
+        found |= {f"{name} of group {i}": value for name, value in plain(group).items()}
+    return found
+
+
+def shared_state(optimizer: Any) -> list[Any]:
+    """The accumulators that replicas share, with those that are loaded but not yet in use."""
+    local = tuple(f"{param.name}_" for param in params(optimizer) if fleet.is_local(param))
+    made = {v.name: v for by_param in optimizer._accumulators.values() for v in by_param.values()}
+    found = (optimizer._accumulators_holder | made).items()
+    return [v for name, v in found if hasattr(v, "shape") and not name.startswith(local)]
+
+
+@contextlib.contextmanager
+def clips_replaced(
+    optimizer: Any, replace: Callable[[Any, Mapping[str, Any]], Any]
+) -> Iterator[None]:
+    """Each clip, None too, becomes `replace(the clip, its group)`."""
+    slots = [(vars(optimizer), "_grad_clip", {})]
+    slots += [(group, "grad_clip", group) for group in groups(optimizer)]
+    clips = [holder.get(name) for holder, name, _ in slots]
+    for (holder, name, group), clip in zip(slots, clips, strict=True):
+        holder[name] = replace(clip, group)
+    try:
+        yield
+    finally:
+        for (holder, name, _), clip in zip(slots, clips, strict=True):
+            holder[name] = clip

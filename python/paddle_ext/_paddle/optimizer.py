@@ -1,0 +1,136 @@
+"""Paddle's ways into an optimizer, and its learning rate, in any mode."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle.base.layer_helper import LayerHelper
+
+from paddle_ext import _arguments
+from paddle_ext._paddle import any_optimizer, modes
+from paddle_ext._paddle.modes import Tensor
+
+Pairs = list[tuple[Tensor, Tensor]]
+
+
+class OptimizerBase(paddle.optimizer.Optimizer):
+    """Leads `step`, `minimize` and the calls of Fleet's wrappers to one `_optimize`."""
+
+    def __init__(
+        self, learning_rate: Any, parameters: Any, regularizer: Any, grad_clip: Any, name: Any
+    ) -> None:
+        # Not super(): stock Adam may come next, and does nothing more that we need.
+        paddle.optimizer.Optimizer.__init__(self, 0.0, parameters, regularizer, grad_clip, name)
+        self._learning_rate = learning_rate
+        # The program that holds the state, in static mode.
+        self._program: Any = None
+        self._rate: tuple[float, Tensor] = (-1.0, None)
+        self._found_inf: Any = None
+        self._waiting_groups: list[Pairs] = []
+
+    def _optimize(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
+        """Steps on the parameters that have a gradient. Returns whether it skipped the step."""
+        raise NotImplementedError
+
+    def _checked_rates(self) -> list[float]:
+        """The learning rate, or nothing in a program, where it is known only in each run."""
+        if not modes.is_dynamic():
+            return []
+        # A schedule that ends at zero may round to just below it.
+        return [_arguments.non_negative("learning_rate", self.get_lr(), slack=1e-12)]
+
+    def _rate_tensor(self, rates: list[float]) -> Tensor:
+        if rates:
+            if rates[0] != self._rate[0]:
+                self._rate = (rates[0], paddle.full([], rates[0], "float64"))
+            return self._rate[1]
+        if isinstance(self._learning_rate, modes.TENSOR_TYPES):
+            return self._learning_rate
+        self._create_global_learning_rate()
+        return self._global_learning_rate()
+
+    def get_lr(self) -> float:
+        if isinstance(self._learning_rate, paddle.Tensor):
+            return float(self._learning_rate.item())
+        return super().get_lr()
+
+    def set_lr(self, value: float) -> None:
+        super().set_lr(_arguments.non_negative("learning_rate", value))
+
+    def _set_auxiliary_var(self, key: str, val: Any) -> None:
+        super()._set_auxiliary_var(key, val)
+        # GradScaler asks before each step, and then reads the answer from the same variable.
+        if key == "found_inf":
+            self._found_inf = val
+
+    def _take_step(self, params: list[Tensor], grads: list[Tensor]) -> None:
+        found_inf, self._found_inf = self._found_inf, None
+        skipped = self._optimize(params, grads, found_inf)
+        if modes.is_dynamic():
+            self._auxiliary_vars["found_inf"] = skipped
+
+    @modes.untraced
+    @paddle.no_grad()
+    @paddle.base.framework.non_static_only
+    def step(self) -> None:
+        """Updates the parameters from their gradients, in dynamic mode."""
+        if not modes.is_dynamic():
+            super().step()
+            return
+        params = [param for param in any_optimizer.params(self) if not param.stop_gradient]
+        grads = modes.gradients(params)
+        present = [grad for grad in grads if grad is not None]
+        if len(present) < len(grads):
+            params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+        self._take_step(params, present)
+
+    @modes.untraced
+    def backward(
+        self,
+        loss: Tensor,
+        startup_program: Any = None,
+        parameters: Any = None,
+        no_grad_set: Any = None,
+        callbacks: Any = None,
+    ) -> Pairs:
+        # Stock's `minimize` hands its parameter groups on as if they were parameters.
+        if any_optimizer.groups(self) and (not parameters or isinstance(parameters[0], dict)):
+            parameters = any_optimizer.params(self)
+        return super().backward(loss, startup_program, parameters, no_grad_set, callbacks)
+
+    def apply_gradients(self, params_grads: Pairs) -> list[Any]:
+        return self._apply_optimize(None, None, params_grads)
+
+    @modes.untraced
+    @paddle.no_grad()
+    def _apply_optimize(
+        self, loss: Tensor, startup_program: Any, params_grads: Any, param_group_idx: int = 0
+    ) -> list[Any]:
+        if isinstance(params_grads, dict):
+            # Fleet's wrappers call once for each group, but a step is taken or skipped as a whole.
+            self._waiting_groups.append(params_grads.get("params", []))
+            if len(self._waiting_groups) < len(self._param_groups):
+                return []
+            params_grads = [pair for pairs in self._waiting_groups for pair in pairs]
+            self._waiting_groups = []
+        pairs = [(p, grad) for p, grad in params_grads if grad is not None and not p.stop_gradient]
+        with modes.optimizer_ops(loss, startup_program) as ops:
+            if not modes.is_dynamic():
+                self._enter_program()
+            self._take_step([param for param, _ in pairs], [grad for _, grad in pairs])
+        return ops
+
+    def _enter_program(self) -> None:
+        if self._program not in (None, modes.program()):
+            raise RuntimeError(
+                "This optimizer's state is in another program: make a new optimizer."
+            )
+        self._program = modes.program()
+        self.helper = LayerHelper(type(self).__name__)
+
+    def _state_is_in_program(self) -> bool:
+        """Such state is made by `minimize` alone. In dynamic mode it can be made at any time."""
+        if not modes.is_dynamic() and self._program is None:
+            raise RuntimeError("A static optimizer has no state until `minimize` is called.")
+        return not modes.is_dynamic()

@@ -1,0 +1,98 @@
+"""Makes any optimizer's clip, and Adam's v, see the true gradient's size.
+
+The decoded mean `u` is several times as long as the true one. Error feedback cancels the excess
+over the next steps, but only in what is linear in `u`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_ext import _ops
+from paddle_ext._paddle import any_optimizer, modes
+from paddle_ext._paddle.modes import Tensor
+
+SMALLEST_RHO = 1 / 20
+# A gradient is scaled by its norm ratio and back, so the ratio must stay well inside float16.
+_RATIO_RANGE = 1 / 32, 2.0
+
+
+class CorrectedClip:
+    """Stands in for a clip, or for the lack of one, since that runs just before the update."""
+
+    def __init__(
+        self,
+        clip: Any,
+        norm_ratios: Mapping[int, float],
+        adam: Any = None,
+        group: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`adam` is the optimizer, if its v is to be corrected."""
+        self._clip, self._ratios, self._adam, self._group = clip, norm_ratios, adam, group or {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._clip, name)
+
+    @paddle.no_grad()
+    def __call__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Any:
+        decoded = [pair for pair in pairs if pair[1] is not None and id(pair[0]) in self._ratios]
+        ratios = np.array([self._ratios[id(param)] for param, _ in decoded])
+        undo = np.ones_like(ratios)
+        if self._clip:
+            # Any clip then finds the true norms, also one that sums them over Fleet's ranks.
+            undo = 1 / ratios.clip(*_RATIO_RANGE)
+            _rescale([grad for _, grad in decoded], 1 / undo)
+            try:
+                pairs = self._clip(pairs)
+            except BaseException:
+                _rescale([grad for _, grad in decoded], undo)
+                raise
+            clipped = {id(param): grad for param, grad in pairs}
+            copied = [i for i, (p, g) in enumerate(decoded) if not modes.is_same(clipped[id(p)], g)]
+            _rescale([decoded[i][1] for i in copied], undo[copied])
+            decoded = [(param, clipped[id(param)]) for param, _ in decoded]
+        self._finish(decoded, undo, np.square(ratios).clip(SMALLEST_RHO, 1))
+        return pairs
+
+    def _finish(self, pairs: list[tuple[Tensor, Tensor]], undo: Any, rho: Any) -> None:
+        """Scales the gradients back. The update will add (1 - beta2) u^2 to beta2 * v, so taking
+        (1 - beta2) / beta2 * (1 - rho) u^2 off v leaves it with rho * u^2."""
+        params, grads = [param for param, _ in pairs], [grad for _, grad in pairs]
+        beta2 = any_optimizer.beta2(self._adam, self._group) if self._adam else 0.0
+        moments = (
+            any_optimizer.second_moments(self._adam, params) if beta2 else [None] * len(params)
+        )
+        gain = (1 - beta2) / beta2 if beta2 else 0.0
+        held = [i for i, v in enumerate(moments) if v is not None]
+        regularized = [i for i in held if any_optimizer.is_regularized(self._adam, params[i])]
+        plain = sorted({*held} - {*regularized})
+        rest = sorted({*range(len(params))} - {*plain}) if self._clip else []
+        _rescale(
+            [grads[i] for i in plain],
+            undo[plain],
+            moment2=[moments[i] for i in plain],
+            excess=paddle.to_tensor(gain * (1 - rho[plain]), "float32"),
+        )
+        _rescale([grads[i] for i in rest], undo[rest])
+        for i in regularized:
+            self._correct_regularized(params[i], grads[i], moments[i], gain, float(rho[i]))
+
+    def _correct_regularized(
+        self, param: Tensor, grad: Tensor, moment2: Tensor, gain: float, rho: float
+    ) -> None:
+        """The regularizer's term has no noise, so v is to get (sqrt(rho) u + that term)^2."""
+        seen, wanted = (
+            any_optimizer.regularized(self._adam, param, one).astype(moment2.dtype).square()
+            for one in (grad, grad * rho**0.5)
+        )
+        # The floor keeps rounding from taking v below zero.
+        moment2.subtract_(gain * (seen - paddle.maximum(wanted, SMALLEST_RHO * seen)))
+
+
+def _rescale(grads: list[Tensor], factors: Any, **correction: Any) -> None:
+    if grads:
+        _ops.rescale_(x=grads, factor=paddle.to_tensor(factors, "float32"), **correction)

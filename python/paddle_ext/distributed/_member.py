@@ -1,0 +1,159 @@
+"""One optimizer under `compress`: when its gradients are averaged, and what its step then does."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import paddle
+
+from paddle_ext._paddle import any_optimizer, modes
+from paddle_ext._paddle.fleet import is_local
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.patches import STEP_ENTRIES, Patches, StepCall, StepHook
+from paddle_ext.distributed._correction import CorrectedClip
+from paddle_ext.distributed.gradient_exchange import Average
+from paddle_ext.distributed.placement import Encoding
+
+
+class Member:
+    def __init__(self, optimizer: Any, bits: int | None) -> None:
+        self.optimizer, self._bits = optimizer, bits
+        self.is_linear = any_optimizer.is_linear(optimizer)
+        self.choose_encoding()
+        # None while the gradients are this rank's own.
+        self.average: Average | None = None
+        # Backward passes outside `no_sync`: since the last step, and in each of the last two.
+        self._passes, self._passes_before = 0, (1, 1)
+        self._told_scaler = False
+
+    def choose_encoding(self) -> None:
+        """Again before the first step, since `amp.decorate` may change the moments' type."""
+        is_adam = any_optimizer.keeps_adams_moments(self.optimizer)
+        bits = self._bits or (1 if is_adam or self.is_linear else 4)
+        self.encoding = Encoding(bits, units=not self.is_linear)
+        # At 4 bits the noise is smaller than the sketch's own error.
+        self._corrects_v = is_adam and bits < 4
+
+    def params(self) -> list[Tensor]:
+        return [param for param in any_optimizer.params(self.optimizer) if not is_local(param)]
+
+    @property
+    def needs_sketch(self) -> bool:
+        return not self.is_linear or any_optimizer.has_clip(self.optimizer)
+
+    @property
+    def found_inf(self) -> Any:
+        """What a scaler has found, which it says just before the step."""
+        found = self.optimizer._get_auxiliary_var("found_inf")
+        return None if self._told_scaler and found is True else found
+
+    def count_backward(self, synced: bool | None) -> bool:
+        """Returns whether to average now. A job that accumulates without `no_sync` would encode the
+        same gradient again and again, so this waits for as many passes as its last steps had."""
+        self.average = None
+        self._passes += synced is not False
+        return bool(synced) and self._passes >= min(self._passes_before)
+
+    def receive(self, average: Average) -> None:
+        self.average = average
+        if average.skipped:
+            # The script may now drop this batch without a step.
+            self._passes = min(self._passes, min(self._passes_before) - 1)
+
+    def hook(
+        self,
+        patches: Patches,
+        average_now: Callable[[Member], None],
+        mean_loss: Callable[[Tensor], Tensor],
+    ) -> None:
+        """`average_now` serves a step whose gradients nothing has averaged."""
+        self._average_now, self._mean_loss = average_now, mean_loss
+        hook = StepHook(patches, self._step)
+        # `minimize` collects the gradients before it calls `_apply_optimize`, which is hooked.
+        for name, place in STEP_ENTRIES.items():
+            hook.attach(self.optimizer, name, place)
+
+    def _step(self, call: StepCall) -> Any:
+        if not modes.is_dynamic():
+            raise RuntimeError(
+                "compress works in dynamic mode: keep the optimizer's step outside to_static."
+            )
+        if call.pairs is None and (call.args or "closure" in call.kwargs):
+            closure = call.args[0] if call.args else call.kwargs.pop("closure")
+            call.args = [functools.partial(self._evaluate, closure)]
+            return call.proceed()
+        try:
+            if call.begins:
+                self._adopt_gradients(call.pairs)
+            return self._update(call)
+        finally:
+            if call.ends:
+                self._passes_before = self._passes_before[1], max(self._passes, 1)
+                self.average, self._passes = None, 0
+
+    def _adopt_gradients(self, pairs: Any) -> None:
+        if self.average is not None:
+            return
+        if isinstance(pairs, list):
+            # `apply_gradients` may bring gradients that no backward pass has made.
+            held = modes.gradients([param for param, _ in pairs])
+            for (param, grad), own in zip(pairs, held, strict=True):
+                if grad is not None and (own is None or not modes.is_same(grad, own)):
+                    modes.set_gradient(param, grad)
+        self._average_now(self)
+
+    def _update(self, call: StepCall) -> Any:
+        assert self.average is not None
+        skipped = self.average.skipped or bool(self.found_inf)
+        if skipped or self._told_scaler:
+            # The scaler reads the answer from the variable that it asked with.
+            self.optimizer._set_auxiliary_var("found_inf", skipped)
+        self._told_scaler = skipped
+        if skipped:
+            return None
+        adam, ratios = self.optimizer if self._corrects_v else None, self.average.norm_ratios
+
+        def corrected(clip: Any, group: Mapping[str, Any]) -> Any:
+            return CorrectedClip(clip, ratios, adam, group) if clip or adam else None
+
+        if isinstance(group := call.pairs, dict):
+            own = self.optimizer._param_groups[call.group_index]["params"]
+            pairs = self._averaged_pairs(group.get("params", []), own)
+            call.pairs = {
+                **group,
+                "params": pairs,
+                "grad_clip": corrected(group["grad_clip"], group),
+            }
+        elif call.pairs is not None:
+            call.pairs = self._averaged_pairs(call.pairs, self.params())
+        with any_optimizer.clips_replaced(self.optimizer, corrected):
+            return call.proceed()
+
+    def _averaged_pairs(self, pairs: Any, own: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """The caller's pairs may lack a gradient that only other ranks had, or hold a sparse one."""
+        assert self.average is not None
+        averaged = set(map(id, self.average.params))
+        params = [param for param in own if id(param) in averaged]
+        others = [pair for pair in pairs if id(pair[0]) not in averaged]
+        return [*zip(params, modes.gradients(params), strict=True), *others]
+
+    def _evaluate(self, closure: Callable[[], Tensor]) -> Tensor:
+        """L-BFGS decides by the loss and the gradient, so every rank must see the same of both."""
+        loss = closure()
+        self._adopt_gradients(None)
+        assert self.average is not None
+        if self.average.skipped:
+            # With no gradient, it stops where it is.
+            fill_gradients(self.average.params, 0.0)
+        self.average, self._passes = None, 0
+        return self._mean_loss(loss)
+
+
+@paddle.no_grad()
+def fill_gradients(params: list[Tensor], value: float = math.nan) -> None:
+    for grad in modes.gradients(params):
+        if 0 not in grad.shape:
+            grad.fill_(value)

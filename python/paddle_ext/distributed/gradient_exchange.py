@@ -1,0 +1,216 @@
+"""The exchange in dynamic mode, as a stand-in for the all-reduce of gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed.exchange import Exchange, Options, Source
+from paddle_ext.distributed.placement import LAYOUT, OTHER_RANKS_RESIDUALS, RESIDUALS, Layout
+from paddle_ext.distributed.plan import Plan
+from paddle_ext.distributed.stats import Stats
+from paddle_ext.distributed.transfer import Stages, Transfer
+
+# Several optimizers may take turns, each with its own set of parameters.
+_PLANS_KEPT = 8
+
+
+@dataclass(frozen=True)
+class Average:
+    # Those that any replica had a gradient for.
+    params: list[Tensor]
+    skipped: bool
+    # By a parameter's id: the norm of the true mean over that of the decoded one.
+    norm_ratios: dict[int, float]
+
+
+class GradientExchange:
+    """Averages the ranks' gradients in compressed form. :func:`compress` makes one.
+
+    It is also a context manager, which calls :meth:`close` at its end.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_ext.distributed import compress
+        >>> model = paddle.nn.Linear(4, 1)
+        >>> optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+        >>> with compress(model, optimizer) as exchange:
+        ...     model(paddle.randn([8, 4])).square().mean().backward()
+        ...     optimizer.step()
+        >>> exchange.stats.bytes_sent  # one process has no one to send to
+        0
+    """
+
+    _exchange: Exchange
+    _source: Source
+    # What `close` undoes.
+    _cleanup: contextlib.ExitStack
+    # By a parameter's id: its step count and residuals, and the loss scale that is in those.
+    _states: dict[int, dict[str, Tensor]]
+    _loss_scales: dict[int, float]
+    _plans: dict[Any, Plan]
+
+    def __init__(self) -> None:
+        raise TypeError("Call paddle_ext.distributed.compress to make a GradientExchange.")
+
+    @classmethod
+    def _open(cls, source: Source, options: Options, rate_count: int) -> GradientExchange:
+        """Collective."""
+        self = cls.__new__(cls)
+        self._source, self._exchange = source, Exchange(source, self._state_of, options, rate_count)
+        self._states, self._loss_scales, self._plans = {}, {}, {}
+        self._cleanup = contextlib.ExitStack()
+        self._exchange.connect()
+        self._cleanup.callback(self._exchange.close)
+        return self
+
+    @property
+    def stats(self) -> Stats:
+        """This rank's steps, traffic and time since the exchange was made."""
+        return self._exchange.counters.stats()
+
+    def close(self) -> None:
+        """Brings the dense all-reduce back, and frees the residuals. Every rank must call it."""
+        self._cleanup.close()
+        self._states, self._plans = {}, {}
+
+    def __enter__(self) -> GradientExchange:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's residuals. A job that does not save them loses about one step's gradient."""
+        result = {LAYOUT: paddle.to_tensor(np.array(self._exchange.layout(), np.int32))}
+        for i, param in enumerate(self._source.params()):
+            scale = self._loss_scales.get(id(param), 1.0)
+            for name, tensor in self._state_of(param).items():
+                result[f"{i}.{name}"] = (
+                    tensor / scale if name in RESIDUALS and scale != 1 else tensor
+                )
+        return result
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads a ``state_dict``, whole or not at all.
+
+        One that is another rank's, or from a job of another size, gives a warning, and the
+        residuals start from zero.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, but is {type(state_dict)}.")
+        if LAYOUT not in state_dict:
+            raise ValueError(f"The checkpoint lacks the key {LAYOUT!r}.")
+        is_ours = Layout.read(state_dict, LAYOUT) == self._exchange.layout()
+        params = {str(i): param for i, param in enumerate(self._source.params())}
+        states = {}
+        for number in {str(key).partition(".")[0] for key in state_dict} - {LAYOUT}:
+            if number not in params:
+                raise ValueError(
+                    f"The checkpoint has state for parameter {number!r}, but this exchange has "
+                    f"{len(params)} parameters."
+                )
+            state = states[id(params[number])] = self._new_state(params[number])
+            for name in state if is_ours else ["step"]:
+                _load(state_dict, f"{number}.{name}", state[name])
+        if states and not is_ours:
+            warnings.warn(OTHER_RANKS_RESIDUALS, stacklevel=2)
+        self._states, self._loss_scales, self._plans = states, {}, {}
+        self._exchange.compare_again()
+
+    def _state_of(self, param: Tensor) -> dict[str, Tensor]:
+        return self._states.get(id(param), {})
+
+    def _new_state(self, param: Tensor) -> dict[str, Tensor]:
+        placement = self._exchange.placement(param)
+        shapes = {name: placement.shape_of(name) for name in placement.residuals()}
+        residuals = {name: paddle.zeros(shape, "float32") for name, shape in shapes.items()}
+        return {"step": paddle.zeros([1], "int64"), **residuals}
+
+    @paddle.no_grad()
+    def _average(
+        self,
+        params: Sequence[Tensor],
+        *,
+        limit: float,
+        sketch: bool = False,
+        loss_scale: float = 1.0,
+        found_inf: Any = None,
+        rates: Sequence[float] = (),
+    ) -> Average:
+        """Collective. Replaces the parameters' gradients by the decoded mean, unless it skips."""
+        trainable = [param for param in params if not param.stop_gradient]
+        own = {
+            id(param): (param, grad)
+            for param, grad in zip(trainable, modes.gradients(trainable), strict=True)
+            if grad is not None
+        }
+        params, grads = [param for param, _ in own.values()], [grad for _, grad in own.values()]
+        with self._exchange.counters.timing("exchange"), modes.without_autocast():
+            grads = modes.densified(params, grads, lambda _: False)
+            step = self._exchange.agree(params, grads, found_inf, limit, rates)
+            ratios = {} if step.skipped else self._send(step.params, step.grads, sketch, loss_scale)
+        for param, grad in zip(step.params, step.grads, strict=True):
+            if id(param) not in own or grad is not own[id(param)][1]:
+                modes.set_gradient(param, grad)
+        return Average(step.params, step.skipped, ratios)
+
+    def _send(
+        self, params: list[Tensor], grads: list[Tensor], sketch: bool, loss_scale: float
+    ) -> dict[int, float]:
+        plan = self._plan(params, sketch)
+        self._follow(params, loss_scale)
+        side = plan.measure(grads, None)
+        decoded_norms = []
+
+        def stages(transfer: Transfer) -> Stages:
+            packets = yield from transfer.travel(grads, side, None)
+            decoded_norms.append(transfer.decode(packets, side, None, grads))
+
+        plan.send(map(stages, plan.transfers))
+        if side.true_norm is None:
+            return {}
+        # Each bucket has filled its own places in the table.
+        true, decoded = side.true_norm.numpy(), paddle.add_n(decoded_norms).numpy()
+        ratios = np.divide(true, decoded, out=np.ones_like(true), where=decoded > 0)
+        return dict(zip(map(id, params), ratios.tolist(), strict=True))
+
+    def _plan(self, params: list[Tensor], sketch: bool) -> Plan:
+        key = (sketch, *map(id, params))
+        if key not in self._plans:
+            for param in params:
+                if id(param) not in self._states:
+                    self._states[id(param)] = self._new_state(param)
+            if len(self._plans) == _PLANS_KEPT:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = self._exchange.plan(params, sketch)
+        return self._plans[key]
+
+    def _follow(self, params: list[Tensor], loss_scale: float) -> None:
+        """A residual is part of a gradient, so it must carry the same loss scale."""
+        self._exchange.counters.loss_scale = loss_scale
+        for key in map(id, params):
+            if (before := self._loss_scales.get(key, 1.0)) != loss_scale:
+                self._loss_scales[key] = loss_scale
+                for name in self._states[key].keys() & set(RESIDUALS):
+                    self._states[key][name].scale_(loss_scale / before)
+
+
+def _load(state_dict: Mapping[str, Any], key: str, tensor: Tensor) -> None:
+    if key not in state_dict:
+        raise ValueError(f"The checkpoint lacks the key {key!r}.")
+    value, dtype = np.asarray(state_dict[key]), modes.dtype_of(tensor)
+    if (value.shape, value.dtype) != (tuple(tensor.shape), dtype):
+        raise ValueError(
+            f"The checkpoint's {key!r} is {value.dtype}{list(value.shape)}, but this exchange "
+            f"needs {dtype}{list(tensor.shape)}."
+        )
+    modes.write(tensor, value)

@@ -1,0 +1,73 @@
+"""The sketches and units of a step, which all ranks share before they encode.
+
+They lie in one tensor of bytes: first the sketches, then each matrix's row and column codes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paddle_ext import _ops
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed.channel import Channel
+from paddle_ext.distributed.placement import Placement
+from paddle_ext.distributed.program_channel import in_this_mode
+from paddle_ext.distributed.stats import Traffic
+from paddle_ext.distributed.topology import Route
+
+SKETCH_BYTES = 128
+
+
+class SideInfo(NamedTuple):
+    # None if the step has neither units nor sketches.
+    packed: Tensor | None
+    # The norm of each sketched tensor's mean gradient, estimated.
+    true_norm: Tensor | None
+
+
+class SideInfoLayout:
+    def __init__(self, placements: Sequence[Placement], sketched: int) -> None:
+        self.sketched = sketched
+        # Local parameters come last, and have neither.
+        self._route = placements[0].route if placements else Route()
+        codes = [p.unit_columns and p.unit_columns + p.numel // p.unit_columns for p in placements]
+        *self.unit_offsets, size = itertools.accumulate(codes, initial=sketched * SKETCH_BYTES)
+        # So that every rank's part is whole 16-bit words.
+        self._size = size + -size % (2 * self._route.world_size)
+
+    def room(self) -> Tensor | None:
+        return modes.scratch([self._size], "uint8") if self._size else None
+
+    def traffic(self) -> Traffic:
+        nodes, per_node = self._route.nodes, self._route.ranks_per_node
+        shard = self._size // self._route.world_size
+        return Traffic(2 * (nodes - 1) * shard, 2 * (per_node - 1) * nodes * shard)
+
+    def share(self, packed: Tensor) -> SideInfo:
+        channels = [channel for channel in (self._route.within, self._route.across) if channel]
+        packed = _all_reduce(packed, self.sketched * SKETCH_BYTES, channels)
+        if not self.sketched:
+            return SideInfo(packed, None)
+        room, ranks = modes.scratch([self.sketched], "float32"), self._route.world_size
+        return SideInfo(packed, *_ops.sketch_norm_(side_info=packed, true_norm=room, ranks=ranks))
+
+
+def _all_reduce(packed: Tensor, sketch_bytes: int, channels: list[Channel]) -> Tensor:
+    """Paddle's own has one operation for a whole tensor, and an order of sums that we can't fix."""
+    if not channels:
+        return packed
+    channel, size = in_this_mode(channels[0]), packed.shape[0]
+
+    def combined(received: Tensor, size: int, sketch_bytes: int) -> Tensor:
+        room = modes.scratch([size], "uint8")
+        return _ops.combine_(received=received, side_info=room, sketch_bytes=sketch_bytes)[0]
+
+    if channel.size == 2 and len(channels) == 1:
+        return combined(channel.all_gather(packed)(), size, sketch_bytes)
+    size //= channel.size
+    sketch_bytes -= channel.rank * size
+    part = combined(channel.all_to_all(packed)(), size, sketch_bytes)
+    return channel.all_gather(_all_reduce(part, sketch_bytes, channels[1:]))()

@@ -1,0 +1,110 @@
+"""Counts an exchange's steps, bytes and time."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from paddle_ext import _ops
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
+
+# GradScaler needs fewer halvings than this to come down from its first scale.
+WARN_EVERY = 20
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Bytes that one rank sends."""
+
+    across: int = 0
+    within: int = 0
+    # What a ring all-reduce of float32 would send in place of `across`.
+    dense: int = 0
+
+    def __add__(self, other: Traffic) -> Traffic:
+        return Traffic(
+            self.across + other.across, self.within + other.within, self.dense + other.dense
+        )
+
+    def __mul__(self, steps: int) -> Traffic:
+        return Traffic(self.across * steps, self.within * steps, self.dense * steps)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Payload bytes that this rank has sent, without the transport's headers."""
+
+    steps: int
+    skipped_steps: int
+    #: Over the compressed links: between nodes, or between all ranks of a job on one node.
+    bytes_sent: int
+    #: Inside the node, where a job has several ranks on each of several nodes.
+    bytes_sent_in_node: int
+    #: What a float32 ring all-reduce would have sent in place of ``bytes_sent``.
+    dense_bytes: int
+    #: The host's time in the exchange, without the waiting. It is 0 for a static program.
+    codec_seconds: float = field(default=0.0, compare=False)
+    #: The host's time spent waiting for other ranks and for the link.
+    wait_seconds: float = field(default=0.0, compare=False)
+    #: The last mean gradient's norm before clipping, estimated; None if it had no sketch.
+    gradient_norm: float | None = field(default=None, compare=False)
+
+    @property
+    def compression_ratio(self) -> float:
+        return self.dense_bytes / self.bytes_sent if self.dense_bytes else 1.0
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._steps = self._skipped = self._run_of_skips = 0
+        self._traffic = Traffic()
+        self._seconds: dict[str, float] = defaultdict(float)
+        # In a program the kernel counts, and `_traffic` is that of one run.
+        self._in_program: Tensor | None = None
+        # Each tensor's, in the last step, and the loss scale that is in them.
+        self.true_norms: Tensor | None = None
+        self.loss_scale = 1.0
+
+    def add(self, traffic: Traffic) -> None:
+        self._traffic += traffic
+
+    @contextlib.contextmanager
+    def timing(self, kind: str) -> Iterator[None]:
+        """Time spent in "wait" is part of that in "exchange"."""
+        start = time.perf_counter()
+        yield
+        self._seconds[kind] += time.perf_counter() - start
+
+    def count(self, skipped: bool) -> None:
+        self._steps += not skipped
+        self._skipped += skipped
+        self._run_of_skips = self._run_of_skips + 1 if skipped else 0
+        if skipped and self._run_of_skips % WARN_EVERY == 0:
+            warnings.warn(
+                f"The last {self._run_of_skips} steps were all skipped: some rank's gradient is "
+                "not finite, or is too large.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def count_in_program(self, skip: Tensor) -> None:
+        self._in_program = modes.new_state("paddle_ext_counters", [3], "int64")
+        _ops.count_step_(counters=self._in_program, skip_update=skip, warn_every=WARN_EVERY)
+
+    def stats(self) -> Stats:
+        if self._in_program is not None:
+            steps, skipped, _ = modes.read(self._in_program).tolist()
+            traffic = self._traffic * (steps + skipped)
+            return Stats(steps, skipped, traffic.across, traffic.within, traffic.dense)
+        traffic, waited, norm = self._traffic, self._seconds["wait"], None
+        if self.true_norms is not None:
+            norm = float(np.linalg.norm(self.true_norms.numpy().astype(float))) / self.loss_scale
+        counts = self._steps, self._skipped, traffic.across, traffic.within, traffic.dense
+        return Stats(*counts, self._seconds["exchange"] - waited, waited, norm)

@@ -1,0 +1,189 @@
+"""One bucket's stages: measure, encode, all-to-all, reduce, all-gather and decode."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
+
+import paddle
+
+from paddle_ext import _ops
+from paddle_ext._paddle import modes
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed import layout
+from paddle_ext.distributed.channel import Pending
+from paddle_ext.distributed.layout import DENSE, Bucket, Shards
+from paddle_ext.distributed.placement import RESIDUALS, Placement
+from paddle_ext.distributed.program_channel import in_this_mode
+from paddle_ext.distributed.side_info import SideInfo, SideInfoLayout
+from paddle_ext.distributed.stats import Traffic
+
+# Yields each collective that it starts, and is sent the result.
+Stages = Generator[Pending, Tensor, Any]
+# Stands in for the reduce op. It is given that op's `received`, `packets`, `first_shard` and
+# `world_size`, and returns the packets that it has filled.
+Owner = Callable[..., Stages]
+
+# Sums over a tensor keep one number for each chunk of this many elements.
+_CHUNK = 32 * layout.BLOCK
+
+
+class Transfer:
+    def __init__(
+        self,
+        bucket: Bucket,
+        placements: Sequence[Placement],
+        states: Sequence[Mapping[str, Tensor]],
+        side: SideInfoLayout,
+        seed: int,
+    ) -> None:
+        """The lists are the whole step's, into which the bucket's positions lead."""
+        self.bucket, self._seed = bucket, seed
+        first, states = placements[bucket.positions[0]], [states[i] for i in bucket.positions]
+        self.encoding, self.route = first.encoding, first.route
+        self._sketched = side.sketched
+        self.is_sketched = bucket.positions[0] < side.sketched
+        self._steps = [state["step"] for state in states]
+        self._up, self._down = (
+            [state[name] for state in states] if name in first.residuals() else None
+            for name in RESIDUALS
+        )
+        self._columns = [placements[i].unit_columns for i in bucket.positions]
+        self._unit_offsets = [side.unit_offsets[i] for i in bucket.positions]
+        self._places = self.places(range(len(states)))
+
+    def places(self, members: Sequence[int]) -> dict[str, Any]:
+        """The arguments that tell an op where some of the bucket's tensors lie."""
+        lists: dict[str, list[Any]] = {"first_slot": self.bucket.first_slots, "step": self._steps}
+        if any(self._columns):
+            lists |= {"columns": self._columns, "unit_offset": self._unit_offsets}
+        chosen = {name: [values[i] for i in members] for name, values in lists.items()}
+        return chosen | {"seed": self._seed}
+
+    @functools.cached_property
+    def arrival(self) -> dict[str, Any]:
+        """The arguments that tell an op how to read the mean from what `travel` returns."""
+        reduced = self.route.has_down_leg
+        sources = 1 if reduced else self.route.nodes
+        return {"bits": self.encoding.bits, "reduced": reduced, "sources": sources}
+
+    def traffic(self) -> Traffic:
+        nodes, per_node = self.route.nodes, self.route.ranks_per_node
+        length = self.bucket.shard_length(self.route.world_size)
+        shard, dense = (length * layout.packet_bytes(bits) for bits in (self.encoding.bits, DENSE))
+        sources = 1 if self.encoding.sends_direction else self.arrival["sources"]
+        norms = 4 * self._sketched * (self.encoding.sends_direction and self._up is not None)
+        return Traffic(
+            across=(nodes - 1) * (2 * shard + norms),
+            within=(per_node - 1) * nodes * (dense + sources * shard + norms),
+            dense=2 * (nodes - 1) * 4 * self.bucket.numel // self.route.world_size,
+        )
+
+    def measure(self, grads: Sequence[Tensor], packed: Tensor, skip_update: Tensor) -> Tensor:
+        """Adds this rank's sketches and units to the side information."""
+        if not (self.is_sketched or any(self._columns)):
+            return packed
+        # A bound on the partial sums: see MeasureWorkspace in funcs/side_info.h.
+        workspace = self.bucket.numel // 32 + sum(self._columns) + 64 * len(self._steps)
+        return _ops.measure_(
+            grad=[grads[i] for i in self.bucket.positions],
+            up_residual=self._up,
+            down_residual=None if self.encoding.sends_direction else self._down,
+            side_info=packed,
+            workspace=modes.scratch([workspace], "float32"),
+            skip_update=skip_update,
+            index=self.bucket.positions if self.is_sketched else (),
+            own_shard=self.route.own_shard.first,
+            node_shards=self.route.nodes if self.route.within else 0,
+            world_size=self.route.world_size,
+            **self._places,
+        )[0]
+
+    def travel(
+        self, grads: Sequence[Tensor], side: SideInfo, skip: Tensor, owner: Owner | None = None
+    ) -> Stages:
+        """Returns packets that are the same on every rank: the mean gradient's, or what `owner`
+        makes of it."""
+        route, bits = self.route, self.encoding.bits
+        within, across = (one and in_this_mode(one) for one in (route.within, route.across))
+        common = {"side_info": side.packed, "skip_update": skip, **self._places}
+
+        def reduce(received: Tensor, shards: Shards, residual: list[Tensor] | None) -> Tensor:
+            arguments = self._reducing(received, shards) | common
+            return _ops.reduce_(
+                residual=residual, numel=self.bucket.numels, bits=bits, **arguments
+            )[0]
+
+        # In two levels, the node's mean is taken densely, and then encoded part by part.
+        first = DENSE if within else bits
+        packets, _ = _ops.encode_(
+            grad=[grads[i] for i in self.bucket.positions],
+            residual=None if within else self._up,
+            packets=self._room(route.world_size, first),
+            bits=first,
+            **common,
+        )
+        if within:
+            packets = reduce((yield within.all_to_all(packets)), route.node_shards, self._up)
+        if across and (owner or route.has_down_leg):
+            packets = yield across.all_to_all(packets)
+        if owner:
+            packets = yield from owner(**self._reducing(packets, route.own_shard))
+        elif route.has_down_leg:
+            packets = reduce(packets, route.own_shard, self._down)
+        return (yield from self._gathered(packets))
+
+    def decode(
+        self, packets: Tensor, side: SideInfo, skip: Tensor, grads: Sequence[Tensor] | None
+    ) -> Tensor | None:
+        """Writes the mean into the step's `grads`, if they are given. Returns its norms, in a table
+        like the true ones, if the bucket has those."""
+        own = grads and [grads[i] for i in self.bucket.positions]
+        return self._decode(packets, side, skip, grad=own, first_shard=0, **self.arrival)
+
+    def mean_norms(self, received: Tensor, side: SideInfo, skip: Tensor) -> Stages:
+        """For an owner: returns the norms of the whole mean, of which it has received one shard."""
+        shard = {"first_shard": self.route.own_shard.first, "sources": self.route.nodes}
+        norms = self._decode(received, side, skip, bits=self.encoding.bits, **shard)
+        if not self.route.across:
+            return norms
+        norms = (yield from self._gathered(norms)).reshape([self.route.world_size, -1])
+        # Sorted, so that tied weights get the same bits whichever ranks own their blocks.
+        squares = paddle.sort(paddle.cast(norms, "float64"), axis=0).square()
+        return paddle.cast(squares.sum(axis=0).sqrt(), "float32")
+
+    def _decode(self, packets: Tensor, side: SideInfo, skip: Tensor, **arguments: Any) -> Any:
+        if self.is_sketched:
+            chunks = self.bucket.numel // _CHUNK + len(self._steps)
+            arguments |= {
+                "decoded_norm": modes.scratch([self._sketched], "float32"),
+                "workspace": modes.scratch([chunks], "float64"),
+                "index": self.bucket.positions,
+            }
+        return _ops.decode_(
+            packets=packets,
+            side_info=side.packed,
+            skip_update=skip,
+            numel=self.bucket.numels,
+            world_size=self.route.world_size,
+            **arguments,
+            **self._places,
+        )[2]
+
+    def _gathered(self, part: Tensor) -> Stages:
+        for channel in filter(None, (self.route.across, self.route.within)):
+            part = yield in_this_mode(channel).all_gather(part)
+        return part
+
+    def _room(self, shards: int, bits: int) -> Tensor:
+        length = self.bucket.shard_length(self.route.world_size)
+        return modes.scratch([shards, length, layout.packet_bytes(bits)], "uint8")
+
+    def _reducing(self, received: Tensor, shards: Shards) -> dict[str, Any]:
+        return {
+            "received": received,
+            "packets": self._room(shards.count, self.encoding.bits),
+            "first_shard": shards.first,
+            "world_size": shards.world_size,
+        }

@@ -1,0 +1,109 @@
+"""The ways in which stock's optimizers read weight decay from their options and groups."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from paddle.regularizer import L2Decay
+
+from paddle_ext import _arguments
+from paddle_ext._paddle import any_optimizer
+from paddle_ext._paddle.modes import Tensor
+
+Group = Mapping[str, Any]
+
+
+class CoupledDecay:
+    """The regularizer's term joins the gradient: L2's in the kernel, any other's in its own ops."""
+
+    def __init__(self, optimizer: Any, *, group_can_turn_off: bool = False) -> None:
+        """In stock Momentum, a group's `"weight_decay": None` turns the optimizer's off."""
+        self._optimizer, self._group_can_turn_off = optimizer, group_can_turn_off
+
+    def check(self, group: Group) -> None:
+        _arguments.regularizer(group.get("weight_decay"))
+
+    def adopt(self, group: Group, params: list[Tensor]) -> Group:
+        """Returns the group with its defaults. As in stock, it replaces a ParamAttr's options."""
+        group = self._optimizer._default_dict | group
+        for param in params:
+            param.regularizer = _arguments.regularizer(group["weight_decay"])
+        return group
+
+    def regularizer(self, param: Tensor, group: Group) -> Any:
+        is_off = self._group_can_turn_off and group["weight_decay"] is None
+        return getattr(param, "regularizer", None) or (
+            None if is_off else self._optimizer.regularization
+        )
+
+    def in_kernel(self, param: Tensor, group: Group) -> float:
+        """The `weight_decay` of the parameter's op."""
+        regularizer = self.regularizer(param, group)
+        return float(regularizer._coeff) if type(regularizer) is L2Decay else 0.0
+
+    def needs_ops(self, param: Tensor, group: Group) -> bool:
+        return type(self.regularizer(param, group)) not in (L2Decay, type(None))
+
+    def lr_ratio(self, param: Tensor) -> float:
+        return 1.0
+
+    def signature(self, params: list[Tensor]) -> list[Any]:
+        """What these methods depend on, beyond the parameters' own options."""
+        return [coefficient(self._optimizer.regularization)]
+
+
+class DecoupledDecay:
+    """AdamW's: the kernel decays the weights. A ParamAttr's regularizer still joins the gradient."""
+
+    def __init__(self, optimizer: Any, weight_decay: Any, lr_ratio: Any, decays: Any) -> None:
+        # Under stock's names, since training suites read and change them.
+        self._optimizer, optimizer._weight_decay = optimizer, weight_decay
+        optimizer._lr_ratio = _arguments.function("lr_ratio", lr_ratio)
+        optimizer._apply_decay_param_fun = _arguments.function("apply_decay_param_fun", decays)
+        self.check({})
+
+    def _of(self, group: Group) -> float:
+        return _arguments.one_number(
+            "weight_decay", group.get("weight_decay", self._optimizer._weight_decay)
+        )
+
+    def check(self, group: Group) -> None:
+        self._of(group)
+
+    def adopt(self, group: Group, params: list[Tensor]) -> Group:
+        return (
+            self._optimizer._default_dict | {"weight_decay": self._optimizer._weight_decay} | group
+        )
+
+    def regularizer(self, param: Tensor, group: Group) -> Any:
+        return getattr(param, "regularizer", None)
+
+    def in_kernel(self, param: Tensor, group: Group) -> float:
+        decays = self._optimizer._apply_decay_param_fun
+        if decays and not decays(param.name):
+            return 0.0
+        return self._of({} if group is self._optimizer._default_dict else group)
+
+    def needs_ops(self, param: Tensor, group: Group) -> bool:
+        return self.regularizer(param, group) is not None
+
+    def lr_ratio(self, param: Tensor) -> float:
+        ratio = self._optimizer._lr_ratio(param) if self._optimizer._lr_ratio else 1.0
+        return _arguments.non_negative(f"lr_ratio({param.name})", ratio)
+
+    def signature(self, params: list[Tensor]) -> list[Any]:
+        ratio, decays = self._optimizer._lr_ratio, self._optimizer._apply_decay_param_fun
+        signature: list[Any] = list(map(self._of, any_optimizer.groups(self._optimizer) or [{}]))
+        if ratio:
+            signature += map(ratio, params)
+        if decays:
+            signature += [decays(param.name) for param in params]
+        return signature
+
+
+Decay = CoupledDecay | DecoupledDecay
+
+
+def coefficient(regularizer: Any) -> Any:
+    return regularizer._coeff if type(regularizer) is L2Decay else regularizer

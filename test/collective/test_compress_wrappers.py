@@ -1,0 +1,469 @@
+"""`compress` under DataParallel, GradScaler, Model.fit and Fleet, and what `close` gives back."""
+
+import contextlib
+import threading
+import time
+
+import jobs
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import psutil
+import pytest
+from jobs import assert_replicas
+from paddle.amp.auto_cast import amp_global_state
+from paddle.distributed import fleet
+from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
+    GroupShardedOptimizerStage2,
+)
+from paddle.distributed.fleet.utils import hybrid_parallel_util, mix_precision_utils, recompute
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+from paddle.nn.functional import cross_entropy
+from test_wrappers import init_fleet, kept, start_weights
+
+import reference
+from benchmarks import ranks as rank_pool
+from flows import batch, in_mode, mlp, value
+from paddle_ext.distributed import compress
+from paddle_ext.optimizer import BinaryAdamW
+from reference import assert_close
+
+STEPS = 4
+
+
+def adamw(params, clip_norm=0.5):
+    clip = clip_norm and paddle.nn.ClipGradByGlobalNorm(clip_norm)
+    return paddle.optimizer.AdamW(0.05, epsilon=1e-3, parameters=params, grad_clip=clip)
+
+
+def loss_of(model, step, part=0):
+    x, y = map(paddle.to_tensor, batch((step, dist.get_rank(), part)))
+    return cross_entropy(model(x), y)
+
+
+def values(model):
+    return [value(param) for param in model.parameters()]
+
+
+def assert_equal_grads(model):
+    for param in model.parameters():
+        dist.all_gather(grads := [], param.grad)
+        assert_close(grads[1:], grads[:1], 0)
+
+
+@contextlib.contextmanager
+def no_dense_all_reduce():
+    """Fleet's is seen here. DataParallel's own would show in the results."""
+    with pytest.MonkeyPatch.context() as patch:
+
+        def refuse(params, *_):
+            assert not params
+
+        patch.setattr(hybrid_parallel_util, "_apply_collective_grads_eager", refuse)
+        yield
+
+
+def bare(passes=1):
+    """What every wrapper must give: each rank's own gradient goes into one exchange a step."""
+    with in_mode("dynamic"):
+        model = start_weights(mlp())
+        with compress(model, optimizer := adamw(model.parameters())):
+            for step in range(STEPS):
+                for part in range(passes):
+                    loss_of(model, step, part).backward()
+                optimizer.step()
+                optimizer.clear_grad()
+        return values(model)
+
+
+def data_parallel(wrap_first, way):
+    with in_mode("dynamic"), no_dense_all_reduce():
+        model = network = start_weights(mlp())
+        if wrap_first:
+            model = paddle.DataParallel(network)
+        with compress(model, optimizer := adamw(network.parameters())) as exchange:
+            kept.append(model := model if wrap_first else paddle.DataParallel(network))
+            for step in range(STEPS):
+                with model.no_sync():
+                    loss_of(model, step, 0).backward()
+                with contextlib.nullcontext() if way == "reducer" else model.no_sync():
+                    loss_of(model, step, 1).backward()
+                if way != "step":
+                    # After the reducer it has nothing left to do.
+                    fused_allreduce_gradients(network.parameters(), None)
+                    assert_equal_grads(model)
+                optimizer.step()
+                optimizer.clear_grad()
+        assert exchange.stats.steps == STEPS
+        return values(model)
+
+
+@pytest.mark.parametrize(
+    ("wrap_first", "way"), [(True, "reducer"), (False, "reducer"), (True, "fused"), (True, "step")]
+)
+def test_data_parallel_with_accumulation(ranks, wrap_first, way):
+    assert_replicas(ranks(2).run(data_parallel, wrap_first, way), ranks(2).run(bare, 2)[0], 0)
+
+
+def accumulate_without_no_sync():
+    with in_mode("dynamic"):
+        kept.append(model := paddle.DataParallel(mlp()))
+        exchanges = []
+        with compress(model, optimizer := adamw(model.parameters())) as exchange:
+            for step, passes in enumerate([3, 3, 3, 3, 2, 1]):
+                for part in range(passes):
+                    loss_of(model, step, part).backward()
+                if passes == 3:
+                    assert_equal_grads(model)
+                optimizer.step()
+                optimizer.clear_grad()
+                exchanges.append(exchange.stats.steps - sum(exchanges))
+        assert exchanges == [3, 3, 1, 1, 1, 1]
+        return values(model)
+
+
+def test_accumulating_without_no_sync_settles_on_one_exchange_a_step(ranks):
+    first, second = ranks(2).run(accumulate_without_no_sync)
+    assert_replicas([second], first, 0)
+
+
+class Recomputed(paddle.nn.Sequential):
+    def forward(self, x):
+        return recompute(self[2], self[1](self[0](x)), preserve_rng_state=False)
+
+
+def recomputed():
+    with in_mode("dynamic"):
+        kept.append(model := paddle.DataParallel(start_weights(Recomputed(*mlp()))))
+        with compress(model, optimizer := adamw(model.parameters())):
+            for step in range(STEPS):
+                loss_of(model, step).backward()
+                optimizer.step()
+                optimizer.clear_grad()
+        return values(model)
+
+
+def test_the_backward_pass_inside_recompute_is_not_taken_for_the_last(ranks):
+    assert_replicas(ranks(2).run(recomputed), ranks(2).run(bare)[0], 0)
+
+
+class Branches(paddle.nn.LayerList):
+    def forward(self, x):
+        return self[dist.get_rank()](x)
+
+
+def unused_parameters(wrap):
+    with in_mode("dynamic"):
+        model = network = start_weights(Branches([mlp(), mlp(), mlp()]))
+        if wrap:
+            kept.append(model := paddle.DataParallel(network, find_unused_parameters=True))
+        before = values(network[2])
+        with compress(model, optimizer := adamw(model.parameters())):
+            for step in range(STEPS):
+                (loss := loss_of(model, step)).backward()
+                optimizer.step() if wrap else optimizer.minimize(loss)
+                optimizer.clear_grad(set_to_zero=False)
+        assert_close(values(network[2]), before, 0)
+        return values(model)
+
+
+def test_unused_parameters(ranks):
+    results = [x for wrap in (False, True) for x in ranks(2).run(unused_parameters, wrap)]
+    assert_replicas(results, results[0], 0)
+
+
+def two_optimizers(way):
+    with in_mode("dynamic"), contextlib.ExitStack() as stack:
+        model = network = start_weights(mlp())
+        if way != "bare":
+            kept.append(model := paddle.DataParallel(network))
+        momentum = paddle.optimizer.Momentum(0.05, parameters=network[2].parameters())
+        optimizers = [adamw(network[0].parameters()), momentum]
+        for given in {"apart": optimizers, "one": optimizers[:1]}.get(way, [optimizers]):
+            stack.enter_context(compress(model, given))
+        grads = []
+        for step in range(STEPS):
+            with model.no_sync() if way == "one" else contextlib.nullcontext():
+                loss = loss_of(model, step)
+            if way == "one":
+                grads.append(paddle.grad(loss, network[2].bias)[0].numpy())
+                loss = loss_of(model, step)
+            loss.backward()
+            grads += [network[2].bias.grad.numpy()] * (way == "one")
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.clear_grad()
+        return values(model), grads
+
+
+def test_several_optimizers_on_one_model(ranks):
+    ways = "bare", "together", "apart"
+    results = [values for way in ways for values, _ in ranks(2).run(two_optimizers, way)]
+    assert_replicas(results, results[0], 0)
+
+
+def test_data_parallels_other_parameters_are_still_averaged_exactly(ranks):
+    (first, grads), (second, other_grads) = ranks(2).run(two_optimizers, "one")
+    assert_replicas([second], first, 0)
+    assert_close(grads[1::2], np.mean([grads[::2], other_grads[::2]], axis=0), 1e-6)
+
+
+def forgotten_parameters():
+    with in_mode("dynamic"):
+        model = mlp()
+        with compress(model, optimizer := adamw(model[0].parameters())):
+            loss_of(model, 0).backward()
+            with pytest.warns(UserWarning, match=r"2 of the model's parameters \(linear_1"):
+                optimizer.step()
+
+
+def test_a_bare_models_other_parameters_are_reported(ranks):
+    ranks(2).run(forgotten_parameters)
+
+
+def scaled(wrap, through_minimize):
+    with in_mode("dynamic"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(amp_global_state(), "amp_dtype", "float16")
+        # GradScaler turns itself off on a CPU, though its kernels are there.
+        with pytest.MonkeyPatch.context() as places:
+            for place in (paddle.base.libpaddle.CPUPlace, paddle.base.libpaddle.Place):
+                places.setattr(place, "is_gpu_place", lambda _: True, raising=False)
+            scaler = paddle.amp.GradScaler(True, 1024.0, 4.0, 0.5, 2, 1)
+        # Its log line fails on a scale of shape [1] under NumPy 2.4.
+        scaler._scale = scaler._scale.reshape([])
+        model = start_weights(mlp())
+        if wrap:
+            kept.append(model := paddle.DataParallel(model))
+        with compress(model, optimizer := adamw(model.parameters())) as exchange:
+            for step in (0, "bad", 1, 2, 3):
+                loss = loss_of(model, 0 if step == "bad" else step)
+                loss = scaler.scale(loss * (np.inf if (step, dist.get_rank()) == ("bad", 1) else 1))
+                loss.backward()
+                if through_minimize:
+                    scaler.minimize(optimizer, loss)
+                else:
+                    scaler.step(optimizer)
+                    scaler.update()
+                optimizer.clear_grad(set_to_zero=False)
+            assert (scaler._scale.item(), exchange.stats.skipped_steps) == (2048, 1)
+            return values(model) + [x.numpy() for x in exchange.state_dict().values()][2:3]
+
+
+@pytest.mark.parametrize("through_minimize", [False, True])
+def test_the_residuals_follow_a_grad_scaler(ranks, through_minimize):
+    wrapped, unwrapped = (ranks(2).run(scaled, wrap, through_minimize) for wrap in (True, False))
+    np.testing.assert_equal(wrapped, unwrapped)
+    assert_replicas([result[:-1] for result in wrapped], ranks(2).run(bare)[0], 0)
+
+
+def main_grads(grouped):
+    with in_mode("dynamic"):
+        network = start_weights(mlp())
+        params = network.parameters()
+        inner = adamw([{"params": params[:2]}, {"params": params[2:]}] if grouped else params, None)
+        with compress(network, inner) as exchange:
+            model, optimizer = network, inner
+            if grouped is not None:
+                model = mix_precision_utils.MixPrecisionLayer(network, "bfloat16")
+                optimizer = mix_precision_utils.MixPrecisionOptimizer(inner)
+            for step in range(STEPS):
+                loss_of(model, step).backward()
+                optimizer.step()
+                optimizer.clear_grad()
+        assert exchange.stats.steps == STEPS
+        return values(network)
+
+
+def test_fleets_main_grad_with_and_without_groups(ranks):
+    results = [x for grouped in (None, False, True) for x in ranks(2).run(main_grads, grouped)]
+    assert_replicas(results, results[0], 0)
+
+
+def patched():
+    functions = paddle.DataParallel.forward, paddle.Tensor.backward, paddle.autograd.backward
+    return *functions, paddle.amp.AmpScaler.scale, GroupShardedOptimizerStage2.__init__
+
+
+def close_gives_back_everything():
+    def held():
+        process = psutil.Process()
+        return process.num_fds(), process.num_threads(), threading.active_count()
+
+    with in_mode("dynamic"):
+        kept.append(model := paddle.DataParallel(start_weights(mlp())))
+        optimizer = paddle.optimizer.SGD(0.1, model.parameters())
+        for _ in range(2):
+            # The first round lets Paddle start threads of its own.
+            before, functions, attributes = held(), patched(), set(vars(optimizer))
+            with compress(model, optimizer, ranks_per_node=2) as exchange:
+                loss_of(model, 0).backward()
+                optimizer.step()
+                optimizer.clear_grad()
+                assert all(now > then for now, then in zip(held(), before, strict=True))
+            exchange.close()
+            dist.barrier()
+            # A thread that has ended is listed for a moment longer.
+            time.sleep(0.1)
+        assert (held(), patched(), set(vars(optimizer))) == (before, functions, attributes)
+        own = paddle.grad(loss_of(model._layers, 1), model.parameters()[0])[0].numpy()
+        loss_of(model, 1).backward()
+        return own, model.parameters()[0].grad.numpy()
+
+
+def test_close_gives_back_the_all_reduce_and_all_threads_sockets_and_hooks(ranks):
+    own, averaged = zip(*ranks(4).run(close_gives_back_everything), strict=True)
+    assert_close(averaged, [np.mean(own, axis=0)] * 4, 1e-6)
+
+
+def sharded_later():
+    with in_mode("dynamic"):
+        model = mlp()
+        with (
+            compress(model, optimizer := adamw(model.parameters())),
+            pytest.raises(NotImplementedError, match="group_sharded_parallel"),
+        ):
+            GroupShardedOptimizerStage2(model.parameters(), optim=optimizer)
+
+
+def test_group_sharded_parallel_is_refused(ranks):
+    ranks(2).run(sharded_later)
+
+
+def fit(folder, make):
+    def batches(steps):
+        return [list(map(paddle.to_tensor, batch((step, dist.get_rank(), 0)))) for step in steps]
+
+    with in_mode("dynamic"), contextlib.ExitStack() as stack:
+        kept.append(model := paddle.Model(start_weights(mlp())))
+        if make:
+            clip = paddle.nn.ClipGradByGlobalNorm(0.5)
+            optimizer = make(0.05, epsilon=1e-3, parameters=model.parameters(), grad_clip=clip)
+            optimizer.take_over(model)
+        else:
+            stack.enter_context(compress(model, optimizer := adamw(model.parameters())))
+        model.prepare(optimizer, paddle.nn.CrossEntropyLoss())
+        model.fit(batches(range(STEPS)), verbose=0)
+        trained = values(model)
+        model.save(f"{folder}/model")
+        dist.barrier()
+        model.load(f"{folder}/model")
+        model.fit(batches([STEPS]), verbose=0)
+        return trained, values(model)
+
+
+def fleet_data_parallel():
+    network = start_weights(mlp())
+    # In PaddleSeg's order.
+    optimizer = fleet.distributed_optimizer(adamw(network.parameters()))
+    with compress(network, optimizer):
+        model = fleet.distributed_model(network)
+        for step in range(STEPS):
+            loss_of(model, step).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+    return values(model)
+
+
+def join_fleet(degrees):
+    init_fleet(**degrees)
+
+
+def test_model_fit_and_fleets_data_parallelism(ranks, tmp_path):
+    expected = ranks(2).run(bare)[0]
+    with rank_pool.start(2) as pool:
+        pool.run(join_fleet, {"dp_degree": 2})
+        for make, tolerance in ((None, 0), (BinaryAdamW, 1e-3)):
+            trained, resumed = zip(*pool.run(fit, tmp_path, make), strict=True)
+            assert_replicas(trained, expected, tolerance)
+            assert_replicas(resumed, resumed[0], 0)
+        assert_replicas(pool.run(fleet_data_parallel), expected, 0)
+
+
+class Split(paddle.nn.Layer):
+    """Its weight stands for a part of a larger one. Paddle's own parallel layers need a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = paddle.nn.Linear(20, 50, bias_attr=False)
+        self.linear.weight.is_distributed = True
+
+    def forward(self, x):
+        return self.linear(x)
+
+
+def hybrid(degrees):
+    topology = init_fleet(**degrees)
+    stage, replica = topology.get_stage_id(), topology.get_data_parallel_rank()
+    part = topology.get_model_parallel_rank()
+    paddle.seed(dist.get_rank())
+
+    def tied(forward=None):
+        return meta_parallel.SharedLayerDesc(
+            "tied", paddle.nn.Linear, forward, "weight", 6, 50, bias_attr=False
+        )
+
+    layers = [
+        tied(),
+        meta_parallel.LayerDesc(paddle.nn.Linear, 50, 20),
+        meta_parallel.LayerDesc(Split),
+        tied(lambda layer, x: x @ layer.weight.t()),
+    ]
+    stages = meta_parallel.PipelineLayer(layers, num_stages=2, loss_fn=paddle.nn.CrossEntropyLoss())
+    model = fleet.distributed_model(stages)
+    optimizer = fleet.distributed_optimizer(adamw(model.parameters(), 0.1))
+    exchange = compress(model, optimizer)
+    params, grads, step_optimizer = model.parameters(), [], optimizer.step
+    start = values(model)
+
+    def recording_step():
+        for param in params:
+            if param.is_distributed:
+                param.grad.scale_(1.0 + part)
+            else:
+                # Ranks that share a layer get the same gradient for it from real parallel layers.
+                group = topology.get_model_parallel_group()
+                if group.nranks > 1:
+                    dist.broadcast(param.grad, group.ranks[0], group)
+        if len(grads) == 2 and dist.get_rank() == 3:
+            params[-1].grad.fill_(np.inf)
+        grads.append([param.grad.numpy() for param in params])
+        step_optimizer()
+
+    optimizer.step = recording_step
+    with no_dense_all_reduce():
+        for step in range(5):
+            model.train_batch([paddle.to_tensor(x) for x in batch((step, replica))], optimizer)
+    assert (exchange.stats.steps, exchange.stats.skipped_steps) == (4, 1)
+    tied_weight = stages.shared_layers["tied"].weight
+    counted = [
+        (param.is_distributed or part == 0) and (param is not tied_weight or stage == 0)
+        for param in params
+    ]
+    return (stage, part), start, grads, values(model), counted, value(tied_weight)
+
+
+def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal():
+    degrees = {"dp_degree": 2, "mp_degree": 2, "pp_degree": 2}
+    with rank_pool.start(8) as pool:
+        results = pool.run(hybrid, degrees)
+    assert_replicas([[tied] for *_, tied in results], [results[0][-1]], 0)
+    by_place = {}
+    for place, *recording, _ in results:
+        by_place.setdefault(place, []).append(recording)
+    expected = {
+        place: jobs.placed([reference.CompressedAdamW(x, "binary", epsilon=1e-3) for x in first[0]])
+        for place, (first, _) in by_place.items()
+    }
+    for step in (0, 1, 3, 4):
+        every = [
+            (one, [first[1][step][i], second[1][step][i]], first[3][i])
+            for place, (first, second) in by_place.items()
+            for i, one in enumerate(expected[place])
+        ]
+        norm = np.linalg.norm([one.true_norm(grads) for one, grads, counted in every if counted])
+        assert norm > 0.1
+        for one, grads, _ in every:
+            one.step_ranks(grads, 0.05, 0.1 / (norm + 1e-6))
+    for place, replicas in by_place.items():
+        assert_replicas([replica[2] for replica in replicas], [one.x for one in expected[place]])
