@@ -22,28 +22,38 @@ def codec_cost(numel: int = 2**24) -> float:
     grad, param, velocity = ([paddle.randn([numel])] for _ in range(3))
     common: dict[str, Any] = {"step": [paddle.zeros([1], "int64")], "first_slot": [0]}
 
-    def packets(rows: int, width: int) -> Any:
-        return paddle.zeros([rows, blocks // world, width], "uint8")
+    def packets(shards: int, width: int) -> Any:
+        return paddle.zeros([shards, blocks // world, width], "uint8")
 
-    def reducer(received: Any, rows: int) -> Any:
-        own = {"residual": [paddle.zeros([rows * numel // world])], "packets": packets(rows, 34)}
-        return lambda: _ops.binary_reduce_(
-            received=received, numel=[numel], first_row=0, world_size=world, **own, **common
+    def reducer(received: Any, shards: int) -> Any:
+        own = {
+            "residual": [paddle.zeros([shards * numel // world])],
+            "packets": packets(shards, 34),
+        }
+        return lambda: _ops.reduce_(
+            bits=1,
+            received=received,
+            numel=[numel],
+            first_shard=0,
+            world_size=world,
+            **own,
+            **common,
         )
 
     dense, packed, rate = packets(world, 1024), packets(world, 34), paddle.full([], 1e-3)
     stages = {
         "check": lambda: _ops.check_range_(grad=grad, found=paddle.zeros([1], "bool"), limit=1e32),
-        "pack": lambda: _ops.dense_encode_(grad=grad, packets=dense, **common),
+        "pack": lambda: _ops.encode_(bits=32, grad=grad, packets=dense, **common),
         "reduce in the node": reducer(dense, 2),
         "reduce between nodes": reducer(packets(2, 34), 1),
-        "apply": lambda: _ops.binary_sgd_(
+        "apply": lambda: _ops.decode_momentum_(
+            bits=1,
             param=param,
             packets=packed,
             learning_rate=rate,
             velocity=velocity,
             reduced=True,
-            mu=0.9,
+            momentum=0.9,
             **common,
         ),
     }

@@ -25,13 +25,20 @@ def command(*arguments, before="", **environment):
     )
 
 
-def test_the_demo_trains_all_four_on_two_ranks():
+def test_the_demo_trains_every_optimizer_on_two_ranks():
     done = command("train", "--epochs", "3")
     assert done.returncode == 0, done.stderr
-    rows = re.findall(r"^(\w+) +([\d.]+)% +([\d,]+) +([\d.]+)x", done.stdout, re.MULTILINE)
-    assert [row[0] for row in rows] == ["Momentum", "ASGD", "BinarySGD", "TernarySGD"]
+    rows = re.findall(r"^(\S+) +([\d.]+)% +([\d,]+) +([\d.]+)x", done.stdout, re.MULTILINE)
+    assert [row[0] for row in rows] == [
+        "Momentum",
+        "ASGD",
+        "BinarySGD",
+        "TernarySGD",
+        "AdamW",
+        "AdamW+compress",
+    ]
     assert all(float(row[1]) > 85 for row in rows)
-    assert [round(float(row[3])) for row in rows] == [1, 1, 28, 15]
+    assert [round(float(row[3])) for row in rows] == [1, 1, 28, 15, 1, 19]
 
 
 def write_idx(folder, spelling="{}-idx{}-ubyte.gz"):

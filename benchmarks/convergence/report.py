@@ -21,6 +21,8 @@ LABELS = {
     "local_moments": "local moments, uncompressed",
 }
 
+_SEEDS_FOR_AN_INTERVAL = 3
+
 Results = dict[Run, dict[str, Any]]
 
 
@@ -38,6 +40,8 @@ def _gap(results: Results, pooled: Sequence[Study]) -> str:
             by_seed.setdefault(seed, []).append(gap)
     # Runs that share a seed share their dense run, so they count as one.
     means = [np.mean(gaps) for gaps in by_seed.values()]
+    if len(means) < _SEEDS_FOR_AN_INTERVAL:
+        return f"{np.mean(means):+.2f}".replace("-", "−")
     margin = stats.t.ppf(0.975, len(means) - 1) * stats.sem(means)
     return f"{np.mean(means):+.2f} ± {margin:.2f}".replace("-", "−")
 
@@ -60,9 +64,14 @@ def show(results: Results) -> None:
     sizes = [f"{ranks} ranks" for ranks in studies.RANKS]
     _print("job", "bits", "seeds", "dense", *sizes, "all three", "saving")
     print("|---" + "|--:" * 8 + "|")
-    for (task, method), row in studies.BY_RANKS.items():
+    for task, row in studies.BY_RANKS.items():
         gaps = [_gap(results, pooled) for pooled in (*([study] for study in row), row)]
-        head = TASKS[task].title, method[0], len(row[0].seeds), _dense(results, row)
+        head = (
+            TASKS[task].title,
+            row[0].method[0],
+            len({s for study in row for s in study.seeds}),
+            _dense(results, row),
+        )
         _print(*head, *gaps, _saving(results, row))
     print("\n| job | method | dense | against dense | saving |\n|---|---|--:|--:|--:|")
     for study in studies.OTHER_METHODS:
@@ -75,7 +84,7 @@ def _draw(results: Results) -> None:
     with figures.panels("convergence", len(ADAMW_TASKS), columns=2) as panels:
         for panel, (name, task) in zip(panels, ADAMW_TASKS.items(), strict=True):
             steps = (np.arange(CURVE_POINTS) + 0.5) * task.steps / CURVE_POINTS
-            row = studies.BY_RANKS[name, "1bit"]
+            row = studies.BY_RANKS[name]
             for study in row:
                 curve = _values(results, study.runs(), "curve").mean(axis=0)
                 panel.plot(steps, curve, label=f"1 bit, {study.ranks} ranks", linewidth=1.2)

@@ -22,27 +22,34 @@ class Study(NamedTuple):
         return self._replace(method="dense", ranks=ranks).runs()
 
 
-_SEEDS = {
-    ("words", "1bit"): 5,
-    ("tied", "1bit"): 5,
-    ("llama300", "1bit"): 7,
-    ("llama100", "1bit"): 5,
-    ("words_quarter", "1bit"): 3,
-    ("tied_quarter", "1bit"): 3,
-    ("llama300_quarter", "1bit"): 3,
-    ("llama100_quarter", "1bit"): 3,
-    ("lamb", "4bit"): 5,
-    ("rmsprop", "4bit"): 5,
-}
+def _same_seeds(task: str, count: int) -> list[Study]:
+    return [Study(task, "1bit", ranks, range(count)) for ranks in RANKS]
+
+
+def _own_seeds(task: str, method: str, count: int) -> list[Study]:
+    """The cheapest way to one interval over all numbers of ranks."""
+    return [Study(task, method, n, range(i * count, (i + 1) * count)) for i, n in enumerate(RANKS)]
+
+
 BY_RANKS = {
-    (task, method): [Study(task, method, ranks, range(seeds)) for ranks in RANKS]
-    for (task, method), seeds in _SEEDS.items()
+    row[0].task: row
+    for row in (
+        _same_seeds("words", 4),
+        _same_seeds("tied", 4),
+        _same_seeds("llama300", 7),
+        _same_seeds("llama100", 5),
+        _own_seeds("words_quarter", "1bit", 1),
+        _own_seeds("tied_quarter", "1bit", 1),
+        _same_seeds("llama300_quarter", 3),
+        _same_seeds("llama100_quarter", 3),
+        _own_seeds("lamb", "4bit", 2),
+        _own_seeds("rmsprop", "4bit", 2),
+        _own_seeds("resnet", "1bit", 2),
+    )
 }
-# Each number of ranks needs dense runs of its own here, so each may as well have its own seeds.
-BY_RANKS["resnet", "1bit"] = [Study("resnet", "1bit", n, range(3 * n, 3 * n + 3)) for n in RANKS]
 OTHER_METHODS = [
     Study("llama300", method, 4, range(3))
-    for method in ("1bit", "2bit", "sharded", "sign", "onebit_adam", "local_moments")
+    for method in ("1bit", "2bit", "sharded", "sign", "onebit_adam")
 ] + [Study("vit_skewed", method, 4, range(3)) for method in ("1bit", "local_moments")]
 
 

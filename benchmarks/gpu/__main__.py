@@ -62,29 +62,58 @@ def _ours(library: Launchers) -> dict[str, Contender]:
     for op, dtype, moved in (("fold", torch.float64, 4), ("weigh", torch.float32, 8)):
         totals = {name: _filled(side, 9, dtype) for name in ("of_rows", "of_columns")}
         result[f"{op}_tile_"] = library.prepare(op, tile, totals), moved * side**2 / NUMEL, None
-    encoded = table(span=spans, grad=grads, residual=[_filled(size) for size in SIZES])
-    for codec in ("binary", "ternary"):
+    columns = [512 if size > 2048 and size % 512 == 0 else 0 for size in SIZES]
+    codes = [
+        _filled(c + size // c, 128, torch.uint8) if c else None
+        for size, c in zip(SIZES, columns, strict=True)
+    ]
+    in_units = table(numel=SIZES, first_slot=slots[:-1], step=steps, codes=codes, columns=columns)
+    residuals = [_filled(size) for size in SIZES]
+    measured = table(
+        span=in_units,
+        grad=grads,
+        up_residual=residuals,
+        sketch=[_filled(32) for _ in SIZES],
+        workspace=[_filled(size // 32 + 1024) for size in SIZES],
+    )
+    result["measure_"] = library.prepare("measure", measured, {"world_size": 1}), 8, None
+    for codec in ("binary", "ternary", "4-bit"):
         width = structs.PACKET_BYTES[codec]
         packets = {
             "data": _filled(slots[-1] * width, 0, torch.uint8),
-            "rows": 1,
-            "columns": slots[-1],
-            "codec": structs.CODECS.index(codec),
+            "shards": 1,
+            "length": slots[-1],
+            "codec": structs.CODECS[codec],
         }
-        apply = {"apply": rate | {"packets": packets}}
-        rule = {"rule": {"mu": 0.9, "rescale_grad": 1}}
-        for name, launch, moved in (
-            ("encode", library.prepare("encode", encoded, {"packets": packets}), 12),
+        arrival = {"arrival": {"packets": packets, "sources": 1}}
+        apply, rule = {"apply": rate | arrival}, {"rule": {"mu": 0.9, "rescale_grad": 1}}
+        moments = table(span=in_units, weights=weights, moment1=first, moment2=second, **powers)
+        for name, op, tensors, options, moved in (
             (
-                "sgd",
-                library.prepare(
-                    "momentum", table(span=spans, weights=weights, velocity=first), apply | rule
-                ),
+                "encode_",
+                "encode",
+                table(span=in_units, grad=grads, residual=residuals),
+                {"packets": packets},
+                12,
+            ),
+            (
+                "decode_",
+                "decode",
+                table(span=in_units, grad=[_filled(size) for size in SIZES]),
+                arrival | {"world_size": 1},
+                4,
+            ),
+            (
+                "decode_momentum_",
+                "momentum",
+                table(span=spans, weights=weights, velocity=first),
+                apply | rule,
                 16,
             ),
-            ("adamw", library.prepare("descent", table(span=spans, weights=weights), apply), 8),
+            ("decode_adamw_", "adamw", moments, apply | betas, 24),
         ):
-            result[f"{codec}_{name}_"] = launch, moved + width / 256, 0.8
+            launch = library.prepare(op, tensors, options)
+            result[f"{name}, {codec}"] = launch, moved + width / 256, 0.8
     return result
 
 

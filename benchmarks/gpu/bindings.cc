@@ -61,10 +61,16 @@ const char* Serve(const Request& request, Body body) {
   BIND_LAUNCH(asgd_##T, AsgdTensor<T>, AsgdOptions<T>)                          \
   BIND_LAUNCH(adam_##T, AdamTensor<T>, AdamOptions<T>)                          \
   BIND_LAUNCH(momentum_##T, MomentumTensor<T>, MomentumOptions<T>)              \
+  BIND_LAUNCH(adamw_##T, AdamwTensor<T>, AdamwOptions<T>)                       \
   BIND_LAUNCH(descent_##T, DescentTensor, DescentOptions<T>)
 
 BIND_TYPED(float)
 BIND_TYPED(double)
+BIND(measure_float, MeasureTensor, MeasureOptions, LaunchMeasure(gpu, tensors, options))
+BIND_LAUNCH(combine_float, CombineTensor, CombineOptions)
+BIND_LAUNCH(sketch_norm_float, SketchTensor, SketchOptions)
+BIND_LAUNCH(decode_float, DecodeTensor, DecodeOptions)
+BIND_LAUNCH(rescale_float, RescaleTensor, RescaleOptions)
 BIND_LAUNCH(encode_float, EncodeTensor, EncodeOptions)
 BIND_LAUNCH(reduce_float, ReduceTensor, ReduceOptions)
 BIND_LAUNCH(moments_float, MomentsTensor, MomentsOptions)
@@ -78,5 +84,5 @@ BIND(summary_float, SummaryTensor, SummaryOptions, LaunchSummary(gpu, tensors, o
 // The CPU's side of the wire, to exchange packets with.
 BIND(host_encode_float, EncodeTensor, EncodeOptions,
      for (const auto& t : tensors) cpu::EncodeBlocks(t, options, 0, t.span.Blocks()))
-BIND(host_descent_float, DescentTensor, DescentOptions<float>,
-     for (const auto& t : tensors) cpu::DescendBlocks(t, options, 0, t.span.Blocks()))
+BIND(host_decode_float, DecodeTensor, DecodeOptions,
+     for (const auto& t : tensors) cpu::DecodeChunks(t, options, 0, Chunks(t.span.numel)))

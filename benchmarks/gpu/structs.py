@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 DTYPES = ["float32", "float64", "float16", "bfloat16", "int8"]
-CODECS = ["dense", "binary", "ternary"]
-PACKET_BYTES = {"dense": 1024, "binary": 34, "ternary": 66}
+CODECS = {"dense": 0, "binary": 1, "ternary": 2, "4-bit": 4}
+PACKET_BYTES = {"dense": 1024, "binary": 34, "ternary": 66, "4-bit": 130}
 UP, DOWN = 0, 1
 
 
@@ -21,19 +21,34 @@ def _all(names: str, dtype: Any) -> dict[str, Any]:
 _POINTER, _INT, _ENUM = np.uint64, np.int64, np.uint8
 _ARRAY = _struct(data=_POINTER, dtype=_ENUM)
 _WEIGHTS = _struct(param=_ARRAY, exact=_ARRAY)
-_PACKETS = _struct(data=_POINTER, rows=_INT, columns=_INT, codec=_ENUM)
-_SPAN = _struct(numel=_INT, first_slot=_INT, step=_POINTER, row_numel=_INT, mask_offset=_INT)
+_PACKETS = _struct(data=_POINTER, shards=_INT, length=_INT, codec=_ENUM)
+_SPAN = _struct(
+    **_all("numel first_slot", _INT),
+    step=_POINTER,
+    **_all("row_numel mask_offset", _INT),
+    codes=_POINTER,
+    columns=_INT,
+)
+_CORRECTIONS = _struct(**_all("clip_factor true_norm decoded_norm", _POINTER))
+_ARRIVAL = _struct(
+    packets=_PACKETS,
+    skip_update=_POINTER,
+    sources=_INT,
+    seed=_INT,
+    leg=_ENUM,
+    is_direction=np.bool_,
+)
 _GRADIENT = _struct(grad=_ARRAY, numel=_INT)
 _TILE = _struct(logits=_POINTER, **_all("rows columns diagonal", _INT))
 _TOTALS = _struct(of_rows=_POINTER, of_columns=_POINTER)
 _REDUCE = {"received": _PACKETS, "packets": _PACKETS, "skip_update": _POINTER}
-_REDUCE |= _all("sources first_row world_size seed", _INT)
+_REDUCE |= _all("sources first_shard world_size seed", _INT)
 
 
 def of(op: str, math: Any) -> tuple[Any, Any]:
     """The types of an op's tensors and of its options."""
     rate = _all("learning_rate skip_update", _POINTER)
-    apply = _struct(packets=_PACKETS, **rate, lr_scale=math, seed=_INT, leg=_ENUM)
+    apply = _struct(arrival=_ARRIVAL, lr_scale=math, learning_rate=_POINTER)
     rule = _struct(**_all("mu weight_decay rescale_grad", math), use_nesterov=np.bool_)
     return {
         "asgd": (
@@ -62,8 +77,41 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
             ),
         ),
         "momentum": (
-            _struct(span=_SPAN, weights=_WEIGHTS, velocity=_POINTER),
+            _struct(span=_SPAN, weights=_WEIGHTS, clip_factor=_POINTER, velocity=_POINTER),
             _struct(apply=apply, rule=rule),
+        ),
+        "adamw": (
+            _struct(
+                span=_SPAN,
+                weights=_WEIGHTS,
+                corrections=_CORRECTIONS,
+                **_all("moment1 moment2 beta1_pow beta2_pow", _POINTER),
+            ),
+            _struct(apply=apply, **_all("beta1 beta2 epsilon weight_decay", math)),
+        ),
+        "measure": (
+            _struct(
+                span=_SPAN,
+                grad=_ARRAY,
+                **_all("up_residual down_residual sketch workspace", _POINTER),
+            ),
+            _struct(skip_update=_POINTER, **_all("own_shard node_shards world_size seed", _INT)),
+        ),
+        "combine": (
+            _struct(received=_POINTER, combined=_POINTER, words=_INT),
+            _struct(skip_update=_POINTER, sources=_INT, sketch_words=_INT),
+        ),
+        "sketch_norm": (
+            _struct(sketches=_POINTER, norms=_POINTER, count=_INT),
+            _struct(skip_update=_POINTER, ranks=_INT),
+        ),
+        "decode": (
+            _struct(span=_SPAN, grad=_ARRAY, norm=_POINTER, squares=_POINTER),
+            _struct(arrival=_ARRIVAL, first_shard=_INT, world_size=_INT),
+        ),
+        "rescale": (
+            _struct(x=_ARRAY, moment2=_ARRAY, factor=_POINTER, excess=_POINTER, numel=_INT),
+            _struct(skip_update=_POINTER),
         ),
         "descent": (_struct(span=_SPAN, weights=_WEIGHTS), _struct(apply=apply, weight_decay=math)),
         "encode": (
@@ -72,8 +120,13 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
         ),
         "reduce": (_struct(span=_SPAN, residual=_POINTER), _struct(**_REDUCE)),
         "moments": (
-            _struct(span=_SPAN, **_all("residual moment1 moment2", _POINTER)),
-            _struct(**_REDUCE, **_all("beta1 beta2 epsilon", np.float32)),
+            _struct(
+                span=_SPAN,
+                residual=_POINTER,
+                corrections=_CORRECTIONS,
+                **_all("moment1 moment2", _POINTER),
+            ),
+            _struct(**_REDUCE, **_all("beta1 beta2 epsilon", np.float32), v_from_m=np.bool_),
         ),
         "summary": (
             _struct(x=_ARRAY, numel=_INT, row=_POINTER),

@@ -138,15 +138,15 @@ void AdamwBlocks(const AdamwTensor<T>& t, const AdamwOptions<T>& options, int64_
   using V = Register<T>;
   ApplyBlocks<T>(t, options, begin, end,
                  [step = options.StepOf(t), decay = options.weight_decay, first = t.moment1,
-                  second = t.moment2](V grad, T rate, V& weight, int64_t i,
-                                      int count) PADDLE_EXT_LAMBDA {
-                   Prefetch(first + i, kPrefetchAhead * sizeof(T));
-                   Prefetch(second + i, kPrefetchAhead * sizeof(T));
-                   V m = Load<V>(first + i, count), v = Load<V>(second + i, count);
-                   weight = DecayAndDescend(weight, step.Advance(grad, m, v), rate, decay);
-                   Store(first + i, m, count);
-                   Store(second + i, v, count);
-                 });
+                  second = t.moment2](V grad, T rate, V& weight, int64_t i, int count)
+                     PADDLE_EXT_LAMBDA {
+                       Prefetch(first + i, kPrefetchAhead * sizeof(T));
+                       Prefetch(second + i, kPrefetchAhead * sizeof(T));
+                       V m = Load<V>(first + i, count), v = Load<V>(second + i, count);
+                       weight = DecayAndDescend(weight, step.Advance(grad, m, v), rate, decay);
+                       Store(first + i, m, count);
+                       Store(second + i, v, count);
+                     });
 }
 
 template <typename T>

@@ -91,10 +91,10 @@ PADDLE_EXT_INLINE void Hadamard(Read read, Write write) {
 }
 
 PADDLE_EXT_INLINE float SumOfSixteen(const Floats (&columns)[kStrips]) {
-    Vector<float, 4> quads[4];
-    __builtin_memcpy(quads, columns, sizeof(quads));
-    const auto quad = (quads[0] + quads[2]) + (quads[1] + quads[3]);
-    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+  Vector<float, 4> quads[4];
+  __builtin_memcpy(quads, columns, sizeof(quads));
+  const auto quad = (quads[0] + quads[2]) + (quads[1] + quads[3]);
+  return (quad[0] + quad[2]) + (quad[1] + quad[3]);
 }
 
 // Sums a block: even and odd rows apart, for two short dependency chains, then the lanes as a tree.
@@ -157,7 +157,8 @@ PADDLE_EXT_INLINE bool Quantise(const Block& z, float l1, uint8_t* packet) {
             __builtin_convertvector(words[plane], Vector<uint16_t>));
     }
   }
-  const uint16_t scale = BlockScale(energy.Total(), kPlanes == 1 ? l1 : alignment.Total(), normaliser);
+  const uint16_t scale =
+      BlockScale(energy.Total(), kPlanes == 1 ? l1 : alignment.Total(), normaliser);
   Store(packet + kPlanes * kPlaneBytes, scale);
   return scale != 0;
 }

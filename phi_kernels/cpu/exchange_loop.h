@@ -59,7 +59,8 @@ void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t
   for (int64_t block = begin; block < end; ++block, slot.Advance()) {
     const int64_t offset = block * kBlock;
     const int valid = t.span.Valid(block);
-    const Packet to = options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size);
+    const Packet to =
+        options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size);
     const float* grad = WholeBlock(t.grad, offset, valid, grad_scratch);
     if constexpr (kPlanes == 0) {
       __builtin_memcpy(to.bytes, grad, sizeof(Block));
@@ -69,13 +70,13 @@ void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t
       ZeroPadding(residual, valid);
       units.MoveTo(block);
       units.Encode<kPlanes>(grad, residual, Signs(key, block), {t.span, block}, to, false,
-                              [&](int tick) PADDLE_EXT_LAMBDA {
-                                if (tick % 2) {
-                                  PrefetchPart(t.residual, sizeof(float), offset, tick / 2);
-                                } else {
-                                  PrefetchPart(t.grad.data, grad_size, offset, tick / 2);
-                                }
-                              });
+                            [&](int tick) PADDLE_EXT_LAMBDA {
+                              if (tick % 2) {
+                                PrefetchPart(t.residual, sizeof(float), offset, tick / 2);
+                              } else {
+                                PrefetchPart(t.grad.data, grad_size, offset, tick / 2);
+                              }
+                            });
       if (valid < kBlock) __builtin_memcpy(t.residual + offset, residual, valid * sizeof(float));
     }
   }
@@ -116,7 +117,8 @@ void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t
     for (int64_t i = begin; i < end; ++i) {
       const int64_t block = first_block + i * world, offset = (shard * per_shard + i) * kBlock;
       if (block >= t.span.Blocks()) break;
-      const Packet from = options.received.At(shard, first_position + i, t.span.masks, block, world);
+      const Packet from =
+          options.received.At(shard, first_position + i, t.span.masks, block, world);
       const Packet to = options.packets.At(shard, first_position + i, t.span.masks, block, world);
       const BlockRows rows(t.span, block);
       units.MoveTo(block);

@@ -29,7 +29,8 @@ void RunStage(cpu::Loop<Tensor, Options> loop, const std::vector<Tensor>& tensor
   if (Skips(options)) return;
   cpu::ParallelFor(
       ForEach(tensors, [&](const Tensor& t) { return CeilDiv(t.span.Blocks(), blocks_per_unit); }),
-      kBlock * blocks_per_unit, [&](size_t i, int64_t begin, int64_t end) { loop(tensors[i], options, begin, end); });
+      kBlock * blocks_per_unit,
+      [&](size_t i, int64_t begin, int64_t end) { loop(tensors[i], options, begin, end); });
 }
 
 template <typename Tensor, typename Options>
@@ -109,7 +110,7 @@ void LaunchWeigh(Cpu, const Tile<T>& tile, const Totals<T>& totals) {
   template void Launch(Cpu, const std::vector<AsgdTensor<T>>&, const AsgdOptions<T>&);         \
   template void Launch(Cpu, const std::vector<AdamTensor<T>>&, const AdamOptions<T>&);         \
   template void Launch(Cpu, const std::vector<MomentumTensor<T>>&, const MomentumOptions<T>&); \
-  template void Launch(Cpu, const std::vector<AdamwTensor<T>>&, const AdamwOptions<T>&); \
+  template void Launch(Cpu, const std::vector<AdamwTensor<T>>&, const AdamwOptions<T>&);       \
   template void Launch(Cpu, const std::vector<DescentTensor>&, const DescentOptions<T>&);
 PADDLE_EXT_INSTANTIATE(float)
 PADDLE_EXT_INSTANTIATE(double)

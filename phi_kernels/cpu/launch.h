@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "phi_kernels/funcs/asgd.h"
-#include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/compressed_adam.h"
+#include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/side_info.h"
 #include "phi_kernels/funcs/summary.h"
 #include "phi_kernels/funcs/tile.h"

@@ -14,12 +14,12 @@
 namespace paddle_ext::cpu {
 
 template <typename T>
-static constexpr TypedLoops<T> kTyped{AsgdChunks<T>,    AdamChunks<T>, MomentumBlocks<T>,
-                                      AdamwBlocks<T>, DescendBlocks<T>, FoldRows<T>,   FoldColumns<T>,
-                                      WeighRows<T>};
+static constexpr TypedLoops<T> kTyped{AsgdChunks<T>,  AdamChunks<T>,    MomentumBlocks<T>,
+                                      AdamwBlocks<T>, DescendBlocks<T>, FoldRows<T>,
+                                      FoldColumns<T>, WeighRows<T>};
 
-extern constexpr Loops PADDLE_EXT_LOOPS{kTyped<float>, kTyped<double>, LargestMagnitude,
-                                        MeasurePieces, EncodeBlocks, ReduceBlocks, MomentsBlocks, DecodeChunks, RescaleChunks,
-                                        Summarise};
+extern constexpr Loops PADDLE_EXT_LOOPS{
+    kTyped<float>, kTyped<double>, LargestMagnitude, MeasurePieces, EncodeBlocks,
+    ReduceBlocks,  MomentsBlocks,  DecodeChunks,     RescaleChunks, Summarise};
 
 }  // namespace paddle_ext::cpu

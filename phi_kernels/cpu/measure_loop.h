@@ -89,10 +89,10 @@ void MeasurePiece(const MeasureTensor& t, Squares& squares, int64_t piece) {
     for_each([&](Floats x, int strip, int64_t, int) PADDLE_EXT_LAMBDA { sums[strip] += x; });
     const uint8_t code = t.span.units.codes[row] = RowCode(t, SumOfSixteen(sums));
     if (code == 0) continue;
-    for_each([&, weight = WeightOfRow(code)](Floats x, int, int64_t at, int count)
-                 PADDLE_EXT_LAMBDA {
-                   Store(column_sums + at, Load<Floats>(column_sums + at, count) + x * weight, count);
-                 });
+    for_each(
+        [&, weight = WeightOfRow(code)](Floats x, int, int64_t at, int count) PADDLE_EXT_LAMBDA {
+          Store(column_sums + at, Load<Floats>(column_sums + at, count) + x * weight, count);
+        });
   }
 }
 

@@ -8,9 +8,9 @@ namespace paddle_ext::cpu {
 namespace {
 
 void MomentsBlocks(const MomentsTensor& t, const MomentsOptions& options, int64_t begin,
-                  int64_t end) {
-  const auto advance = [step = OwnerStep(t, options), moment1 = t.moment1,
-                        moment2 = t.moment2](float* mean, int64_t offset) PADDLE_EXT_LAMBDA {
+                   int64_t end) {
+  const auto advance = [step = OwnerStep(t, options), moment1 = t.moment1, moment2 = t.moment2](
+                           float* mean, int64_t offset) PADDLE_EXT_LAMBDA {
     for (int i = 0; i < kBlock; i += kLanes) {
       float *first = moment1 + offset + i, *second = moment2 + offset + i;
       Prefetch(first, kPrefetchAhead * sizeof(float));
@@ -21,8 +21,9 @@ void MomentsBlocks(const MomentsTensor& t, const MomentsOptions& options, int64_
       Store(second, v);
     }
   };
-  WithPlanes(options.packets.codec,
-             [&](auto planes) { ReduceBlocksWith<planes()>(t, options, begin, end, true, advance); });
+  WithPlanes(options.packets.codec, [&](auto planes) {
+    ReduceBlocksWith<planes()>(t, options, begin, end, true, advance);
+  });
 }
 
 }  // namespace

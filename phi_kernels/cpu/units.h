@@ -37,9 +37,8 @@ class BlockUnits {
 
   void Multiply(Block& x, bool is_direction) const {
     if (!*this) return;
-    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
-      x.rows[row][strip] *= At(row, strip, is_direction);
-    });
+    ForEachInBlock([&](int row, int strip)
+                       PADDLE_EXT_LAMBDA { x.rows[row][strip] *= At(row, strip, is_direction); });
   }
 
   // Fills a packet from x + residual, and leaves in the residual what the packet lost.

@@ -43,7 +43,9 @@ struct MeasureTensor {
   float* workspace;
 
   PADDLE_EXT_INLINE Pieces RowPieces() const { return {span.numel, span.units.columns}; }
-  PADDLE_EXT_INLINE float* ChunkSums(int64_t chunk) const { return workspace + chunk * kSketchSums; }
+  PADDLE_EXT_INLINE float* ChunkSums(int64_t chunk) const {
+    return workspace + chunk * kSketchSums;
+  }
   PADDLE_EXT_INLINE float* PieceSums(int64_t piece) const {
     return ChunkSums(Chunks(span.numel)) + piece * span.units.columns;
   }
@@ -150,7 +152,8 @@ struct SketchOptions {
   int64_t ranks;
 };
 
-PADDLE_EXT_INLINE void NormOfSketch(const SketchTensor& t, const SketchOptions& options, int64_t i) {
+PADDLE_EXT_INLINE void NormOfSketch(const SketchTensor& t, const SketchOptions& options,
+                                    int64_t i) {
   double total = 0;
   for (int sum = 0; sum < kSketchSums; ++sum) {
     const double x = FromSketch(t.sketches[i * kSketchSums + sum]);

@@ -20,7 +20,8 @@ PADDLE_EXT_INLINE Real UnitOfCode(Bits code) {
 
 // Roots under 2^-60 count as zero, since their squares would soon be denormal.
 PADDLE_EXT_INLINE uint8_t CodeOfMeanSquare(float mean_square) {
-  const int code = static_cast<int>((BitCast<uint32_t>(Sqrt(mean_square)) + (1u << 21)) >> 22) - 126;
+  const int code =
+      static_cast<int>((BitCast<uint32_t>(Sqrt(mean_square)) + (1u << 21)) >> 22) - 126;
   return code < 8 ? 0 : Min(code, 255);
 }
 

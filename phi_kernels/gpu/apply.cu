@@ -18,8 +18,8 @@ PADDLE_EXT_DEVICE void Finish(const Tensor& t, const ApplyOptions<T>&) {
 
 PADDLE_EXT_DEVICE Floats ArrivedAt(const Span& span, const Arrival& arrival, int64_t block,
                                    int64_t shard, const SlotCursor& slot) {
-  return ReceiveMean(arrival.packets.codec, RotationKey(arrival.seed, *span.step, arrival.leg), span,
-                     block, arrival.At(shard, slot, span, block), arrival.SourceStride(),
+  return ReceiveMean(arrival.packets.codec, RotationKey(arrival.seed, *span.step, arrival.leg),
+                     span, block, arrival.At(shard, slot, span, block), arrival.SourceStride(),
                      arrival.sources, arrival.is_direction);
 }
 

@@ -78,7 +78,8 @@ PADDLE_EXT_DEVICE Levels Unpack(const uint8_t* packet, int planes) {
 
 // Four lanes hold each 16-bit word of a plane. Packets are only that well aligned.
 template <typename IsNegative>
-PADDLE_EXT_DEVICE void PackPlane(uint8_t* plane, float weight, Floats& sum, IsNegative is_negative) {
+PADDLE_EXT_DEVICE void PackPlane(uint8_t* plane, float weight, Floats& sum,
+                                 IsNegative is_negative) {
   uint32_t bits = 0;
   PADDLE_EXT_FOR_EACH(i, kPerLane) {
     bits |= uint32_t{is_negative(i)} << (i / 4 * 16 + i % 4);

@@ -65,7 +65,8 @@ PADDLE_EXT_DEVICE void Process(const EncodeTensor& t, const EncodeOptions& optio
   const Floats grad = window.Load<float>(t.grad);
   const SlotCursor slot(t.span.first_slot + block, options.packets.shards);
   Send(grad, residual, options.packets.codec, RotationKey(options.seed, *t.span.step, Leg::kUp),
-       t.span, block, options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size), false);
+       t.span, block,
+       options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size), false);
   if (t.residual) window.Store(t.residual, residual);
 }
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "phi_kernels/funcs/asgd.h"
-#include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/compressed_adam.h"
+#include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/side_info.h"
 #include "phi_kernels/funcs/summary.h"
 #include "phi_kernels/funcs/tile.h"
@@ -26,7 +26,8 @@ template <typename T>
 void LaunchWeigh(Gpu gpu, const Tile<T>& tile, const Totals<T>& totals);
 void LaunchSummary(Gpu gpu, const std::vector<SummaryTensor>& tensors,
                    const SummaryOptions& options);
-void LaunchMeasure(Gpu gpu, const std::vector<MeasureTensor>& tensors, const MeasureOptions& options);
+void LaunchMeasure(Gpu gpu, const std::vector<MeasureTensor>& tensors,
+                   const MeasureOptions& options);
 void LaunchCheck(Gpu gpu, const std::vector<GradientView>& tensors, float limit, bool* found);
 void LaunchCount(Gpu gpu, int64_t* counters, const bool* skip_update, int64_t warn_every);
 

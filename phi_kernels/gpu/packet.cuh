@@ -61,7 +61,8 @@ PADDLE_EXT_DEVICE Floats UnitsOf(const Span& span, int64_t block, bool is_direct
   Floats units;
   PADDLE_EXT_FOR_EACH(i, kPerLane) units[i] = codes ? 0 : 1;
   if (!codes) return units;
-  const uint8_t *of_rows = codes + block * kBlock / columns, *of_columns = codes + span.numel / columns;
+  const uint8_t *of_rows = codes + block * kBlock / columns,
+                *of_columns = codes + span.numel / columns;
   const uint32_t width = columns, first_column = block * kBlock % columns;
   PADDLE_EXT_FOR_EACH(i, kPerLane) {
     if (IndexOf(i) >= span.Valid(block)) continue;

@@ -15,7 +15,8 @@ template <typename Rework>
 PADDLE_EXT_DEVICE void ReduceBlock(const ReduceTensor& t, const ReduceOptions& options,
                                    int64_t unit, bool sends_direction, Rework rework) {
   const int64_t world = options.world_size, per_shard = t.span.BlocksPerShard(world);
-  const int64_t shard = unit / per_shard, block = options.FirstBlock(t.span, shard) + unit % per_shard * world;
+  const int64_t shard = unit / per_shard,
+                block = options.FirstBlock(t.span, shard) + unit % per_shard * world;
   if (block >= t.span.Blocks()) return;
   const Window state{unit * kBlock, t.span.Valid(block)};
   Floats residual = t.residual ? state.Load(t.residual) : Floats{};

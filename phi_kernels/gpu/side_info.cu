@@ -22,7 +22,8 @@ PADDLE_EXT_DEVICE Floats Squares(const MeasureTensor& t, const MeasureOptions& o
       const float* from = at < kBlock ? first : second;
       return from && IndexOf(i) < window.valid ? from[at % kBlock] : 0;
     };
-    x[i] = BoundedSquare(x[i] + options.UpGain() * read(up, next_up)) + BoundedSquare(options.DownGain() * read(down, next_down));
+    x[i] = BoundedSquare(x[i] + options.UpGain() * read(up, next_up)) +
+           BoundedSquare(options.DownGain() * read(down, next_down));
   }
   return x;
 }
@@ -112,7 +113,8 @@ PADDLE_EXT_INLINE int64_t Units(const CombineTensor& t, const CombineOptions&) {
   return CeilDiv(t.words, kWarp);
 }
 
-PADDLE_EXT_DEVICE void Process(const CombineTensor& t, const CombineOptions& options, int64_t unit) {
+PADDLE_EXT_DEVICE void Process(const CombineTensor& t, const CombineOptions& options,
+                               int64_t unit) {
   if (const int64_t i = unit * kWarp + Lane(); i < t.words) CombineWord(t, options, i);
 }
 

@@ -208,13 +208,10 @@ template <typename Param, typename Context, typename Args>
 void DecodeAdamw(const Context& dev_ctx, const Args& a) {
   using T = Math<Param>;
   const auto tensors = Table(a.param.size(), [&](size_t i) {
-    return AdamwTensor<T>{SpanOf(a, i, a.param[i]->numel()),
-                          WeightsOf(a, i),
-                          CorrectionsOf(a, i),
-                          Data<T>(a.moment1_out, i),
-                          Data<T>(a.moment2_out, i),
-                          Data<T>(a.beta1_pow_out, i),
-                          Data<T>(a.beta2_pow_out, i)};
+    return AdamwTensor<T>{
+        SpanOf(a, i, a.param[i]->numel()), WeightsOf(a, i),           CorrectionsOf(a, i),
+        Data<T>(a.moment1_out, i),         Data<T>(a.moment2_out, i), Data<T>(a.beta1_pow_out, i),
+        Data<T>(a.beta2_pow_out, i)};
   });
   Launch(DeviceOf(dev_ctx), tensors,
          AdamwOptions<T>{ApplyOptionsOf<T>(dev_ctx, a, ArrivalOf(a)), AdamNumbersOf<T>(a),

@@ -78,9 +78,10 @@ void CheckUnits(const Args& a, Numel numel_of) {
   for (size_t i = 0; i < a.columns.size(); ++i) {
     const int64_t columns = a.columns[i], numel = numel_of(i), offset = a.unit_offset[i];
     if (columns == 0) continue;
-    PADDLE_EXT_REQUIRE(columns > 0 && columns <= Min<int64_t>(numel, INT32_MAX) && numel % columns == 0,
-                       "%s: columns[%d] is %d, but must be below 2^31 and divide the %d elements.",
-                       a.step.op, i, columns, numel);
+    PADDLE_EXT_REQUIRE(
+        columns > 0 && columns <= Min<int64_t>(numel, INT32_MAX) && numel % columns == 0,
+        "%s: columns[%d] is %d, but must be below 2^31 and divide the %d elements.", a.step.op, i,
+        columns, numel);
     PADDLE_EXT_REQUIRE(offset >= 0 && offset <= size - columns - numel / columns,
                        "%s: unit_offset[%d] is %d, but its %d codes must lie in side_info's %d.",
                        a.step.op, i, offset, columns + numel / columns, size);
@@ -179,15 +180,18 @@ void MeasureInferMeta(const Args& a) {
 template <typename Args>
 void CombineInferMeta(const Args& a) {
   const int64_t size = a.side_info.Is({DataType::UINT8}).numel();
-  PADDLE_EXT_REQUIRE(size > 0 && size % 2 == 0 && a.received.Is({DataType::UINT8}).numel() % size == 0,
-                     "%s has the shape [%s], which is not whole copies of an even side_info, [%s].",
-                     a.received.Label(), a.received.dims(), a.side_info.dims());
+  PADDLE_EXT_REQUIRE(
+      size > 0 && size % 2 == 0 && a.received.Is({DataType::UINT8}).numel() % size == 0,
+      "%s has the shape [%s], which is not whole copies of an even side_info, [%s].",
+      a.received.Label(), a.received.dims(), a.side_info.dims());
 }
 
 template <typename Args>
 void SketchNormInferMeta(const Args& a) {
-  CheckRoom(a.side_info, DataType::UINT8, a.true_norm.Is({DataType::FLOAT32}).numel() * kSketchBytes);
-  PADDLE_EXT_REQUIRE(a.ranks > 0, "%s: ranks must be positive, but is %d.", a.side_info.op, a.ranks);
+  CheckRoom(a.side_info, DataType::UINT8,
+            a.true_norm.Is({DataType::FLOAT32}).numel() * kSketchBytes);
+  PADDLE_EXT_REQUIRE(a.ranks > 0, "%s: ranks must be positive, but is %d.", a.side_info.op,
+                     a.ranks);
 }
 
 inline void CheckResidualIsGiven(const MetaList& residual, Codec codec) {

@@ -1,4 +1,4 @@
-"""`compress` around Paddle's own optimizers, against the reference, with bad gradients and files."""
+"""`compress` around Paddle's own optimizers: the rule, faults and checkpoints."""
 
 import contextlib
 import warnings
@@ -31,8 +31,9 @@ class Job:
         self.model, self.dtype = paddle.nn.ParameterList(), dtype
         zeros = paddle.nn.initializer.Constant()
         for x in randoms(50, SHAPES, dtype):
-            self.model.append(paddle.create_parameter(x.shape, dtype, default_initializer=zeros))
-            assign(self.model[-1], stored(x, dtype))
+            param = paddle.create_parameter(x.shape, dtype, default_initializer=zeros)
+            assign(param, stored(x, dtype))
+            self.model.append(param)
         self.params = params = list(self.model)
         groups = [{"params": params[:2]}, {"params": params[2:], "beta2": 0.5}]
         self.optimizer = make(0.1, parameters=groups if grouped else params, **dict(options))

@@ -409,7 +409,9 @@ def hybrid(degrees):
         meta_parallel.LayerDesc(Split),
         tied(lambda layer, x: x @ layer.weight.t()),
     ]
-    stages = meta_parallel.PipelineLayer(layers, num_stages=2, loss_fn=paddle.nn.CrossEntropyLoss())
+    stages = meta_parallel.PipelineLayer(
+        layers, topology=topology.topology(), loss_fn=paddle.nn.CrossEntropyLoss()
+    )
     model = fleet.distributed_model(stages)
     optimizer = fleet.distributed_optimizer(adamw(model.parameters(), 0.1))
     exchange = compress(model, optimizer)
@@ -419,7 +421,7 @@ def hybrid(degrees):
     def recording_step():
         for param in params:
             if param.is_distributed:
-                param.grad.scale_(1.0 + part)
+                param.grad.detach().scale_(1.0 + part)
             else:
                 # Ranks that share a layer get the same gradient for it from real parallel layers.
                 group = topology.get_model_parallel_group()

@@ -85,42 +85,66 @@ void RunAdam(DType dtype, bool amsgrad) {
   Absorb(param, m, v, largest);
 }
 
+enum class Rule { kMomentum, kAdamw, kSharded, kFormat1 };
+
 template <typename T>
-void RunExchange(DType dtype, Codec codec, int sources, bool adamw) {
-  constexpr int64_t kRowNumel = 24, kColumns = kBlocks + 2;
-  auto param = Random(dtype, kNumel);
-  std::vector<float> up(kNumel), down(kBlocks * kBlock), m = down, v = down;
-  std::vector<T> velocity(kNumel);
-  std::vector<uint8_t> sent(sources * kColumns * PacketBytes(codec)), mean(sent.size() / sources);
-  const Packets received{sent.data(), sources, kColumns, codec},
-      reduced{mean.data(), 1, kColumns, codec};
-  const Array weights{param.data(), dtype};
-  const T rate = 0.1;
+void RunExchange(DType dtype, Codec codec, int sources, Rule rule) {
+  constexpr int64_t kColumns = 41, kMatrix = kNumel - kNumel % kColumns, kLength = kBlocks + 2;
+  auto param = Random(dtype, kNumel), decoded = param;
+  std::vector<float> up(kNumel), down(kBlocks * kBlock), m = down, v = down, workspace(kNumel);
+  std::vector<T> first(kNumel), second(kNumel);
+  std::vector<uint8_t> sent(sources * kLength * PacketBytes(codec)), mean(sent.size() / sources);
+  std::vector<uint8_t> codes(kColumns + kMatrix / kColumns);
+  std::vector<uint16_t> sketch(kSketchSums);
+  std::vector<double> squares(Chunks(kMatrix));
+  const Packets received{sent.data(), sources, kLength, codec},
+      reduced{mean.data(), 1, kLength, codec};
+  const Weights weights{{param.data(), dtype}, {param.data(), dtype}};
+  const cpu::TypedLoops<T>& loops = cpu::kLoops;
+  T rate = 0.1, power = 0.9;
+  float norm = 0, half = 0.5;
   for (int64_t step = 0; step < 3; ++step) {
-    const Span span{kNumel, 0, &step, {adamw * kRowNumel, kBlocks * PacketBytes(codec)}};
+    Span span{kMatrix, 0, &step, {}, {}};
+    if (rule == Rule::kFormat1) span.masks = {kColumns, kBlocks * PacketBytes(codec)};
+    if (rule == Rule::kAdamw || rule == Rule::kSharded) span.units = {codes.data(), kColumns};
     for (int source = 0; source < sources; ++source) {
       auto grad = Random(dtype, kNumel);
       std::fill_n(&grad[grad.size() / 8 * (step + source)], grad.size() / 8, 0);
-      cpu::kLoops.encode({span, {grad.data(), dtype}, up.data()},
-                         {{received.At(source, 0), 1, kColumns, codec}, nullptr, 7}, 0, kBlocks);
+      const MeasureTensor t{span,        {grad.data(), dtype}, up.data(),
+                            down.data(), sketch.data(),        workspace.data()};
+      if (source == 0) cpu::kLoops.measure(t, {nullptr, 0, 0, 1, 7}, 0, cpu::MeasureUnits(t));
+      for (int64_t column = 0; column < span.units.columns; ++column) EndColumn(t, column);
+      const Packets own{sent.data() + source * mean.size(), 1, kLength, codec};
+      cpu::kLoops.encode({span, {grad.data(), dtype}, up.data()}, {own, nullptr, 7}, 0, kBlocks);
       if (step == 1) grad.back() = grad[grad.size() - 2] = 0xFF;
       digest += BitCast<uint32_t>(
           cpu::kLoops.largest_magnitude({{grad.data(), dtype}, kNumel}, 0, kBlocks));
     }
-    const cpu::TypedLoops<T>& loops = cpu::kLoops;
+    const DecodeTensor t{span, {decoded.data(), dtype}, &norm, squares.data()};
+    cpu::kLoops.decode(t, {{received, nullptr, sources, 7, Leg::kUp, false}, 0, 1}, 0, 1);
+    cpu::kLoops.rescale({t.grad, {workspace.data(), DType::kFloat32}, &half, &half, kMatrix}, {}, 0,
+                        CeilDiv(kMatrix, cpu::kAdamChunk));
+    Absorb(decoded, squares, workspace, codes);
     const ReduceOptions reduce{received, reduced, nullptr, sources, 0, 1, 7};
-    const ApplyOptions<T> apply{reduced, &rate, nullptr, 1, 7, Leg::kDown};
-    if (adamw) {
-      cpu::kLoops.moments({{span, down.data()}, m.data(), v.data()}, {reduce, 0.9, 0.99, 1e-8}, 0,
-                          kBlocks);
-      loops.descend({span, {weights, weights}}, {apply, 0.01}, 0, kBlocks);
+    const ApplyOptions<T> apply{
+        {reduced, nullptr, 1, 7, Leg::kDown, rule == Rule::kSharded}, 1, &rate};
+    const Corrections corrections{&half, nullptr, nullptr};
+    if (rule == Rule::kSharded || rule == Rule::kFormat1) {
+      cpu::kLoops.moments({{span, down.data()}, corrections, m.data(), v.data()},
+                          {reduce, {0.9, 0.99, 1e-8}, rule == Rule::kFormat1}, 0, kBlocks);
+      loops.descend({span, weights}, {apply, 0.01}, 0, kBlocks);
+      continue;
+    }
+    cpu::kLoops.reduce({span, down.data()}, reduce, 0, kBlocks);
+    if (rule == Rule::kAdamw) {
+      loops.adamw({span, weights, corrections, first.data(), second.data(), &power, &power},
+                  {apply, {0.9, 0.99, 1e-8}, 0.01}, 0, kBlocks);
     } else {
-      cpu::kLoops.reduce({span, down.data()}, reduce, 0, kBlocks);
-      loops.momentum({span, {weights, weights}, velocity.data()}, {apply, {0.9, 0.01, 1, true}}, 0,
+      loops.momentum({span, weights, &half, first.data()}, {apply, {0.9, 0.01, 1, true}}, 0,
                      kBlocks);
     }
   }
-  Absorb(param, up, down, m, v, velocity, sent, mean);
+  Absorb(param, up, down, m, v, first, second, sent, mean);
 }
 
 template <typename T>
@@ -148,9 +172,11 @@ void RunAll(DType dtype) {
   RunTile<T>();
   for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);
   for (bool amsgrad : {false, true}) RunAdam<T>(dtype, amsgrad);
-  for (Codec codec : {Codec::kDense, Codec::kBinary, Codec::kTernary}) {
+  for (Codec codec : {Codec::kDense, Codec::kBinary, Codec::kTernary, Codec::kFourBit}) {
     for (int sources : {2, 3}) {
-      for (bool adamw : {false, true}) RunExchange<T>(dtype, codec, sources, adamw);
+      for (Rule rule : {Rule::kMomentum, Rule::kAdamw, Rule::kSharded, Rule::kFormat1}) {
+        RunExchange<T>(dtype, codec, sources, rule);
+      }
     }
   }
 }

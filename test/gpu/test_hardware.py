@@ -68,7 +68,7 @@ def test_more_than_two_billion_elements(cuda):
     blocks, span = -(-numel // 256), {"numel": numel, "step": cuda.zeros(1, "int64")}
     rooms = [torch.zeros(blocks * 34, dtype=torch.uint8, device="cuda") for _ in range(2)]
     up, down = (
-        {"data": Buffer(x.data_ptr(), "uint8", x), "rows": 1, "columns": blocks, "codec": 1}
+        {"data": Buffer(x.data_ptr(), "uint8", x), "shards": 1, "length": blocks, "codec": 1}
         for x in rooms
     )
     cuda.run("encode", [{"span": span, "grad": grad, "residual": first}], packets=up)
@@ -80,7 +80,7 @@ def test_more_than_two_billion_elements(cuda):
         sources=1,
         world_size=1,
     )
-    apply = rate | {"packets": down, "leg": 1}
+    apply = rate | {"arrival": {"packets": down, "sources": 1, "leg": 1}}
     cuda.run(
         "momentum",
         [{"span": span, "weights": weights, "velocity": third}],

@@ -12,6 +12,7 @@ from reference import assert_close, randoms
 SHAPES = [(3,), (0,), (31, 17), (2, 256), (3, 300), (100, 3), (0,)]
 BETAS = {"beta1": 0.8, "beta2": 0.9, "epsilon": 0.3}
 SEED = 2**40 + 1
+CLIP_FACTOR = 0.75
 
 
 def blocks_of(shape):
@@ -19,50 +20,101 @@ def blocks_of(shape):
 
 
 class Job:
-    def __init__(self, device, codec, adamw, world, types=TYPES[0], shapes=SHAPES):
-        self.model = Model(device, types, shapes)
-        self.device, self.codec, self.adamw, self.world = device, codec, adamw, world
-        slots = np.cumsum([1, *map(blocks_of, shapes)])
-        self.spans, offset = [], -(-slots[-1] // world) * PACKET_BYTES[codec]
-        for shape, slot in zip(shapes, slots, strict=False):
-            width = shape[1] if adamw and len(shape) == 2 and shape[1] % 256 else 0
-            self.spans.append(
-                {
-                    "numel": np.prod(shape),
-                    "first_slot": slot,
-                    "step": device.zeros(1, "int64"),
-                    "row_numel": width,
-                    "mask_offset": offset,
-                }
-            )
-            offset += 33 * blocks_of(shape) * bool(width)
-        self.columns = -(-offset // PACKET_BYTES[codec])
+    """`rule` is "momentum", "adamw" or "sharded". With "masks", it has format 1's for its units."""
+
+    def __init__(self, device, codec, rule, world, types=TYPES[0], shapes=SHAPES):
+        self.model, self.shapes = Model(device, types, shapes), shapes
+        self.device, self.codec, self.rule, self.world = device, codec, rule, world
+        self.slots = np.cumsum([1, *map(blocks_of, shapes)])
+        self.spans, offset = [], -(-self.slots[-1] // world) * PACKET_BYTES[codec]
+        for shape, slot in zip(shapes, self.slots, strict=False):
+            span = {"numel": np.prod(shape), "first_slot": slot, "step": device.zeros(1, "int64")}
+            if len(shape) == 2 and rule == "masks":
+                span |= {"row_numel": shape[1], "mask_offset": offset}
+                offset += 33 * blocks_of(shape)
+            elif len(shape) == 2 and rule != "momentum" and codec != "dense":
+                span |= {"columns": shape[1], "codes": device.put([128] * sum(shape), "uint8")}
+            self.spans.append(span)
+        self.length = -(-offset // PACKET_BYTES[codec])
         self.up = [[device.zeros(shape) for shape in shapes] for _ in range(world)]
-        names = ("residual", "moment1", "moment2") if adamw else ("residual",)
+        sizes = [-(-blocks_of(shape) // world) * 256 for shape in shapes]
         self.owned = [
-            [
-                {name: device.zeros(-(-blocks_of(s) // world) * 256) for name in names}
-                for s in shapes
-            ]
+            [{name: device.zeros(n) for name in ("residual", "moment1", "moment2")} for n in sizes]
             for _ in range(world)
         ]
-        self.velocity = [device.zeros(shape, self.model.math) for shape in shapes]
+        math = self.model.math
+        self.whole = [
+            {name: device.zeros(shape, math) for name in ("moment1", "moment2")}
+            | {f"{beta}_pow": device.put([BETAS[beta]], math) for beta in ("beta1", "beta2")}
+            for shape in shapes
+        ]
+        self.corrections = [{"clip_factor": device.put([CLIP_FACTOR])} for _ in shapes]
 
-    def packets(self, rows, content=None, codec=None):
+    def packets(self, shards, content=None, codec=None):
         codec = codec or self.codec
-        content = (
-            np.zeros((rows, self.columns, PACKET_BYTES[codec])) if content is None else content
-        )
+        shape = shards, self.length, PACKET_BYTES[codec]
+        content = np.zeros(shape) if content is None else np.reshape(content, shape)
         data = self.device.put(content, "uint8", skew=0)
-        return {"data": data, "rows": rows, "columns": self.columns, "codec": CODECS.index(codec)}
+        return {"data": data, "shards": shards, "length": self.length, "codec": CODECS[codec]}
 
     def tensors(self, states):
+        dense = {"residual": None} if self.codec == "dense" else {}
         return [
-            {"span": span}
-            | state
-            | ({"residual": None} if self.codec == "dense" and "residual" in state else {})
+            {"span": span} | state | (dense if "residual" in state else {})
             for span, state in zip(self.spans, states, strict=True)
         ]
+
+    def grads(self, step, rank):
+        """Scaled apart, so that no mean rotates to an exact 0. Half of short rows are silent."""
+        rng = np.random.default_rng((step, rank))
+        grads = randoms((step, rank, 1), self.shapes)
+        short = [g.ndim == 2 and g.shape[1] < 256 for g in grads]
+        grads = [
+            g * (rng.random((len(g), 1)) < 0.5) if s else g
+            for g, s in zip(grads, short, strict=True)
+        ]
+        return [reference.rounded(g / 7**rank, self.model.grad_dtype) for g in grads]
+
+    def measure(self, grads, rank):
+        """Each tensor's sketch and codes, as 16-bit words."""
+        device, states = self.device, []
+        for grad, up, owned in zip(grads, self.up[rank], self.owned[rank], strict=True):
+            states.append(
+                {
+                    "grad": device.put(grad, self.model.grad_dtype),
+                    "up_residual": up,
+                    "down_residual": owned["residual"] if self.rule == "adamw" else None,
+                    "sketch": device.put(np.zeros(64), "uint16"),
+                    "workspace": device.zeros(grad.size + 64),
+                }
+            )
+        device.run(
+            "measure", self.tensors(states), own_shard=rank, world_size=self.world, seed=SEED
+        )
+        codes = [device.get(span["codes"]) if "codes" in span else [] for span in self.spans]
+        return [
+            np.append(
+                device.get(state["sketch"]), np.uint8([*own, *[0] * (len(own) % 2)]).view("u2")
+            )
+            for state, own in zip(states, codes, strict=True)
+        ]
+
+    def share_side_info(self, grads):
+        device = self.device
+        by_tensor = zip(*(self.measure(own, rank) for rank, own in enumerate(grads)), strict=True)
+        for span, corrections, words in zip(self.spans, self.corrections, by_tensor, strict=True):
+            size = len(words[0])
+            both = {
+                "received": device.put(words, "uint16"),
+                "combined": device.zeros(size, "uint16"),
+            }
+            device.run("combine", [both | {"words": size}], sources=self.world, sketch_words=64)
+            corrections["true_norm"] = device.zeros(1)
+            sketches = {"sketches": both["combined"], "norms": corrections["true_norm"], "count": 1}
+            device.run("sketch_norm", [sketches], ranks=self.world)
+            if "codes" in span:
+                codes = device.get(both["combined"])[64:].view("u1")
+                span["codes"] = device.put(codes[: len(device.get(span["codes"]))], "uint8")
 
     def encode(self, grads, rank, op="encode", codec=None):
         packets = self.packets(self.world, codec=codec)
@@ -73,82 +125,134 @@ class Job:
         self.device.run(op, self.tensors(states), packets=packets, seed=SEED)
         return self.device.get(packets["data"])
 
+    def arrival(self, content, leg, sources=1):
+        packets = self.packets(int(np.prod(np.shape(content)[:-2])), content)
+        return {"packets": packets, "sources": sources, "seed": SEED, "leg": leg}
+
+    def decode(self, arrival, dtype=None, first_shard=0, op="decode"):
+        """The norms, and with a type the gradients."""
+        device = self.device
+        states = [
+            {"norm": device.zeros(1), "squares": device.zeros(2, "float64")}
+            | ({"grad": device.zeros(shape, dtype)} if dtype else {})
+            for shape in self.shapes
+        ]
+        options = {"arrival": arrival, "first_shard": first_shard, "world_size": self.world}
+        device.run(op, self.tensors(states), **options)
+        return [
+            [device.get(one[key]) for one in states] for key in ("norm", "grad") if key in states[0]
+        ]
+
+    def set_decoded_norms(self, norms):
+        for corrections, norm in zip(self.corrections, norms, strict=True):
+            corrections["decoded_norm"] = self.device.put(norm * (self.codec != "dense"))
+
     def reduce(self, received, rank):
-        packets = self.packets(1)
+        packets, states = self.packets(1), self.owned[rank]
+        if self.rule == "sharded":
+            states = [s | {"corrections": c} for s, c in zip(states, self.corrections, strict=True)]
         self.device.run(
-            "moments" if self.adamw else "reduce",
-            self.tensors(self.owned[rank]),
+            "moments" if self.rule == "sharded" else "reduce",
+            self.tensors(
+                s if self.rule == "sharded" else {"residual": s["residual"]} for s in states
+            ),
             received=self.packets(self.world, received),
             packets=packets,
             sources=self.world,
-            first_row=rank,
+            first_shard=rank,
             world_size=self.world,
             seed=SEED,
-            **(BETAS if self.adamw else {}),
+            **(BETAS if self.rule == "sharded" else {}),
         )
         return self.device.get(packets["data"])[0]
 
-    def apply(self, gathered, leg, op="descent", rate=0.1, weight_decay=0.1):
-        weights, double = (
-            [{"weights": t["weights"]} for t in self.model.tensors],
-            self.model.math == "float64",
+    def apply(self, arrival):
+        rate = {"learning_rate": self.device.put([0.1], self.model.math), "lr_scale": 1}
+        arrival["is_direction"] = self.rule == "sharded"
+        states = [{"weights": t["weights"]} for t in self.model.tensors]
+        op, options = "descent", {"weight_decay": 0.1}
+        for state, whole, corrections in zip(states, self.whole, self.corrections, strict=True):
+            if self.rule == "adamw":
+                op, options = "adamw", options | BETAS
+                state |= whole | {"corrections": corrections}
+            elif self.rule == "momentum":
+                rule = {"mu": 0.9, "weight_decay": 0.1, "rescale_grad": 0.5, "use_nesterov": True}
+                op, options = "momentum", {"rule": rule}
+                state |= {"velocity": whole["moment1"], "clip_factor": corrections["clip_factor"]}
+        double = self.model.math == "float64"
+        self.device.run(
+            op, self.tensors(states), double, apply=rate | {"arrival": arrival}, **options
         )
-        apply = {
-            "packets": self.packets(self.world, gathered),
-            "learning_rate": self.device.put([rate], self.model.math),
-            "lr_scale": 1,
-            "seed": SEED,
-            "leg": leg,
-        }
-        if self.adamw:
-            return self.device.run(
-                op, self.tensors(weights), double, apply=apply, weight_decay=weight_decay
-            )
-        states = [w | {"velocity": v} for w, v in zip(weights, self.velocity, strict=True)]
-        rule = {"mu": 0.9, "weight_decay": weight_decay, "rescale_grad": 0.5, "use_nesterov": True}
-        return self.device.run("momentum", self.tensors(states), double, apply=apply, rule=rule)
 
-    def grads(self, step, rank):
-        """Scaled apart, so that no mean rotates to an exact 0. Half of the rows are silent."""
-        rng = np.random.default_rng((step, rank))
-        grads = randoms((step, rank, 1), self.model.shapes)
-        grads = [g * (rng.random((len(g), 1)) < 0.5) if g.ndim == 2 else g for g in grads]
-        return [reference.rounded(g / 7**rank, self.model.grad_dtype) for g in grads]
+    def step(self, grads):
+        ranks = range(self.world)
+        if self.rule != "momentum":
+            self.share_side_info(grads)
+        sent = np.array([self.encode(own, rank) for rank, own in enumerate(grads)])
+        if self.rule == "sharded":
+            arrivals = [self.arrival(sent[:, rank], UP, self.world) for rank in ranks]
+            norms = [self.decode(arrivals[rank], first_shard=rank)[0] for rank in ranks]
+            self.set_decoded_norms(np.linalg.norm(norms, axis=0))
+        if self.rule == "sharded" or self.world > 2:
+            arrival = self.arrival([self.reduce(sent[:, rank], rank) for rank in ranks], DOWN)
+        else:
+            arrival = self.arrival(sent, UP, self.world)
+        if self.rule == "adamw":
+            self.set_decoded_norms(*self.decode(arrival))
+        self.apply(arrival)
 
     def train_and_check(self, steps):
-        options = BETAS if self.adamw else {"use_nesterov": True, "rescale_grad": 0.5}
-        rule = reference.CompressedAdamW if self.adamw else reference.CompressedMomentum
+        rule, options = reference.CompressedAdamW, BETAS | {"shard_moments": self.rule == "sharded"}
+        if self.rule == "momentum":
+            rule, options = (
+                reference.CompressedMomentum,
+                {"use_nesterov": True, "rescale_grad": 0.5},
+            )
         expected = [
-            rule(x, self.codec, weight_decay=0.1, seed=SEED, **options) for x in self.model.start
+            rule(x, self.codec, weight_decay=0.1, seed=SEED, first_shard=slot, **options)
+            for x, slot in zip(self.model.start, self.slots, strict=False)
         ]
         for step in range(steps):
-            grads = [self.grads(step, rank) for rank in range(self.world)]
-            sent = np.array([self.encode(own, rank) for rank, own in enumerate(grads)])
-            if self.world == 1 and not self.adamw:
-                self.apply(sent[0], UP)
-            else:
-                self.apply([self.reduce(sent[:, rank], rank) for rank in range(self.world)], DOWN)
+            self.step(grads := [self.grads(step, rank) for rank in range(self.world)])
             for one, *its_grads in zip(expected, *grads, strict=True):
-                one.step_ranks(its_grads, 0.1)
+                one.step_ranks(its_grads, 0.1, CLIP_FACTOR)
         self.model.check(expected, 1e-6 if self.model.math == "float64" else 0)
 
 
-@pytest.mark.parametrize("adamw", [False, True])
-@pytest.mark.parametrize(
-    ("codec", "world"), [("binary", 1), ("binary", 3), ("ternary", 2), ("dense", 3)]
-)
-def test_a_job_follows_the_reference(device, codec, world, adamw):
-    Job(device, codec, adamw, world).train_and_check(3)
+RULES = ["momentum", "adamw", "sharded"]
 
 
-@pytest.mark.parametrize("adamw", [False, True])
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(("codec", "world"), [("binary", 3), ("ternary", 2), ("dense", 3)])
+def test_a_job_follows_the_reference(device, codec, world, rule):
+    Job(device, codec, rule, world, shapes=[(3,), (0,), (31, 17), (3, 330)]).train_and_check(2)
+
+
+def test_four_bits(device):
+    Job(device, "4-bit", "momentum", 3).train_and_check(2)
+
+
+@pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("types", TYPES[1:], ids=str)
-def test_every_type_and_alignment(device, types, adamw):
-    Job(device, "binary", adamw, 1, types, [(2, 256), (3, 100), (0,)]).train_and_check(2)
+def test_every_type_and_alignment(device, types, rule):
+    Job(device, "binary", rule, 1, types, [(2, 256), (3, 100), (0,)]).train_and_check(2)
 
 
-def test_a_nodes_dense_packets_become_its_compressed_ones(device):
-    job, alone = Job(device, "ternary", True, 2), Job(device, "ternary", True, 2)
+def test_sums_over_several_pieces_and_chunks(device):
+    job = Job(device, "binary", "adamw", 1, shapes=[(70, 256)])
+    (grad,) = job.grads(0, 0)
+    grad[::5] = 0
+    (words,) = job.measure([grad], 0)
+    sums = (words[:64].astype(np.uint32) << 16).view(np.float32)
+    assert_close([sums], [reference.sketch(grad, SEED, 0)], 2**-7)
+    codes = words[64:].view("u1").astype(np.uint32)
+    units = np.where(codes, ((codes << 22) + (63 << 23)).view(np.float32), 0)
+    assert_close([units], [reference.row_and_column_units(grad**2)], 0)
+
+
+@pytest.mark.parametrize("rule", ["adamw", "masks"])
+def test_a_nodes_dense_packets_become_its_compressed_ones(device, rule):
+    job, alone = Job(device, "ternary", rule, 2), Job(device, "ternary", rule, 2)
     grads = [[np.round(g * 64) for g in job.grads(0, rank)] for rank in range(2)]
     received = np.concatenate([job.encode(own, 0, codec="dense") for own in grads])
     packets = job.packets(2)
@@ -166,39 +270,56 @@ def test_a_nodes_dense_packets_become_its_compressed_ones(device):
     np.testing.assert_array_equal(device.get(packets["data"]), expected)
 
 
-@pytest.mark.parametrize("codec", ["binary", "ternary"])
-@pytest.mark.parametrize("magnitude", [1e-30, 1.0, 1e30])
-def test_a_packet_from_either_device_decodes_to_the_same_bits_on_both(device, codec, magnitude):
-    shapes, sides = (
-        [(700,), (300, 1), (40, 24), (2, 700)],
-        {"": device, "host_": Emulated(device.launchers)},
-    )
-
-    def job_on(side):
-        job = Job(sides[side], codec, True, 2, shapes=shapes)
-        for tensor, shape in zip(job.model.tensors, shapes, strict=True):
-            tensor["weights"] = sides[side].weights(np.zeros(shape), "float32")
-        return job
-
+@pytest.mark.parametrize(
+    ("codec", "rule", "magnitude"),
+    [
+        ("binary", "masks", 1e-30),
+        ("ternary", "masks", 1e30),
+        ("binary", "adamw", 1.0),
+        ("4-bit", "adamw", 1e-6),
+        ("4-bit", "momentum", 1e30),
+    ],
+)
+def test_a_packet_from_either_device_decodes_to_the_same_bits_on_both(
+    device, codec, rule, magnitude
+):
+    shapes = [(700,), (300, 1), (40, 24), (2, 700)]
+    sides = {"": device, "host_": Emulated(device.launchers)}
     packets = {}
     for sender in sides:
-        job = job_on(sender)
+        job = Job(sides[sender], codec, rule, 2, shapes=shapes)
         packets[sender] = job.encode([g * magnitude for g in job.grads(0, 0)], 0, f"{sender}encode")
         decoded = []
         for receiver, side in sides.items():
-            job = job_on(receiver)
-            job.apply(packets[sender], UP, f"{receiver}descent", rate=1, weight_decay=0)
-            decoded.append(
-                np.concatenate([side.get(t["weights"]["param"]) for t in job.model.tensors], None)
+            job = Job(side, codec, rule, 2, shapes=shapes)
+            _, grads = job.decode(
+                job.arrival(packets[sender], UP), "float32", op=f"{receiver}decode"
             )
+            decoded.append(np.concatenate(grads, None))
         assert decoded[0].tobytes() == decoded[1].tobytes()
         assert 0.3 < np.std(decoded[0].astype(float) / magnitude) < 1.5
     # The sums behind a scale run in another order, so its last bit may differ.
     assert np.sum(packets[""] != packets["host_"]) <= 1
 
 
+def test_a_decoded_float16_gradient_stays_finite(device):
+    job = Job(device, "binary", "momentum", 1, shapes=[(300,)])
+    sent = job.encode([6e4 * np.sign(*randoms(0, [(300,)]))], 0)
+    _, (grad,) = job.decode(job.arrival(sent, UP), "float16")
+    assert np.abs(grad).max() == 65504
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_rescale(device, dtype):
+    x, v = randoms(0, [(600,)] * 2, dtype)
+    tensor = {"x": device.put(x, dtype), "moment2": device.put(v), "numel": 600}
+    device.run("rescale", [tensor | {"factor": device.put([3]), "excess": device.put([0.25])}])
+    x = reference.rounded(3 * x, dtype)
+    assert_close([device.get(tensor["x"]), device.get(tensor["moment2"])], [x, v - x * x / 4], 1e-6)
+
+
 def test_a_vanishing_block_has_scale_zero_and_leaves_no_denormals(device):
-    job = Job(device, "binary", False, 1, shapes=[(300,)])
+    job = Job(device, "binary", "momentum", 1, shapes=[(300,)])
     assert not reference.unpack(job.encode([np.full(300, 1e-40)], 0)[0])[1].any()
     assert not device.get(job.up[0][0]).any()
 

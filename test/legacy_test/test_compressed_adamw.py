@@ -70,14 +70,17 @@ def test_steps_are_as_long_as_adamws_from_the_first_on(dynamic, optimizer, scale
         dense.step(grad * scale, 1.0)
         if step in (1, 10, 200):
             along = ours.values()[0] @ dense.x / (dense.x @ dense.x)
-            # At first the residuals still hold a part of the way. Later some noise is left in v:
-            # the float64 reference of the binary form ends at 0.83.
-            assert {1: 0.55, 10: 0.7, 200: 0.8}[step] < along < 1.15
+            # At first the residuals still hold a part of the way.
+            assert {1: 0.55, 10: 0.8, 200: 0.95}[step] < along < 1.05
     assert np.corrcoef(ours.values()[0], dense.x)[0, 1] > 0.95
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(st.sampled_from(["binary_adamw", "ternary_adamw"]), st.integers(1, 600), st.integers(0, 99))
+@given(
+    st.sampled_from(["binary_adamw", "ternary_adamw", "sharded_adamw"]),
+    st.integers(1, 600),
+    st.integers(0, 99),
+)
 def test_rows_with_no_gradient_stay_and_the_others_follow_the_reference(kind, width, seed):
     shape = (3 + 2000 // width, width)
     rng, (start,) = np.random.default_rng(seed), randoms(seed, [shape])
@@ -135,6 +138,7 @@ def test_stocks_beta_power_becomes_a_step_count(dynamic, power, steps):
         ({"beta2": -0.5}, ValueError, "beta2.*-0.5"),
         ({"epsilon": "tiny"}, TypeError, "epsilon.*'tiny'"),
         ({"lr_ratio": 0.5}, TypeError, "lr_ratio.*0.5"),
+        ({"shard_moments": "yes"}, TypeError, "shard_moments.*'yes'"),
         ({"amsgrad": True}, NotImplementedError, "amsgrad=True"),
         ({"lazy_mode": True}, NotImplementedError, "lazy_mode=True"),
         ({"use_lowprecision_moment": True}, NotImplementedError, "use_lowprecision_moment=True"),
@@ -143,6 +147,6 @@ def test_stocks_beta_power_becomes_a_step_count(dynamic, power, steps):
 def test_what_cant_be_honoured_is_refused(dynamic, options, error, message):
     with pytest.raises(error, match=message):
         BinaryAdamW(parameters=mlp().parameters(), **options)
-    if "lr_ratio" not in options:
+    if not options.keys() & {"lr_ratio", "shard_moments"}:
         with pytest.raises(error, match=message):
             BinaryAdamW(parameters=[{"params": mlp().parameters()} | options])

@@ -20,13 +20,14 @@ from paddle_ext._paddle.versions import HAS_PIR
 from paddle_ext.optimizer import ASGD, BinarySGD
 from reference import assert_close, randoms, stored
 
-PACKET_BYTES = {"binary": 34, "ternary": 66}
+PACKET_BYTES = {"binary": 34, "ternary": 66, "4-bit": 130}
 
 
-def encode(codec, grad, seed=0, step=0, rows=1):
+def encode(codec, grad, seed=0, step=0, shards=1):
     residual = paddle.zeros([grad.size])
-    shape = [rows, -(-grad.size // (256 * rows)), PACKET_BYTES[codec]]
-    packets, _ = getattr(_ops, f"{codec}_encode_")(
+    shape = [shards, -(-grad.size // (256 * shards)), PACKET_BYTES[codec]]
+    packets, _ = _ops.encode_(
+        bits=reference.BITS[codec],
         grad=[paddle.to_tensor(grad, "float32")],
         residual=[residual],
         step=[paddle.full([1], step, "int64")],
@@ -58,7 +59,9 @@ def test_a_packet_holds_the_references_bits_and_the_residual_the_rest(
     np.testing.assert_allclose(sent + residual, grad, rtol=0, atol=2.0**exponent * 1e-6)
 
 
-@pytest.mark.parametrize(("codec", "noise"), [("binary", 0.57), ("ternary", 0.24)])
+@pytest.mark.parametrize(
+    ("codec", "noise"), [("binary", 0.57), ("ternary", 0.24), ("4-bit", 0.0114)]
+)
 def test_the_estimate_is_nearly_unbiased(codec, noise):
     grad = np.random.default_rng(0).standard_cauchy(256).clip(-20, 20)
     errors = np.array([encode(codec, grad, step=step)[1] for step in range(2000)])
@@ -76,16 +79,24 @@ def test_a_vanishing_block_has_scale_zero_and_leaves_no_denormals(codec, magnitu
 
 @pytest.mark.parametrize(
     ("codec", "largest"),
-    [("binary", 1e32), ("ternary", 1e32), ("binary_adamw", 1e19), ("ternary_adamw", 1e19)],
+    [
+        ("binary", 1e32),
+        ("ternary", 1e32),
+        ("binary_adamw", 1e19),
+        ("ternary_adamw", 1e19),
+        ("sharded_adamw", 1e19),
+    ],
 )
 def test_the_largest_gradient_never_overflows(dynamic, codec, largest):
-    replay = Replay(lambda params: OPTIMIZERS[codec][0](1e-30, parameters=params), [np.zeros(514)])
+    replay = Replay(
+        lambda params: OPTIMIZERS[codec][0](1e-30, parameters=params), [np.zeros((2, 257))]
+    )
     for step in range(300):
-        replay.step([np.sign(*randoms(step % 3, [(514,)])) * largest])
+        replay.step([np.sign(*randoms(step % 3, [(2, 257)])) * largest])
     assert replay.optimizer.stats.skipped_steps == 0
     assert np.isfinite(replay.values()[0]).all()
     assert all(np.isfinite(x).all() for x in snapshot(replay.optimizer.state_dict()).values())
-    replay.step([np.full(514, largest * 1.001)])
+    replay.step([np.full((2, 257), largest * 1.001)])
     assert replay.optimizer.stats.skipped_steps == 1
 
 
@@ -100,7 +111,8 @@ def test_every_half_value_converts_exactly(dtype):
     )
     packets = paddle.zeros([1, 256, 1024], "uint8")
     common = {"step": [paddle.zeros([1], "int64")], "packets": packets, "first_slot": [0]}
-    _ops.dense_encode_(
+    common["bits"] = 32
+    _ops.encode_(
         grad=[paddle.to_tensor(bits.view("float16") if dtype == "float16" else bits)], **common
     )
     np.testing.assert_array_equal(packets.numpy().view("float32").reshape(-1), wide)
@@ -113,13 +125,13 @@ def test_every_half_value_converts_exactly(dtype):
     ):
         targets = np.asarray(targets, "float32")
         param = paddle.zeros([targets.size], dtype)
-        _ops.dense_sgd_(
+        _ops.decode_momentum_(
             param=[param],
             master_param=[paddle.to_tensor(targets)],
             velocity=[paddle.zeros([targets.size])],
             learning_rate=paddle.zeros([]),
             reduced=True,
-            mu=0,
+            momentum=0,
             **common | {"packets": paddle.zeros_like(packets)},
         )
         with np.errstate(over="ignore"):
@@ -141,14 +153,15 @@ def digest_of_everything():
             digest.update(np.concatenate(replay.values(), axis=None).tobytes())
     for codec in PACKET_BYTES:
         received = paddle.concat([encode(codec, *randoms(k, [(200001,)]))[0] for k in range(3)])
-        packets, _ = getattr(_ops, f"{codec}_reduce_")(
+        packets, _ = _ops.reduce_(
+            bits=reference.BITS[codec],
             received=received,
             residual=[paddle.zeros([782 * 256])],
             step=[paddle.zeros([1], "int64")],
             packets=paddle.zeros_like(received[:1]),
             first_slot=[0],
             numel=[200001],
-            first_row=0,
+            first_shard=0,
             world_size=1,
         )
         digest.update(packets.numpy().tobytes())
@@ -203,7 +216,9 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 def test_the_kernels_are_in_phis_registry_beside_stocks():
     kernels = paddle.base.core._get_registered_phi_kernels()
     devices = 1 + _built_against.CUDA.startswith("on")
-    assert len(kernels["paddle_ext_asgd"]) == len(kernels["paddle_ext_binary_sgd"]) == 4 * devices
+    assert (
+        len(kernels["paddle_ext_asgd"]) == len(kernels["paddle_ext_decode_momentum"]) == 4 * devices
+    )
     assert "(CPU, Undefined(AnyLayout), float16)" in set(kernels["paddle_ext_adam"]) - set(
         kernels["adam"]
     )
@@ -272,11 +287,15 @@ def test_a_bad_argument_is_named_before_any_tensor_changes(name, last, message):
         ),
         ({"row_numel": [-1], "mask_offset": [68]}, r"row_numel\[0\] must not be negative"),
         ({"row_numel": [10]}, "mask_offset has 0 items"),
+        ({"bits": 3}, "bits must be 1, 2, 4 or 32, but is 3"),
+        ({"columns": [7], "unit_offset": [0]}, r"columns\[0\] is 7.*divide the 300 elements"),
+        ({"columns": [10], "unit_offset": [0]}, "its 40 codes must lie in side_info's 0"),
+        ({"columns": [10]}, "unit_offset has 0 items"),
         ({"residual": None}, "residual is required"),
         ({"residual": []}, "residual must hold a tensor"),
         (
             {"packets": paddle.zeros([1, 2, 66], "uint8")},
-            r"\[rows, columns, 34\], but has \[1, 2, 66\]",
+            r"\[shards, length, 34\], but has \[1, 2, 66\]",
         ),
     ],
 )
@@ -289,7 +308,10 @@ def test_packets_are_never_overrun(change, message):
         "first_slot": [0],
     }
     with pytest.raises(ValueError, match=message):
-        _ops.binary_encode_(**arguments | change)
+        if "row_numel" in change:
+            _ops.binary_encode_(**arguments | change)
+        else:
+            _ops.encode_(**arguments | {"bits": 1} | change)
 
 
 @pytest.mark.parametrize(
@@ -313,3 +335,53 @@ def test_a_program_warns_of_a_long_run_of_skips(capfd):
             replay.step([np.full(3, np.nan)])
         assert replay.optimizer.stats.skipped_steps == 21
     assert capfd.readouterr().err.count("last 20 steps were all skipped") == 1
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from([1, 3, 64, 257, 5000]), st.integers(2, 40_000), st.integers(0, 2**63 - 1))
+def test_the_sketch_and_the_units_are_the_references(columns, numel, seed):
+    shape = (2 + numel // columns, columns)
+    grad, residual, loudness = randoms(seed, [shape, shape, (shape[0], 1)])
+    grad, residual = (
+        reference.rounded(x * np.exp(4 * loudness), "float32") for x in (grad, residual)
+    )
+    grad[1] = residual[1] = 0
+    side_info, _ = _ops.measure_(
+        grad=[paddle.to_tensor(grad, "float32")],
+        up_residual=[paddle.to_tensor(residual, "float32")],
+        step=[paddle.full([1], 3, "int64")],
+        side_info=paddle.zeros([128 + sum(shape)], "uint8"),
+        workspace=paddle.zeros([grad.size // 32 + columns + 64]),
+        first_slot=[0],
+        index=[0],
+        columns=[columns],
+        unit_offset=[128],
+        seed=seed,
+    )
+    sums = (side_info.numpy()[:128].view("<u2").astype("u4") << 16).view("f4")
+    reference.assert_near([sums], [reference.sketch(grad, seed, 3)], 2**-7)
+    codes = side_info.numpy()[128:].astype("u4")
+    units = np.where(codes, ((codes << 22) + (63 << 23)).view("f4"), 0)
+    assert np.sum(units != reference.row_and_column_units((grad + residual) ** 2)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"index": [1]}, r"index\[0\] is 1, but decoded_norm has room for 1"),
+        ({"workspace": None}, "workspace must hold at least 1 elements, but holds 0"),
+        ({"sources": 3}, "1 shards, which can't come from sources=3"),
+        ({"first_shard": 1}, "1 shards from shard 1 on must lie within world_size, 1"),
+        ({"grad": [paddle.zeros([299])]}, r"grad\[0\] must hold 300 elements"),
+    ],
+)
+def test_decoding_overruns_nothing(change, message):
+    arguments = {
+        "packets": paddle.zeros([1, 2, 34], "uint8"),
+        "step": [paddle.zeros([1], "int64")],
+        "decoded_norm": paddle.zeros([1]),
+        "workspace": paddle.zeros([1], "float64"),
+    }
+    places = {"first_slot": [0], "numel": [300], "index": [0], "first_shard": 0, "world_size": 1}
+    with pytest.raises(ValueError, match=message):
+        _ops.decode_(bits=1, **arguments | places | change)

@@ -56,7 +56,7 @@ def _average(bits: int) -> list[Array]:
         return modes.scratch([1, blocks_of(numel), packet_bytes(bits)], "uint8")
 
     (numel,) = _SHAPES[0]
-    common = {"step": [paddle.zeros([1], "int64")], "first_slot": [0], "bits": bits}
+    common: dict[str, Any] = {"step": [paddle.zeros([1], "int64")], "first_slot": [0], "bits": bits}
     grads = [paddle.to_tensor(_randoms(source)[0] / 7**source) for source in range(3)]
     sent = [_ops.encode_(grad=[g], residual=state(numel), packets=room(), **common) for g in grads]
     common |= {"numel": [numel], "first_shard": 0, "world_size": 1}

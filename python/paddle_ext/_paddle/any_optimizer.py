@@ -56,12 +56,16 @@ def is_linear(optimizer: Any) -> bool:
     return isinstance(optimizer, paddle.optimizer.SGD | paddle.optimizer.Momentum)
 
 
-def _create_accumulators(optimizer: Any, of: list[Tensor]) -> None:
+def _create_accumulators(optimizer: Any, of: list[Tensor], group: Mapping[str, Any]) -> None:
+    """With the group, whose betas stock starts the powers from."""
     optimizer.helper = optimizer.helper or LayerHelper(type(optimizer).__name__)
-    optimizer._create_accumulators(paddle.base.framework.default_main_program().global_block(), of)
+    block = paddle.base.framework.default_main_program().global_block()
+    optimizer._create_accumulators(block, {**group, "params": of} if group else of)
 
 
-def second_moments(optimizer: Any, of: list[Tensor]) -> list[Tensor | None]:
+def second_moments(
+    optimizer: Any, of: list[Tensor], group: Mapping[str, Any]
+) -> list[Tensor | None]:
     """Adam's `moment2`, made now if need be. None where it is narrower or smaller than stock's."""
     label = f"{optimizer._name}_moment2" if optimizer._name else "moment2"
 
@@ -72,7 +76,7 @@ def second_moments(optimizer: Any, of: list[Tensor]) -> list[Tensor | None]:
 
     moments = list(map(find, of))
     if missing := [param for param, v in zip(of, moments, strict=True) if v is None]:
-        _create_accumulators(optimizer, missing)
+        _create_accumulators(optimizer, missing, group)
         moments = list(map(find, of))
     return [
         v
@@ -103,7 +107,7 @@ def keeps_adams_moments(optimizer: Any) -> bool:
     zeros = paddle.nn.initializer.Constant()
     with unique_name.guard("paddle_ext_probe_"):
         matrices = [paddle.create_parameter([2, 2], d, default_initializer=zeros) for d in dtypes]
-        return all(v is not None for v in second_moments(probe, matrices))
+        return all(v is not None for v in second_moments(probe, matrices, {}))
 
 
 def beta2(optimizer: Any, group: Mapping[str, Any]) -> float:
@@ -149,7 +153,7 @@ def clips_replaced(
     optimizer: Any, replace: Callable[[Any, Mapping[str, Any]], Any]
 ) -> Iterator[None]:
     """Each clip, None too, becomes `replace(the clip, its group)`."""
-    slots = [(vars(optimizer), "_grad_clip", {})]
+    slots: list[tuple[Any, str, Any]] = [(vars(optimizer), "_grad_clip", {})]
     slots += [(group, "grad_clip", group) for group in groups(optimizer)]
     clips = [holder.get(name) for holder, name, _ in slots]
     for (holder, name, group), clip in zip(slots, clips, strict=True):

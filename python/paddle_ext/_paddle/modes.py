@@ -233,8 +233,8 @@ def write(state: Tensor, value: Array) -> None:
 
 
 def from_host(array: Array) -> Tensor | Array:
-    """An array in the form that a state_dict holds."""
-    return paddle.to_tensor(array) if is_dynamic() else array
+    """An array in the form that a state_dict holds. It takes no memory on a GPU."""
+    return paddle.to_tensor(array, place=paddle.CPUPlace()) if is_dynamic() else array
 
 
 def exported(state: Tensor) -> Tensor | Array:

@@ -97,8 +97,8 @@ def _check_optimizers(network: paddle.nn.Layer, optimizers: list[Any]) -> None:
         name, params = type(optimizer).__name__, any_optimizer.params(optimizer)
         if hasattr(optimizer, "take_over"):
             raise ValueError(
-                f"optimizer is a {name}, which compresses its gradients itself. Call its take_over, "
-                "or give compress a stock optimizer."
+                f"optimizer is a {name}, which compresses its gradients itself. Call its "
+                "take_over, or give compress a stock optimizer."
             )
         if in_model.isdisjoint(map(id, params)):
             raise ValueError(

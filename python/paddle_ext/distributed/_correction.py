@@ -64,7 +64,9 @@ class CorrectedClip:
         params, grads = [param for param, _ in pairs], [grad for _, grad in pairs]
         beta2 = any_optimizer.beta2(self._adam, self._group) if self._adam else 0.0
         moments = (
-            any_optimizer.second_moments(self._adam, params) if beta2 else [None] * len(params)
+            any_optimizer.second_moments(self._adam, params, self._group)
+            if beta2
+            else [None] * len(params)
         )
         gain = (1 - beta2) / beta2 if beta2 else 0.0
         held = [i for i, v in enumerate(moments) if v is not None]

@@ -133,7 +133,7 @@ class Member:
             return call.proceed()
 
     def _averaged_pairs(self, pairs: Any, own: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """The caller's pairs may lack a gradient that only other ranks had, or hold a sparse one."""
+        """The given pairs may lack a gradient that only other ranks had, or hold a sparse one."""
         assert self.average is not None
         averaged = set(map(id, self.average.params))
         params = [param for param in own if id(param) in averaged]
@@ -155,5 +155,5 @@ class Member:
 @paddle.no_grad()
 def fill_gradients(params: list[Tensor], value: float = math.nan) -> None:
     for grad in modes.gradients(params):
-        if 0 not in grad.shape:
-            grad.fill_(value)
+        if grad is not None and 0 not in grad.shape:
+            paddle.assign(paddle.full_like(grad, value), grad)

@@ -196,7 +196,7 @@ class Exchange:
         limit: float,
         rates: Sequence[float],
     ) -> Step:
-        """Collective. The step is skipped if any rank has a gradient above `limit`, or not finite."""
+        """Collective. Skips the step if any rank's gradient is above `limit`, or not finite."""
         if modes.is_legacy() and dist.get_world_size() > 1:
             raise NotImplementedError(
                 f"Compressing on {dist.get_world_size()} ranks needs dynamic mode or PIR: the "
@@ -212,7 +212,7 @@ class Exchange:
         if grads:
             (unfit,) = _ops.check_range_(grad=grads, found=unfit, limit=limit)
         own = dict(zip(map(id, params), grads, strict=True))
-        skipped, skip_update, agreed_rates = False, None, []
+        skipped, skip_update, agreed_rates = False, None, list[float]()
         if modes.is_dynamic():
             skipped, present, agreed_rates = self._vote(params, bool(found_inf or unfit), rates)
         else:

@@ -208,7 +208,7 @@ def _load(state_dict: Mapping[str, Any], key: str, tensor: Tensor) -> None:
     if key not in state_dict:
         raise ValueError(f"The checkpoint lacks the key {key!r}.")
     value, dtype = np.asarray(state_dict[key]), modes.dtype_of(tensor)
-    if (value.shape, value.dtype) != (tuple(tensor.shape), dtype):
+    if (value.shape, str(value.dtype)) != (tuple(tensor.shape), dtype):
         raise ValueError(
             f"The checkpoint's {key!r} is {value.dtype}{list(value.shape)}, but this exchange "
             f"needs {dtype}{list(tensor.shape)}."

@@ -17,6 +17,8 @@ from paddle_ext._paddle.modes import Tensor
 
 # GradScaler needs fewer halvings than this to come down from its first scale.
 WARN_EVERY = 20
+# The name of a program's variable.
+COUNTERS = "paddle_ext_counters"
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Counters:
             )
 
     def count_in_program(self, skip: Tensor) -> None:
-        self._in_program = modes.new_state("paddle_ext_counters", [3], "int64")
+        self._in_program = modes.new_state(COUNTERS, [3], "int64")
         _ops.count_step_(counters=self._in_program, skip_update=skip, warn_every=WARN_EVERY)
 
     def stats(self) -> Stats:

@@ -12,7 +12,8 @@ from typing import Any
 from paddle_ext.distributed import launch
 from paddle_ext.examples import data
 
-OPTIMIZERS = ("Momentum", "ASGD", "BinarySGD", "TernarySGD")
+# Momentum and AdamW are stock's.
+OPTIMIZERS = ("Momentum", "ASGD", "BinarySGD", "TernarySGD", "AdamW", "AdamW+compress")
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -37,7 +38,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=_positive(int), default=2, help="processes to start (default: 2)")
     add("--epochs", type=_positive(int), help="default: 8 on digits, 1 with --data")
     add("--batch-size", type=_positive(int), default=32, help="images a rank (default: 32)")
-    add("--learning-rate", type=_positive(float), default=0.05, help="the peak (default: 0.05)")
+    add(
+        "--learning-rate",
+        type=_positive(float),
+        default=0.05,
+        help="the peak; AdamW takes a tenth of it (default: 0.05)",
+    )
     add("--seed", type=int, default=0)
     parser.set_defaults(run=run)
 
@@ -63,13 +69,13 @@ def run(args: argparse.Namespace) -> None:
         if "accuracy" in event:
             results.append(event)
         else:
-            line = "{optimizer:11} step {step:5}/{steps}  loss {loss:.4f}".format(**event)
+            line = "{optimizer:15} step {step:5}/{steps}  loss {loss:.4f}".format(**event)
             print(line, flush=True)
-    print(f"\n{'optimizer':11}{'accuracy':>10}{'bytes sent':>14}{'saving':>9}{'step time':>12}")
+    print(f"\n{'optimizer':15}{'accuracy':>10}{'bytes sent':>14}{'saving':>9}{'step time':>12}")
     for result in results:
-        row = "{optimizer:11}{accuracy:10.2%}{bytes_sent:14,}{saving:8.1f}x{step_ms:9.1f} ms"
+        row = "{optimizer:15}{accuracy:10.2%}{bytes_sent:14,}{saving:8.1f}x{step_ms:9.1f} ms"
         print(row.format(**result))
-    print("\nBytes are one rank's payload; Momentum's and ASGD's are those of a ring all-reduce.")
+    print("\nBytes are one rank's payload; without compression, that of a ring all-reduce.")
 
 
 def _events(options: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -14,6 +14,7 @@ import paddle
 import paddle.distributed as dist
 
 import paddle_ext.optimizer
+from paddle_ext.distributed import compress
 from paddle_ext.examples import data, models
 
 # Far fewer than an epoch's batches: the history of a network goes stale quickly.
@@ -23,12 +24,14 @@ _REPORTS = 4
 
 def _make_optimizer(name: str, options: Namespace, steps: int, model: paddle.nn.Layer) -> Any:
     # Momentum sums about ten gradients where ASGD averages them.
-    peak = options.learning_rate * (4 if name == "ASGD" else 1)
+    peak = options.learning_rate * {"ASGD": 4, "AdamW": 0.1}.get(name, 1)
     warm_up = max(1, steps // 10)
     decay = paddle.optimizer.lr.CosineAnnealingDecay(peak, max(1, steps - warm_up))
     schedule = paddle.optimizer.lr.LinearWarmup(decay, warm_up, peak / 10, peak)
-    make = getattr(paddle.optimizer if name == "Momentum" else paddle_ext.optimizer, name)
-    own = {"batch_num": _BATCH_NUM} if name == "ASGD" else {"momentum": 0.9}
+    make = getattr(
+        paddle.optimizer if name in ("Momentum", "AdamW") else paddle_ext.optimizer, name
+    )
+    own = {"batch_num": _BATCH_NUM} if name == "ASGD" else {}
     return make(schedule, parameters=model.parameters(), weight_decay=5e-4, **own), schedule
 
 
@@ -53,9 +56,12 @@ def _train(name: str, options: Namespace, train: data.Images, test: data.Images)
     if options.ranks > 1:
         model = paddle.DataParallel(model)
     batches = _batches(options, len(train.labels))
-    optimizer, schedule = _make_optimizer(name, options, len(batches), model)
-    compressed = hasattr(optimizer, "take_over")
-    if compressed:
+    optimizer, schedule = _make_optimizer(name.partition("+")[0], options, len(batches), model)
+    sender = None
+    if name.endswith("+compress"):
+        sender = compress(model, optimizer)
+    elif hasattr(optimizer, "take_over"):
+        sender = optimizer
         optimizer.take_over(model)
 
     losses, times = [], []
@@ -75,7 +81,7 @@ def _train(name: str, options: Namespace, train: data.Images, test: data.Images)
 
     numel = sum(int(param.size) for param in model.parameters() if not param.stop_gradient)
     dense = len(batches) * 2 * (options.ranks - 1) * 4 * numel // options.ranks
-    sent = optimizer.stats.bytes_sent if compressed else dense
+    sent = sender.stats.bytes_sent if sender else dense
     yield {
         "accuracy": _accuracy(model, test),
         "bytes_sent": sent,

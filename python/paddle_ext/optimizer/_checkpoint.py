@@ -17,8 +17,6 @@ from paddle_ext.optimizer._state import StateSpec
 
 # Stock keeps a half parameter's state in its type. Ours is float32, so a checkpoint has both.
 EXACT = "_float32"
-# Says whose residual a key holds.
-RANK_TAG = r"(?:_shard\d+of\d+x\d+)?"
 _NOT_STATE = re.compile(r"LR_Scheduler|StructuredToParameterName@@|learning_rate_\d+")
 
 
@@ -82,9 +80,7 @@ def read(
     """Sorts a checkpoint by our parameters' names. The first state has its parameter's shape."""
     label = f"(?:{re.escape(optimizer_name)}_)?" if optimizer_name else ""
     names = "|".join(state_names)
-    pattern = re.compile(
-        rf"(.+?)(_fp32_master_\d+)?_{label}((?:{names})(?:{EXACT})?){RANK_TAG}_\d+"
-    )
+    pattern = re.compile(rf"(.+?)(_fp32_master_\d+)?_{label}((?:{names})(?:{EXACT})?)_\d+")
     masters = state_dict.get("master_weights", {})
     saved: dict[str, Saved] = {}
     for key, value in state_dict.items():
@@ -94,9 +90,7 @@ def read(
             if parts[3] == counter:
                 saved[parts[1]] = saved.pop(parts[1])
             entry.values[parts[3]], entry.keys[parts[3]] = value, key
-            entry.key_template = (
-                f"{key[: parts.start(3)]}{{}}{re.sub(RANK_TAG, '', key[parts.end(3) :])}"
-            )
+            entry.key_template = f"{key[: parts.start(3)]}{{}}{key[parts.end(3) :]}"
             # A static program's file has its master weights as plain variables.
             entry.master = masters.get(parts[1], state_dict.get(parts[1] + (parts[2] or "?")))
     foreign = [key for key in state_dict if not _NOT_STATE.fullmatch(str(key))]

@@ -143,19 +143,19 @@ class CompressedOptimizer(ResumableOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, which resumes bit-exactly on the same rank of a like job."""
-        return super().state_dict() | _resharding.entry(self._exchange.layout(), self._state.tags)
+        return super().state_dict() | _resharding.entry(self._exchange.layout())
 
     def consolidated_state_dict(self) -> dict[str, Any]:
         """The state of the whole group, which loads at any world size. Every rank must call it.
 
         The ranks' residuals are merged, so no part of a gradient is lost.
         """
-        result = ResumableOptimizer.state_dict(self) | _resharding.entry(CONSOLIDATED, {})
+        result = ResumableOptimizer.state_dict(self) | _resharding.entry(CONSOLIDATED)
         for param in filter(self._state.of, self._checkpoint_params()):
             for name in _resharding.held_apart(self._exchange.placement(param)):
                 del result[self._state.key(param, name)]
             for name, whole in self._wholes(param).items():
-                result[self._state.key(param, name, tagged=False)] = modes.from_host(whole)
+                result[self._state.key(param, name)] = modes.from_host(whole)
         return result
 
     def _wholes(self, param: Tensor) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed.exchange import LARGEST_SQUARED_GRADIENT, Options
 from paddle_ext.distributed.layout import CODEC_NAMES, DENSE
-from paddle_ext.distributed.placement import DOWN, RESIDUALS, Encoding
+from paddle_ext.distributed.placement import DOWN, RESIDUALS, UP, Encoding
 from paddle_ext.distributed.transfer import Stages, Transfer
 from paddle_ext.optimizer import _resharding
 from paddle_ext.optimizer._adam_options import POWERS, numbers, option
@@ -151,9 +151,21 @@ class CompressedAdamW(CompressedOptimizer):
 
         Unless the moments are sharded, it also loads on any other rank, and into stock ``AdamW``.
         """
-        if not self._shard_moments:
-            self._state.tags = _resharding.rank_tags(self._exchange.layout())
-        return super().state_dict()
+        result = super().state_dict()
+        # Paddle's load_state_dict needs the same keys and shapes in jobs of every size.
+        for param in () if self._shard_moments else self._checkpoint_params():
+            state, placement = self._state.of(param), self._exchange.placement(param)
+            if UP not in state:
+                continue
+            for name in RESIDUALS if placement.route.within else [DOWN]:
+                held = modes.read(state[name]) if name in state else None
+                spread = (
+                    np.zeros(param.shape, "float32")
+                    if held is None
+                    else placement.spread(name, held)
+                )
+                result[self._state.key(param, name)] = modes.from_host(spread)
+        return result
 
     def _wholes(self, param: Tensor) -> dict[str, Array]:
         """With the beta powers and in stock's types, so that stock AdamW can take over too."""

@@ -54,7 +54,7 @@ class CoupledDecay:
 
 
 class DecoupledDecay:
-    """AdamW's: the kernel decays the weights. A ParamAttr's regularizer still joins the gradient."""
+    """AdamW's: the kernel decays the weights. A ParamAttr's regularizer joins the gradient."""
 
     def __init__(self, optimizer: Any, weight_decay: Any, lr_ratio: Any, decays: Any) -> None:
         # Under stock's names, since training suites read and change them.

@@ -23,29 +23,22 @@ from paddle_ext.distributed.placement import (
     Layout,
     Placement,
 )
+from paddle_ext.distributed.stats import COUNTERS
 from paddle_ext.distributed.topology import Route
-from paddle_ext.optimizer._checkpoint import RANK_TAG, Saved, as_array
+from paddle_ext.optimizer._checkpoint import Saved, as_array
 from paddle_ext.optimizer._state import StateSpec, converted
 
 # An owner's moments, and stock's names for the whole ones. They differ, so stock loads no shard.
 MOMENTS = {"moment1_share": "moment1", "moment2_share": "moment2"}
 
 
-def rank_tags(layout: Layout) -> dict[str, str]:
-    """`paddle.distributed.save_state_dict` keeps one rank's tensor for each key. So the keys of
-    what differs among the ranks say whose it is."""
-    nodes = layout.world_size // layout.ranks_per_node
-    tag = f"_shard{layout.shard}of{nodes}x{layout.ranks_per_node}" if nodes > 1 else ""
-    return dict.fromkeys((*RESIDUALS, LAYOUT), tag)
-
-
-def entry(layout: Layout, tags: Mapping[str, str]) -> dict[str, Any]:
-    return {f"{LAYOUT}{tags.get(LAYOUT, '')}_0": modes.from_host(np.array(layout, np.int32))}
+def entry(layout: Layout) -> dict[str, Any]:
+    return {f"{LAYOUT}_0": modes.from_host(np.array(layout, np.int32))}
 
 
 def saved_layout(state_dict: Mapping[str, Any]) -> Layout | None:
     """None for stock's checkpoint."""
-    keys = (key for key in state_dict if re.fullmatch(rf"{LAYOUT}{RANK_TAG}_\d+", str(key)))
+    keys = (key for key in state_dict if re.fullmatch(rf"{LAYOUT}_\d+", str(key)))
     return next((Layout.read(state_dict, key) for key in keys), None)
 
 
@@ -78,6 +71,11 @@ def fit(
     theirs, ours = saved_layout(state_dict), exchange.layout()
     entries = [_Entry(one, exchange.placement(params[n]), options[n]) for n, one in saved.items()]
     has_shards = any(one.has_shards for one in entries)
+    # A program's own file has its variables as they are, beside its counters.
+    is_programs = any(str(key).startswith(COUNTERS) for key in state_dict)
+    if theirs and (theirs == ours or theirs.world_size == 1) and not is_programs:
+        for one in entries:
+            one.take_spread_residuals(theirs == ours)
     optional: tuple[str, ...] = (DOWN,)
     if theirs is None:
         if has_shards or any(UP in one.saved.values for one in entries):
@@ -116,8 +114,9 @@ def _fit_shards(entries: list[_Entry], exchange: Exchange, theirs: Layout) -> tu
         fault = (
             f"The checkpoint is one rank's, from a job of {theirs.world_size} ranks "
             f"({theirs.ranks_per_node} a node), with only that rank's 1/{theirs.world_size} of the "
-            "moments; Model.save writes no more. It loads only on the same rank of a like job. Save "
-            "consolidated_state_dict(), which every rank must call, or state_dict() on every rank."
+            "moments; Model.save writes no more. It loads only on the same rank of a like job. "
+            "Save consolidated_state_dict(), which every rank must call, or state_dict() on every "
+            "rank."
         )
     if all(one.placement.encoding.sends_direction for one in entries):
         if fault:
@@ -158,6 +157,15 @@ class _Entry:
     def saved_placement(self) -> Placement:
         encoding = replace(self.placement.encoding, sends_direction=self.has_shards)
         return replace(self.placement, encoding=encoding)
+
+    def take_spread_residuals(self, is_ours: bool) -> None:
+        """Beside whole moments, both residuals are always saved, in the parameter's shape."""
+        if "moment1" not in self.saved.values or not self.placement.residuals():
+            return
+        spread = {name: self._checked(name, self.placement.shape) for name in RESIDUALS}
+        del self.saved.values[DOWN]
+        for name in self.saved_placement.residuals() if is_ours else ():
+            self.saved.values[name] = self.placement.take(name, spread[name])
 
     def consolidated_residuals(self) -> list[str]:
         """Only sharded moments leave a down residual there, which holds Adam's direction."""

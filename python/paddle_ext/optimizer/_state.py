@@ -51,8 +51,6 @@ class State:
         self._tensors: dict[str, dict[str, Tensor]] = {}
         # Master weights made for a checkpoint, whose parameters may be loaded before the next step.
         self._provisional: set[str] = set()
-        # What a checkpoint's keys add to some of the state's names.
-        self.tags: dict[str, str] = {}
 
     def of(self, param: Tensor) -> dict[str, Tensor]:
         return self._tensors.get(param.name, {})
@@ -64,10 +62,9 @@ class State:
     def master(self, param: Tensor) -> Tensor | None:
         return self._optimizer._master_weights.get(param.name) if self.wants_master(param) else None
 
-    def key(self, param: Tensor, name: str, *, tagged: bool = True) -> str:
+    def key(self, param: Tensor, name: str) -> str:
         """The key that stock gives this state in a new process."""
-        tag = self.tags.get(name, "") if tagged else ""
-        return f"{self._owner(param)}_{self._label(name)}{tag}_0"
+        return f"{self._owner(param)}_{self._label(name)}_0"
 
     def create(self, param: Tensor, specs: list[StateSpec]) -> None:
         """Adds what is missing, and follows a parameter that has changed its type."""
