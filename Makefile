@@ -16,7 +16,7 @@ BUILD_SOURCES := ops.yaml ops_format1.yaml CMakeLists.txt pyproject.toml $(filte
 
 .PHONY: demo test lint format docs build wheel test-oldest test-install test-gpu-wheel \
 	test-gpu-headers gpu clean \
-	bench bench-accuracy bench-contrastive bench-convergence bench-traffic bench-network bench-projection
+	bench bench-accuracy bench-contrastive bench-convergence bench-traffic bench-memory bench-network bench-projection
 
 demo: build
 	paddle-ext train $(ARGS)
@@ -96,6 +96,9 @@ bench-convergence: build $(VENV)/.bench
 
 bench-traffic: build $(VENV)/.bench
 	python -m benchmarks.traffic $(ARGS)
+
+bench-memory: build $(VENV)/.bench
+	python -m benchmarks.memory $(ARGS)
 
 bench-network: build $(VENV)/.bench
 	python -m benchmarks.network $(ARGS)

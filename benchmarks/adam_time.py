@@ -31,6 +31,7 @@ def compare(size: str, divisor: int, repeats: int) -> None:
         for make in (Adam, AdamW, BinaryAdamW, TernaryAdamW)
     }
     steps |= {
+        "BinaryAdamW, sharded": BinaryAdamW(parameters=params, shard_moments=True).step,
         STOCK: paddle.optimizer.AdamW(parameters=params).step,
         "stock Adam, multi-tensor": paddle.optimizer.Adam(
             parameters=params, use_multi_tensor=True

@@ -8,7 +8,7 @@ from benchmarks.resnet_jobs import PADDLE_ALONE, TORCH_ALONE
 
 DENSE = "Paddle DataParallel"
 CONTENDERS = [
-    *(PADDLE_ALONE, DENSE, "BinarySGD", "TernarySGD"),
+    *(PADDLE_ALONE, DENSE, "compress, 1 bit", "BinarySGD", "TernarySGD"),
     *(TORCH_ALONE, "PyTorch DDP", "PyTorch fp16 hook"),
     *("PyTorch PowerSGD, rank 1", "PyTorch PowerSGD, rank 4"),
 ]
@@ -50,7 +50,7 @@ def main() -> None:
             for name, (took, extra) in times.items():
                 under = f"{beyond[DENSE] / extra:6.1f}× under dense" if name in beyond else ""
                 print(f"  {name:26}{took:8.0f} ms, {extra:6.0f} ms beyond one rank {under}")
-            colours = ["C0" if name.endswith("arySGD") else "C7" for name in beyond]
+            colours = ["C7" if name.startswith(("Paddle", "PyTorch")) else "C0" for name in beyond]
             axes.bar_label(
                 axes.barh(list(beyond), list(beyond.values()), color=colours), fmt=" %.0f"
             )

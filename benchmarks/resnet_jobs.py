@@ -22,11 +22,13 @@ def _paddle_step(name: str) -> Callable[[], None]:
     model, images = paddle.vision.models.resnet18(), paddle.randn(IMAGES)
     if name != PADDLE_ALONE:
         model = paddle.DataParallel(model)
-    if name.startswith("Paddle"):
+    if name.startswith(("Paddle", "compress")):
         optimizer = paddle.optimizer.Momentum(parameters=model.parameters(), use_multi_tensor=True)
     else:
         optimizer = getattr(paddle_ext.optimizer, name)(parameters=model.parameters())
         optimizer.take_over(model)
+    if name.startswith("compress"):
+        paddle_ext.distributed.compress(model, optimizer)
 
     def step() -> None:
         model(images).square().mean().backward()

@@ -27,9 +27,10 @@ def random_arrays(sizes: list[int]) -> list[Any]:
 
 
 def dynamic_params(sizes: list[int]) -> list[Any]:
-    params = [paddle.create_parameter([size], "float32") for size in sizes]
+    shapes = [[size // 512, 512] if size > 2048 and size % 512 == 0 else [size] for size in sizes]
+    params = [paddle.create_parameter(shape, "float32") for shape in shapes]
     for param, grad in zip(params, random_arrays(sizes), strict=True):
-        (param * paddle.to_tensor(grad)).sum().backward()
+        (param * paddle.to_tensor(grad.reshape(param.shape))).sum().backward()
     return params
 
 

@@ -1,40 +1,71 @@
 """Bytes a step as the interface counts them, headers included, against DataParallel's."""
 
 import argparse
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import paddle
 
 import paddle_ext.optimizer
 from benchmarks import figures, hosts, ranks
+from benchmarks.convergence.models import LanguageModel
+from paddle_ext.distributed import compress
 
-STEPS = 10
-TARGETS = {"BinarySGD": 27, "TernarySGD": 14}
-_jobs: list[tuple[Any, Any]] = []
+STEPS = 5
+_MODELS: dict[str, Callable[[], Any]] = {
+    "width 768": lambda: paddle.nn.Sequential(*(paddle.nn.Linear(768, 768) for _ in range(3))),
+    "words": lambda: LanguageModel(2048, 32, tied=False),
+    "tied words": lambda: LanguageModel(2048, 32, tied=True),
+}
+_jobs: list[tuple[Any, Any, Any]] = []
 
 
-def begin(name: str) -> None:
+class Job(NamedTuple):
+    model: str
+    # One of our classes, or stock AdamW with clipping: dense if there are no bits.
+    optimizer: str = "AdamW"
+    bits: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.optimizer}{f', {self.bits} bit' if self.bits else ''}, {self.model}"
+
+
+TARGETS = {
+    Job("width 768", "BinarySGD"): 28,
+    Job("width 768", "TernarySGD"): 14,
+    Job("width 768", bits=1): 27,
+    Job("width 768", bits=4): 7,
+    Job("words", bits=1): 21,
+    Job("tied words", bits=1): 21,
+}
+
+
+def begin(name: str, optimizer_name: str, bits: int | None) -> None:
     if not _jobs:
         paddle.distributed.init_parallel_env()
-    layers = [paddle.nn.Linear(512, 512) for _ in range(4)]
-    model = paddle.DataParallel(paddle.nn.Sequential(*layers))
-    home = paddle.optimizer if name == "Momentum" else paddle_ext.optimizer
-    optimizer = getattr(home, name)(parameters=model.parameters())
-    if name != "Momentum":
+    model = paddle.DataParallel(_MODELS[name]())
+    if optimizer_name == "AdamW":
+        clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+        optimizer = paddle.optimizer.AdamW(parameters=model.parameters(), grad_clip=clip)
+    else:
+        optimizer = getattr(paddle_ext.optimizer, optimizer_name)(parameters=model.parameters())
         optimizer.take_over(model)
-    _jobs.append((model, optimizer))
+    if bits:
+        compress(model, optimizer, bits=bits)
+    inputs = paddle.randint(2048, shape=[1, 32]) if "words" in name else paddle.randn([4, 768])
+    _jobs.append((model, optimizer, inputs))
     train(1)
 
 
 def train(steps: int) -> None:
-    model, optimizer = _jobs[-1]
+    model, optimizer, inputs = _jobs[-1]
     for _ in range(steps):
-        model(paddle.randn([4, 512])).square().mean().backward()
+        model(inputs).square().mean().backward()
         optimizer.step()
         optimizer.clear_grad()
 
 
-def measure(size: int) -> dict[str, float]:
+def savings(size: int) -> dict[Job, float]:
     # The ranks look functions up by module name, which here is __main__.
     from benchmarks import traffic
 
@@ -43,28 +74,25 @@ def measure(size: int) -> dict[str, float]:
         # All ranks share one namespace, whose loopback is given Ethernet's frames.
         host.ip("link", "set", "lo", "mtu", "1500", "gso_max_segs", "1")
         with ranks.start(size, [host]) as pool:
-            for name in ("Momentum", *TARGETS):
-                pool.run(traffic.begin, name)
+            for job in (*map(Job, _MODELS), *TARGETS):
+                pool.run(traffic.begin, *job)
                 before = host.bytes_sent("lo")
                 pool.run(traffic.train, STEPS)
-                sent[name] = (host.bytes_sent("lo") - before) / STEPS / size
-    return sent
+                sent[job] = host.bytes_sent("lo") - before
+    return {job: sent[Job(job.model)] / sent[job] for job in TARGETS}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3, 4, 6, 8])
-    results = {size: measure(size) for size in parser.parse_args().ranks}
-    for size, sent in results.items():
-        cells = (f"{n} {sent[n]:,.0f} ({sent['Momentum'] / sent[n]:.1f}×)" for n in sent)
-        print(f"{size} ranks, bytes a rank and step:", ", ".join(cells))
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3, 4, 8])
+    results = {size: savings(size) for size in parser.parse_args().ranks}
     with figures.panels("traffic") as (axes,):
-        for name, target in TARGETS.items():
-            savings = [sent["Momentum"] / sent[name] for sent in results.values()]
-            (line,) = axes.plot(list(results), savings, "o-", label=name)
-            axes.axhline(target, color=line.get_color(), linestyle=":", label=f"target, {target}×")
+        for job, target in TARGETS.items():
+            found = [by_job[job] for by_job in results.values()]
+            print(f"{job!s:28} target {target:2}×:", *(f"{saving:5.1f}×" for saving in found))
+            axes.plot(list(results), found, "o-", label=str(job))
         axes.set(xlabel="ranks", ylabel="times fewer bytes than DataParallel", ylim=(0, 32))
-        axes.legend(ncols=2, loc="lower center")
+        axes.legend(ncols=2, loc="lower center", fontsize="small")
 
 
 if __name__ == "__main__":

@@ -231,10 +231,10 @@ def through_paddles_sharded_checkpoint(folder, save, per_node=1):
         if save:
             jobs.run(one, range(3), SHAPES)
         weights = {f"weight{i}": param for i, param in enumerate(one.params)}
-        state = {"model": weights, "optimizer": one.optimizer.state_dict()}
+        state = weights | one.optimizer.state_dict()
         (dist.save_state_dict if save else dist.load_state_dict)(state, str(folder))
         if not save:
-            one.optimizer.set_state_dict(state["optimizer"])
+            one.optimizer.set_state_dict({k: v for k, v in state.items() if k not in weights})
         shared = {
             key: np.array(x)
             for key, x in (weights | one.optimizer.state_dict()).items()

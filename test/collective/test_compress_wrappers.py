@@ -22,6 +22,7 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 from paddle.nn.functional import cross_entropy
 from test_wrappers import init_fleet, kept, start_weights
 
+import paddle_ext
 import reference
 from benchmarks import ranks as rank_pool
 from flows import batch, in_mode, mlp, value
@@ -257,6 +258,75 @@ def test_the_residuals_follow_a_grad_scaler(ranks, through_minimize):
     assert_replicas([result[:-1] for result in wrapped], ranks(2).run(bare)[0], 0)
 
 
+def late_objections():
+    with in_mode("dynamic"):
+        kept.append(model := paddle.DataParallel(start_weights(mlp())))
+        other = paddle.nn.Linear(6, 3)
+        with compress(model, optimizer := adamw(model.parameters())) as exchange:
+            for step in range(STEPS):
+                loss_of(model, step).backward()
+                if dist.get_rank() == 0:
+                    loss_of(other, step).backward()
+                optimizer.step()
+                optimizer.clear_grad()
+            trained = values(model)
+            loss_of(model, 0).backward()
+            optimizer._set_auxiliary_var("found_inf", paddle.to_tensor([dist.get_rank() == 1]))
+            optimizer.step()
+            assert optimizer._get_auxiliary_var("found_inf") is True
+            assert (exchange.stats.steps, exchange.stats.skipped_steps) == (STEPS, 1)
+            loss_of(model, 0).backward()
+            optimizer.set_lr(0.1 + dist.get_rank())
+            with pytest.raises(ValueError, match="disagree on the learning rate"):
+                optimizer.step()
+        assert_close(values(model), trained, 0)
+        return trained
+
+
+def test_what_one_rank_does_between_backward_and_step_parts_no_replicas(ranks):
+    assert_replicas(ranks(2).run(late_objections), ranks(2).run(bare)[0], 0)
+
+
+def given_gradients():
+    with in_mode("dynamic"):
+        model = start_weights(mlp())
+        with compress(model, optimizer := adamw(params := model.parameters())):
+            for step in range(STEPS):
+                grads = paddle.grad(loss_of(model, step), params)
+                optimizer.apply_gradients(list(zip(params, grads, strict=True)))
+            trained = values(model)
+            optimizer.clear_grad()
+            (loss := loss_of(model, 0)).backward()
+            optimizer.minimize(loss, parameters=params[:2])
+        moved = [(a != b).any() for a, b in zip(values(model), trained, strict=True)]
+        assert moved == [True, True, False, False]
+        return trained
+
+
+def test_apply_gradients_and_a_partial_minimize(ranks):
+    assert_replicas(ranks(2).run(given_gradients), ranks(2).run(bare)[0], 1e-6)
+
+
+def half_weights_with_unused_main_grads():
+    with in_mode("dynamic"):
+        zeros = paddle.nn.initializer.Constant()
+        params = [
+            paddle.create_parameter([300], "bfloat16", default_initializer=zeros) for _ in "ab"
+        ]
+        model = paddle.nn.ParameterList(params)
+        inner = paddle_ext.optimizer.AdamW(0.1, parameters=params, multi_precision=True)
+        mix_precision_utils.MixPrecisionLayer(model, "bfloat16")
+        with compress(model, inner):
+            (model[dist.get_rank()].astype("float32") * paddle.randn([300])).sum().backward()
+            mix_precision_utils.MixPrecisionOptimizer(inner).step()
+        return [param.main_grad.numpy() for param in params]
+
+
+def test_a_rank_with_no_gradient_rounds_the_mean_like_the_others(ranks):
+    first, second = ranks(2).run(half_weights_with_unused_main_grads)
+    assert_replicas([second], first, 0)
+
+
 def main_grads(grouped):
     with in_mode("dynamic"):
         network = start_weights(mlp())
@@ -416,12 +486,22 @@ def hybrid(degrees):
     optimizer = fleet.distributed_optimizer(adamw(model.parameters(), 0.1))
     exchange = compress(model, optimizer)
     params, grads, step_optimizer = model.parameters(), [], optimizer.step
-    start = values(model)
+    start, norms = values(model), []
+    clip = optimizer._grad_clip
+    sum_over_ranks = clip._global_norm
 
+    # As PaddleFormers logs the norm.
+    def recording_norm(*squares):
+        sum_over_ranks(*squares)
+        norms.append(sum(squares).sqrt().item())
+
+    clip._global_norm = recording_norm
+
+    @paddle.no_grad()
     def recording_step():
         for param in params:
             if param.is_distributed:
-                param.grad.detach().scale_(1.0 + part)
+                param.grad.scale_(1.0 + part)
             else:
                 # Ranks that share a layer get the same gradient for it from real parallel layers.
                 group = topology.get_model_parallel_group()
@@ -438,11 +518,12 @@ def hybrid(degrees):
             model.train_batch([paddle.to_tensor(x) for x in batch((step, replica))], optimizer)
     assert (exchange.stats.steps, exchange.stats.skipped_steps) == (4, 1)
     tied_weight = stages.shared_layers["tied"].weight
+    # As Fleet's clip counts them in a dense job.
     counted = [
-        (param.is_distributed or part == 0) and (param is not tied_weight or stage == 0)
+        (param.is_distributed or part == 0) and getattr(param, "is_firstly_shared", True)
         for param in params
     ]
-    return (stage, part), start, grads, values(model), counted, value(tied_weight)
+    return (stage, part), start, grads, values(model), counted, norms, value(tied_weight)
 
 
 def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal():
@@ -457,7 +538,7 @@ def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal():
         place: jobs.placed([reference.CompressedAdamW(x, "binary", epsilon=1e-3) for x in first[0]])
         for place, (first, _) in by_place.items()
     }
-    for step in (0, 1, 3, 4):
+    for taken, step in enumerate((0, 1, 3, 4)):
         every = [
             (one, [first[1][step][i], second[1][step][i]], first[3][i])
             for place, (first, second) in by_place.items()
@@ -465,6 +546,7 @@ def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal():
         ]
         norm = np.linalg.norm([one.true_norm(grads) for one, grads, counted in every if counted])
         assert norm > 0.1
+        assert_close([norms[taken] for *_, norms, _ in results], [norm] * 8)
         for one, grads, _ in every:
             one.step_ranks(grads, 0.05, 0.1 / (norm + 1e-6))
     for place, replicas in by_place.items():

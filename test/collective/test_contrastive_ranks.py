@@ -81,7 +81,7 @@ def test_gradients_far_below_float16_arrive_as_zeros(ranks):
 
 def within_halves(features, gather):
     # As the two-level exchange makes them, since Paddle's own new_group races on Gloo.
-    node = topology.find_route(topology.find_team(None).replicas, 2).within.group
+    node = topology.find_route(topology.find_peers(None).replicas, 2).within.group
     options = {"group": node} if gather else {"gather": False}
     return solved([9] * 4, features, 10.0, options)
 

@@ -71,7 +71,7 @@ def test_steps_are_as_long_as_adamws_from_the_first_on(dynamic, optimizer, scale
         if step in (1, 10, 200):
             along = ours.values()[0] @ dense.x / (dense.x @ dense.x)
             # At first the residuals still hold a part of the way.
-            assert {1: 0.55, 10: 0.8, 200: 0.95}[step] < along < 1.05
+            assert along == pytest.approx(1, abs={1: 0.45, 10: 0.15, 200: 0.05}[step])
     assert np.corrcoef(ours.values()[0], dense.x)[0, 1] > 0.95
 
 

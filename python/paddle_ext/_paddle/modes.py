@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import _C_ops
+from paddle.amp.auto_cast import amp_global_state
 from paddle.base import core, framework, unique_name
 from paddle.base.data_feeder import convert_dtype
 from paddle.base.layer_helper import LayerHelper
@@ -256,6 +257,14 @@ def is_same(a: Tensor, b: Tensor) -> bool:
     if a is b or 0 in a.shape or a.is_selected_rows() or b.is_selected_rows():
         return a.is_selected_rows() == b.is_selected_rows()
     return bool(a.data_ptr() == b.data_ptr())
+
+
+def zero_gradient(param: Tensor) -> Tensor:
+    """In the type of the gradient that other ranks have, so that all round the mean alike."""
+    is_wide = hasattr(param, "main_grad") or amp_global_state().use_master_grad
+    return paddle.zeros(
+        param.shape, "float32" if is_wide and "16" in dtype_of(param) else param.dtype
+    )
 
 
 def set_gradient(param: Tensor, grad: Tensor) -> None:

@@ -61,6 +61,9 @@ class StepHook:
             self._inside = True
             try:
                 return self._around(call)
+            except BaseException:
+                self._groups_seen = 0
+                raise
             finally:
                 self._inside = False
 

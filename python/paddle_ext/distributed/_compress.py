@@ -117,7 +117,7 @@ def _check_optimizers(network: paddle.nn.Layer, optimizers: list[Any]) -> None:
 
 
 class _Compression:
-    """The exchange's `Source`, and the `Client` that stands in for Paddle's all-reduces."""
+    """The exchange's `Source`, the `Client` of Paddle's all-reduces, and members' `Averager`."""
 
     def __init__(self, network: paddle.nn.Layer, members: list[Member], options: Options) -> None:
         self._network: paddle.nn.Layer | None = network
@@ -140,7 +140,7 @@ class _Compression:
         patches = Patches()
         cleanup.callback(patches.remove)
         for member in members:
-            member.hook(patches, self._average_at_step, self._mean)
+            member.hook(self, patches, cleanup)
             patches.wrap(member.optimizer, "set_state_dict", self._load)
 
     # What the exchange asks.
@@ -179,7 +179,8 @@ class _Compression:
         """Before the step, so a scaler or the script may still look for bad values."""
         if members:
             self._network = None
-            _spread_bad_values(self._average(members, loss_scale))
+            params = [param for member in members for param in member.params()]
+            _spread_bad_values(self._average(members, params, loss_scale))
 
     def average_densely(self, params: list[Tensor]) -> None:
         if self._dense is None or self._dense[0] != list(map(id, params)):
@@ -187,34 +188,42 @@ class _Compression:
             self._dense = list(map(id, params)), GradientExchange._open(_Dense(params), options, 1)
         _spread_bad_values(self._dense[1]._average(params, limit=LARGEST_GRADIENT))
 
-    def _average_at_step(self, member: Member) -> None:
+    # What an optimizer's step asks.
+
+    def average_at_step(self, member: Member, params: list[Tensor]) -> None:
         if self._network is not None:
             _warn_of_others(self._network)
             self._network = None
-        self._average([member], 1.0)
+        self._average([member], params, 1.0)
 
-    def _average(self, members: list[Member], loss_scale: float) -> Average:
+    def confirm(self, skip: bool) -> bool:
+        return self.exchange._exchange.confirm(skip, self._rates())
+
+    def mean(self, loss: Tensor) -> Tensor:
+        assert self._replicas
+        losses = self._replicas.gather_json(loss.item())
+        return paddle.full(loss.shape, math.fsum(losses) / len(losses), loss.dtype)
+
+    def _rates(self) -> list[float]:
+        return [member.optimizer.get_lr() for member in self._members]
+
+    def _average(self, members: list[Member], params: list[Tensor], loss_scale: float) -> Average:
         if self._is_first_step:
             self._is_first_step = False
             for member in self._members:
                 member.choose_encoding()
         is_linear = all(member.is_linear for member in members)
         average = self.exchange._average(
-            [param for member in members for param in member.params()],
+            params,
             limit=LARGEST_GRADIENT if is_linear else LARGEST_SQUARED_GRADIENT,
             sketch=any(member.needs_sketch for member in members),
             loss_scale=loss_scale,
             found_inf=any(bool(member.found_inf) for member in members),
-            rates=[member.optimizer.get_lr() for member in self._members],
+            rates=self._rates(),
         )
         for member in members:
             member.receive(average)
         return average
-
-    def _mean(self, loss: Tensor) -> Tensor:
-        assert self._replicas
-        losses = self._replicas.gather_json(loss.item())
-        return paddle.full(loss.shape, math.fsum(losses) / len(losses), loss.dtype)
 
     def _load(self, set_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         self.exchange._exchange.compare_again()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import paddle
 
@@ -18,6 +19,17 @@ from paddle_ext.distributed.gradient_exchange import Average
 from paddle_ext.distributed.placement import Encoding
 
 
+class Averager(Protocol):
+    """What a member asks of the other ranks. All of it is collective."""
+
+    def average_at_step(self, member: Member, params: list[Tensor]) -> None: ...
+
+    def confirm(self, skip: bool) -> bool:
+        """For gradients that were averaged before the step: whether any rank now skips it."""
+
+    def mean(self, loss: Tensor) -> Tensor: ...
+
+
 class Member:
     def __init__(self, optimizer: Any, bits: int | None) -> None:
         self.optimizer, self._bits = optimizer, bits
@@ -25,9 +37,12 @@ class Member:
         self.choose_encoding()
         # None while the gradients are this rank's own.
         self.average: Average | None = None
-        # Backward passes outside `no_sync`: since the last step, and in each of the last two.
+        self._has_new_gradient = False
+        # DataParallel's backward passes outside `no_sync`: since the last step, and in each of the
+        # last two.
         self._passes, self._passes_before = 0, (1, 1)
-        self._told_scaler = False
+        # Of the step under way, or else of the last one.
+        self._skipped = self._averaged_at_step = False
 
     def choose_encoding(self) -> None:
         """Again before the first step, since `amp.decorate` may change the moments' type."""
@@ -48,13 +63,14 @@ class Member:
     def found_inf(self) -> Any:
         """What a scaler has found, which it says just before the step."""
         found = self.optimizer._get_auxiliary_var("found_inf")
-        return None if self._told_scaler and found is True else found
+        return None if self._skipped and found is True else found
 
     def count_backward(self, synced: bool | None) -> bool:
         """Returns whether to average now. A job that accumulates without `no_sync` would encode the
         same gradient again and again, so this waits for as many passes as its last steps had."""
-        self.average = None
-        self._passes += synced is not False
+        if self._has_new_gradient or synced is not None:
+            self.average, self._has_new_gradient = None, False
+        self._passes += bool(synced)
         return bool(synced) and self._passes >= min(self._passes_before)
 
     def receive(self, average: Average) -> None:
@@ -63,18 +79,18 @@ class Member:
             # The script may now drop this batch without a step.
             self._passes = min(self._passes, min(self._passes_before) - 1)
 
-    def hook(
-        self,
-        patches: Patches,
-        average_now: Callable[[Member], None],
-        mean_loss: Callable[[Tensor], Tensor],
-    ) -> None:
-        """`average_now` serves a step whose gradients nothing has averaged."""
-        self._average_now, self._mean_loss = average_now, mean_loss
+    def hook(self, averager: Averager, patches: Patches, cleanup: contextlib.ExitStack) -> None:
+        self._averager = averager
         hook = StepHook(patches, self._step)
-        # `minimize` collects the gradients before it calls `_apply_optimize`, which is hooked.
+        # `minimize` collects the gradients and then calls `_apply_optimize`, which is hooked.
         for name, place in STEP_ENTRIES.items():
             hook.attach(self.optimizer, name, place)
+        for param in self.params():
+            if not param.stop_gradient:
+                cleanup.callback(param.register_hook(self._note_gradient).remove)
+
+    def _note_gradient(self, grad: Tensor) -> None:
+        self._has_new_gradient = True
 
     def _step(self, call: StepCall) -> Any:
         if not modes.is_dynamic():
@@ -87,33 +103,40 @@ class Member:
             return call.proceed()
         try:
             if call.begins:
-                self._adopt_gradients(call.pairs)
-            return self._update(call)
+                self._begin(call.pairs)
+            return None if self._skipped else self._update(call)
         finally:
             if call.ends:
                 self._passes_before = self._passes_before[1], max(self._passes, 1)
                 self.average, self._passes = None, 0
 
-    def _adopt_gradients(self, pairs: Any) -> None:
-        if self.average is not None:
-            return
-        if isinstance(pairs, list):
-            # `apply_gradients` may bring gradients that no backward pass has made.
-            held = modes.gradients([param for param, _ in pairs])
-            for (param, grad), own in zip(pairs, held, strict=True):
-                if grad is not None and (own is None or not modes.is_same(grad, own)):
-                    modes.set_gradient(param, grad)
-        self._average_now(self)
+    def _begin(self, pairs: Any) -> None:
+        self._averaged_at_step = self.average is None
+        if self.average is None:
+            self._averager.average_at_step(self, self._offered(pairs))
+        assert self.average is not None
+        skipped = self.average.skipped
+        if not (skipped or self._averaged_at_step):
+            skipped = self._averager.confirm(bool(self.found_inf))
+        if skipped or self._skipped:
+            # The scaler reads the answer from the variable that it asked with.
+            self.optimizer._set_auxiliary_var("found_inf", skipped)
+        self._skipped = skipped
+
+    def _offered(self, pairs: Any) -> list[Tensor]:
+        """`minimize` may leave parameters out, and `apply_gradients` may bring other gradients."""
+        if not isinstance(pairs, list):
+            return self.params()
+        own = set(map(id, self.params()))
+        pairs = [(param, grad) for param, grad in pairs if grad is not None and id(param) in own]
+        params = [param for param, _ in pairs]
+        for (param, grad), held in zip(pairs, modes.gradients(params), strict=True):
+            if held is None or not modes.is_same(grad, held):
+                modes.set_gradient(param, grad)
+        return params
 
     def _update(self, call: StepCall) -> Any:
         assert self.average is not None
-        skipped = self.average.skipped or bool(self.found_inf)
-        if skipped or self._told_scaler:
-            # The scaler reads the answer from the variable that it asked with.
-            self.optimizer._set_auxiliary_var("found_inf", skipped)
-        self._told_scaler = skipped
-        if skipped:
-            return None
         adam, ratios = self.optimizer if self._corrects_v else None, self.average.norm_ratios
 
         def corrected(clip: Any, group: Mapping[str, Any]) -> Any:
@@ -121,10 +144,9 @@ class Member:
 
         if isinstance(group := call.pairs, dict):
             own = self.optimizer._param_groups[call.group_index]["params"]
-            pairs = self._averaged_pairs(group.get("params", []), own)
             call.pairs = {
                 **group,
-                "params": pairs,
+                "params": self._averaged_pairs(group.get("params", []), own),
                 "grad_clip": corrected(group["grad_clip"], group),
             }
         elif call.pairs is not None:
@@ -135,6 +157,8 @@ class Member:
     def _averaged_pairs(self, pairs: Any, own: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """The given pairs may lack a gradient that only other ranks had, or hold a sparse one."""
         assert self.average is not None
+        if not self._averaged_at_step:
+            return pairs
         averaged = set(map(id, self.average.params))
         params = [param for param in own if id(param) in averaged]
         others = [pair for pair in pairs if id(pair[0]) not in averaged]
@@ -143,13 +167,14 @@ class Member:
     def _evaluate(self, closure: Callable[[], Tensor]) -> Tensor:
         """L-BFGS decides by the loss and the gradient, so every rank must see the same of both."""
         loss = closure()
-        self._adopt_gradients(None)
+        if self.average is None:
+            self._averager.average_at_step(self, self.params())
         assert self.average is not None
         if self.average.skipped:
             # With no gradient, it stops where it is.
             fill_gradients(self.average.params, 0.0)
         self.average, self._passes = None, 0
-        return self._mean_loss(loss)
+        return self._averager.mean(loss)
 
 
 @paddle.no_grad()

@@ -219,8 +219,18 @@ class Exchange:
             present, skip_update = self._vote_in_program(params, unfit)
         local = {id(param): param for param in params if is_local(param)}
         params = [*itertools.compress(self._shared, present.tolist()), *local.values()]
-        grads = [own[id(p)] if id(p) in own else paddle.zeros(p.shape, p.dtype) for p in params]
+        grads = [own[id(p)] if id(p) in own else modes.zero_gradient(p) for p in params]
         return Step(params, grads, skipped, skip_update, agreed_rates)
+
+    def confirm(self, skip: bool, rates: Sequence[float]) -> bool:
+        """Collective. Votes again on a step whose gradients have travelled, since a scaler and a
+        schedule may have their say only then. Returns whether to skip the update."""
+        with self.counters.timing("exchange"), self.counters.timing("wait"):
+            skipped = self._agreement.vote(skip, None, rates).skip
+        self.counters.add(Traffic(across=self._agreement.vote_bytes))
+        if skipped:
+            self.counters.count_as_skipped()
+        return skipped
 
     def _present(self, params: list[Tensor]) -> Array:
         own = set(map(id, params))

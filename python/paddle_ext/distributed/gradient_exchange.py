@@ -156,6 +156,7 @@ class GradientExchange:
         params, grads = [param for param, _ in own.values()], [grad for _, grad in own.values()]
         with self._exchange.counters.timing("exchange"), modes.without_autocast():
             grads = modes.densified(params, grads, lambda _: False)
+            grads = [grad if grad.is_contiguous() else grad.detach().clone() for grad in grads]
             step = self._exchange.agree(params, grads, found_inf, limit, rates)
             ratios = {} if step.skipped else self._send(step.params, step.grads, sketch, loss_scale)
         for param, grad in zip(step.params, step.grads, strict=True):

@@ -65,7 +65,7 @@ class Stats:
 
 class Counters:
     def __init__(self) -> None:
-        self._steps = self._skipped = self._run_of_skips = 0
+        self._steps = self._skipped = self._run_of_skips = self._run_before_step = 0
         self._traffic = Traffic()
         self._seconds: dict[str, float] = defaultdict(float)
         # In a program the kernel counts, and `_traffic` is that of one run.
@@ -87,6 +87,7 @@ class Counters:
     def count(self, skipped: bool) -> None:
         self._steps += not skipped
         self._skipped += skipped
+        self._run_before_step = self._run_of_skips
         self._run_of_skips = self._run_of_skips + 1 if skipped else 0
         if skipped and self._run_of_skips % WARN_EVERY == 0:
             warnings.warn(
@@ -95,6 +96,11 @@ class Counters:
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+    def count_as_skipped(self) -> None:
+        """The last step, which was counted as taken."""
+        self._steps, self._run_of_skips = self._steps - 1, self._run_before_step
+        self.count(True)
 
     def count_in_program(self, skip: Tensor) -> None:
         self._in_program = modes.new_state(COUNTERS, [3], "int64")

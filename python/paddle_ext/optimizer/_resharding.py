@@ -160,7 +160,8 @@ class _Entry:
 
     def take_spread_residuals(self, is_ours: bool) -> None:
         """Beside whole moments, both residuals are always saved, in the parameter's shape."""
-        if "moment1" not in self.saved.values or not self.placement.residuals():
+        # Of the two kinds of optimizer, only AdamW has units.
+        if self.has_shards or not self.placement.encoding.units:
             return
         spread = {name: self._checked(name, self.placement.shape) for name in RESIDUALS}
         del self.saved.values[DOWN]

@@ -6,22 +6,20 @@ from paddle_ext.optimizer._compressed_adamw import CompressedAdamW
 class BinaryAdamW(CompressedAdamW):
     r"""``AdamW`` that averages the ranks' gradients itself, in a thirtieth of the bytes.
 
-    It compresses from the first step, and each of :math:`W` ranks holds :math:`1/W` of the
-    moments. Gradients travel as in :class:`BinarySGD`. A block's owner gets their mean :math:`u`,
-    and sends Adam's direction back through the same codec :math:`Q`. In step :math:`t`:
+    It follows the rule of :func:`paddle_ext.distributed.compress`, in one fused update that also
+    runs in static programs. Gradients travel as in :class:`BinarySGD`, each matrix in the units of
+    its rows and columns. The decoded mean :math:`u` is longer than the true mean :math:`\bar g`,
+    whose norm is estimated from a sketch:
 
     .. math::
 
-        m \leftarrow \beta_1 m + (1 - \beta_1) u \\
-        v \leftarrow \beta_2 v + (1 - \beta_2) \, m^2 \,
-            \frac{1 + \beta_1}{(1 - \beta_1)(1 - \beta_1^{2t})} \\
-        d = \frac{m / (1 - \beta_1^t)}{\sqrt{v / (1 - \beta_2^t)} + \epsilon}, \quad
-        p = Q(d + r), \quad r \leftarrow d + r - p \\
-        x \leftarrow x - \eta (p + \lambda x)
+        \rho = \mathrm{clamp}(\lVert \bar g \rVert^2 / \lVert u \rVert^2, 1/20, 1) \\
+        m \leftarrow \beta_1 m + (1 - \beta_1) u, \quad
+        v \leftarrow \beta_2 v + (1 - \beta_2) \rho u^2 \\
+        x \leftarrow x - \eta \left(
+            \frac{m / (1 - \beta_1^t)}{\sqrt{v / (1 - \beta_2^t)} + \epsilon} + \lambda x \right)
 
-    :math:`v` is fed from :math:`m`, in which the codec's noise cancels. A matrix row that never
-    gets a gradient moves only by its weight decay. Save ``consolidated_state_dict()``, or every
-    rank's ``state_dict()``: one rank's alone is refused.
+    A matrix row that never gets a gradient moves only by its weight decay.
 
     Args:
         learning_rate: A number, a scheduler, or a tensor that is read at every step.
@@ -35,7 +33,8 @@ class BinaryAdamW(CompressedAdamW):
         use_lowprecision_moment: Must be False.
         lr_ratio: Given a parameter, returns a multiplier of its rate.
         apply_decay_param_fun: Given a parameter's name, says whether it decays.
-        grad_clip: Applied to each rank's own gradient, before the exchange.
+        grad_clip: A clip by norm acts on the mean gradient, whose norm is estimated. Any other
+            acts on each rank's own gradient.
         lazy_mode: Must be False.
         multi_precision: Keep float32 master weights for half parameters.
         amsgrad: Must be False.
@@ -46,6 +45,8 @@ class BinaryAdamW(CompressedAdamW):
         bucket_numel: The most elements that travel together, unless one tensor has more. It does
             not change the results.
         seed: Seeds the rotations.
+        shard_moments: Keep only :math:`1/W` of the moments on each of :math:`W` ranks. Then save
+            ``consolidated_state_dict()``, or every rank's ``state_dict()``.
 
     Examples:
         >>> import paddle

@@ -16,8 +16,9 @@ class BinarySGD(CompressedSGD):
         u = \frac{1}{W} \sum_k p_k, \quad p = Q(u + r), \quad r \leftarrow u + r - p \\
         v \leftarrow \mu v + p + \lambda x, \quad x \leftarrow x - \eta v
 
-    Every rank of the group must make the optimizer and call ``step``. All start from the first
-    rank's parameters. A non-finite gradient on any rank skips the step on all.
+    With one or two ranks, :math:`p = u`. Every rank of the group must make the optimizer and call
+    ``step``. All start from the first rank's parameters. A non-finite gradient on any rank skips
+    the step on all.
 
     Args:
         learning_rate: A number, a scheduler, or a tensor that is read at every step.
@@ -27,7 +28,8 @@ class BinarySGD(CompressedSGD):
             ``"compress": False`` to travel as float32.
         use_nesterov: Use Nesterov's momentum.
         weight_decay: A number for L2 decay, or a regularizer.
-        grad_clip: Applied to each rank's own gradient, before the exchange.
+        grad_clip: A clip by norm acts on the mean gradient, whose norm is estimated. Any other
+            acts on each rank's own gradient.
         multi_precision: Keep float32 master weights for half parameters.
         rescale_grad: Multiplies the mean gradient.
         use_multi_tensor: Has no effect: the kernels always take many tensors at once.
