@@ -20,6 +20,8 @@ Pending = Callable[[], Tensor]
 
 # As long as Paddle waits on NCCL.
 TIMEOUT_SECONDS = 30 * 60
+# Gloo's all-gather sends each part as two messages, whose headers outweigh a small part.
+_SMALL_BYTES = 2**14
 
 
 @functools.cache
@@ -97,9 +99,22 @@ class GlooChannel(Channel):
         super().__init__(group)
         _library.set_gloo_timeout(group.id, TIMEOUT_SECONDS)
 
+    def gather_bytes(self, message: Array) -> Array:
+        if self._is_small(message.nbytes):
+            return self._small_all_gather(paddle.to_tensor(message[None]))().numpy()
+        return super().gather_bytes(message)
+
     def all_gather(self, tensor: Tensor) -> Pending:
+        if self._is_small(tensor.size * tensor.element_size()):
+            return self._small_all_gather(tensor)
         out = self._room_to_gather(tensor)
         return self._start([("all_gather_into_tensor", out, tensor)], out)
+
+    def _is_small(self, part_bytes: int) -> bool:
+        return self.size > 2 and part_bytes <= _SMALL_BYTES
+
+    def _small_all_gather(self, tensor: Tensor) -> Pending:
+        return self.all_to_all(paddle.concat([tensor] * self.size))
 
     def all_to_all(self, tensor: Tensor) -> Pending:
         """Gloo has none. Every rank must make equally many calls, since they are numbered."""
