@@ -21,9 +21,10 @@ BUILD_SOURCES := ops.yaml ops_format1.yaml CMakeLists.txt pyproject.toml $(filte
 demo: build
 	paddle-ext train $(ARGS)
 
-# Threads that spin while they wait would take the cores from the other tests.
+# Threads that spin while they wait would take the cores from the other tests. A third worker uses
+# the time in which ranks start or wait.
 test: lint
-	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive pytest -n 2 --dist loadgroup $(ARGS)
+	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive pytest -n 3 --dist loadgroup $(ARGS)
 	paddle-ext kpi
 
 lint: build $(VENV)/.dev

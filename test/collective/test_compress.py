@@ -231,6 +231,30 @@ def test_one_ranks_bad_gradient_skips_the_step_on_all(ranks, bad):
     assert_replicas(ranks(3).run(one_bad_gradient, bad), expected)
 
 
+def many_skips():
+    with job(AdamW) as one, pytest.warns(RuntimeWarning, match="last 20 steps were all skipped"):
+        one.run(range(20), lambda *_: [np.full(3, np.nan if dist.get_rank() else 1), *[None] * 6])
+
+
+def test_a_long_run_of_skips_warns_on_every_rank(ranks):
+    ranks(2).run(many_skips)
+
+
+def times_and_norm():
+    with job(AdamW) as one:
+        one.run([0])
+        one.run([1])
+        return one.exchange.stats
+
+
+def test_stats_give_the_true_norm_and_the_time_spent_waiting(ranks):
+    stats, _ = ranks(2).run(times_and_norm)
+    mean = np.mean([np.concatenate(jobs.grads(1, rank, SHAPES), None) for rank in range(2)], 0)
+    assert stats.gradient_norm == pytest.approx(np.linalg.norm(mean), rel=0.15)
+    assert stats.wait_seconds > 0
+    assert stats.codec_seconds > 0
+
+
 def last_rank_differs(arguments):
     arguments = arguments if dist.get_rank() == 2 else {}
     with pytest.raises(ValueError, match="disagree") as caught, job(**{"make": AdamW} | arguments):

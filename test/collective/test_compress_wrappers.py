@@ -10,6 +10,7 @@ import paddle
 import paddle.distributed as dist
 import psutil
 import pytest
+import test_compress
 from jobs import assert_replicas
 from paddle.amp.auto_cast import amp_global_state
 from paddle.distributed import fleet
@@ -20,7 +21,7 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 from paddle.distributed.fleet.utils import hybrid_parallel_util, mix_precision_utils, recompute
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 from paddle.nn.functional import cross_entropy
-from test_wrappers import init_fleet, kept, start_weights
+from test_wrappers import init_fleet, kept, start_weights, tied_stages
 
 import paddle_ext
 import reference
@@ -134,9 +135,10 @@ class Recomputed(paddle.nn.Sequential):
         return recompute(self[2], self[1](self[0](x)), preserve_rng_state=False)
 
 
-def recomputed():
+def recomputed_or_traced(traced):
     with in_mode("dynamic"):
-        kept.append(model := paddle.DataParallel(start_weights(Recomputed(*mlp()))))
+        network = paddle.jit.to_static(mlp(), full_graph=True) if traced else Recomputed(*mlp())
+        kept.append(model := paddle.DataParallel(start_weights(network)))
         with compress(model, optimizer := adamw(model.parameters())):
             for step in range(STEPS):
                 loss_of(model, step).backward()
@@ -145,8 +147,9 @@ def recomputed():
         return values(model)
 
 
-def test_the_backward_pass_inside_recompute_is_not_taken_for_the_last(ranks):
-    assert_replicas(ranks(2).run(recomputed), ranks(2).run(bare)[0], 0)
+@pytest.mark.parametrize("traced", [False, True])
+def test_recompute_and_to_static_run_inner_backward_passes(ranks, traced):
+    assert_replicas(ranks(2).run(recomputed_or_traced, traced), ranks(2).run(bare)[0], 0)
 
 
 class Branches(paddle.nn.LayerList):
@@ -467,21 +470,7 @@ def hybrid(degrees):
     stage, replica = topology.get_stage_id(), topology.get_data_parallel_rank()
     part = topology.get_model_parallel_rank()
     paddle.seed(dist.get_rank())
-
-    def tied(forward=None):
-        return meta_parallel.SharedLayerDesc(
-            "tied", paddle.nn.Linear, forward, "weight", 6, 50, bias_attr=False
-        )
-
-    layers = [
-        tied(),
-        meta_parallel.LayerDesc(paddle.nn.Linear, 50, 20),
-        meta_parallel.LayerDesc(Split),
-        tied(lambda layer, x: x @ layer.weight.t()),
-    ]
-    stages = meta_parallel.PipelineLayer(
-        layers, topology=topology.topology(), loss_fn=paddle.nn.CrossEntropyLoss()
-    )
+    stages = tied_stages(topology, meta_parallel.LayerDesc(Split))
     model = fleet.distributed_model(stages)
     optimizer = fleet.distributed_optimizer(adamw(model.parameters(), 0.1))
     exchange = compress(model, optimizer)
@@ -526,10 +515,22 @@ def hybrid(degrees):
     return (stage, part), start, grads, values(model), counted, norms, value(tied_weight)
 
 
-def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal():
-    degrees = {"dp_degree": 2, "mp_degree": 2, "pp_degree": 2}
+@pytest.fixture(scope="module")
+def eight_ranks():
     with rank_pool.start(8) as pool:
-        results = pool.run(hybrid, degrees)
+        yield pool
+
+
+def test_four_nodes_of_two_have_both_levels_and_a_down_leg(eight_ranks):
+    options = test_compress.ADAM
+    arguments = paddle.optimizer.AdamW, options, 3, jobs.grads, {"ranks_per_node": 2}
+    expected = test_compress.references(reference.CompressedAdamW, ranks_per_node=2, **options)
+    wanted = jobs.follow(expected, range(3), 8, test_compress.SHAPES)
+    assert_replicas(eight_ranks.run(test_compress.train, *arguments), wanted)
+
+
+def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal(eight_ranks):
+    results = eight_ranks.run(hybrid, {"dp_degree": 2, "mp_degree": 2, "pp_degree": 2})
     assert_replicas([[tied] for *_, tied in results], [results[0][-1]], 0)
     by_place = {}
     for place, *recording, _ in results:

@@ -198,23 +198,26 @@ def test_fleets_own_reductions_are_refused(option):
         )
 
 
-def pipeline():
-    topology = init_fleet(dp_degree=2, pp_degree=2)
-    stage, replica = topology.get_stage_id(), topology.get_data_parallel_rank()
-    paddle.seed(dist.get_rank())
+def tied_stages(topology, third_layer):
+    """Two stages, whose first and last layers share a weight."""
 
     def tied(forward=None):
         return meta_parallel.SharedLayerDesc(
             "tied", paddle.nn.Linear, forward, "weight", 6, 50, bias_attr=False
         )
 
-    layers = [
-        tied(),
-        meta_parallel.LayerDesc(paddle.nn.Linear, 50, 20),
-        meta_parallel.LayerDesc(paddle.nn.Linear, 20, 50),
-        tied(lambda layer, x: x @ layer.weight.t()),
-    ]
-    stages = meta_parallel.PipelineLayer(layers, num_stages=2, loss_fn=paddle.nn.CrossEntropyLoss())
+    second_layer = meta_parallel.LayerDesc(paddle.nn.Linear, 50, 20)
+    layers = [tied(), second_layer, third_layer, tied(lambda layer, x: x @ layer.weight.t())]
+    loss = paddle.nn.CrossEntropyLoss()
+    return meta_parallel.PipelineLayer(layers, topology=topology.topology(), loss_fn=loss)
+
+
+def pipeline():
+    topology = init_fleet(dp_degree=2, pp_degree=2)
+    stage, replica = topology.get_stage_id(), topology.get_data_parallel_rank()
+    paddle.seed(dist.get_rank())
+
+    stages = tied_stages(topology, meta_parallel.LayerDesc(paddle.nn.Linear, 20, 50))
     model = fleet.distributed_model(stages)
     inner = BinarySGD(0.05, parameters=model.parameters())
     inner.take_over(model)
