@@ -264,3 +264,31 @@ def test_each_ranks_whole_moments_load_as_shards(ranks, tmp_path, size, per_node
         one.up = {node: up + size * one.down * (shard == node) for node, up in one.up.items()}
         one.down, one.sends_direction = 0 * one.down, True
     assert_replicas([values for values, _ in results], follow(expected, range(3, 6), size, SHAPES))
+
+
+def clipped_with_an_expert():
+    def make(params):
+        params[1].no_sync = True
+        return OPTIMIZERS[KIND][0](
+            0.1, parameters=params, grad_clip=paddle.nn.ClipGradByGlobalNorm(5.0)
+        )
+
+    with in_mode("dynamic"):
+        return jobs.run(Replay(make, randoms(50, SHAPES)), range(3), SHAPES)
+
+
+def test_an_experts_norm_does_not_reach_the_shared_parameters(ranks):
+    results = ranks(2).run(clipped_with_an_expert)
+    for rank, values in enumerate(results):
+        expert = OPTIMIZERS[KIND][1](randoms(50, SHAPES)[1], codec="dense")
+        for step in range(3):
+            grad = jobs.grads(step, rank, SHAPES)[1]
+            expert.step(grad * min(1, 5 / np.linalg.norm(grad)), 0.1)
+        assert_replicas([[values.pop(1)]], [expert.x])
+    shared = references(KIND, SHAPES)
+    del shared[1]
+
+    def without_the_expert(step, rank, _):
+        return [g for i, g in enumerate(jobs.grads(step, rank, SHAPES)) if i != 1]
+
+    assert_replicas(results, follow(shared, range(3), 2, SHAPES, without_the_expert, 5.0))

@@ -49,8 +49,8 @@ def prepare(
 
 
 def _local_by_norm(clip: Any) -> Any:
-    """Without Fleet's wrapper, which would sum the norm over other ranks."""
-    return by_norm(getattr(clip, "_clip", clip))
+    """Without Fleet's wrappers, which would sum the norm over other ranks."""
+    return _local_by_norm(clip._clip) if hasattr(clip, "_clip") else by_norm(clip)
 
 
 def _factors(groups: Groups, params: list[Tensor], true_norm: Tensor) -> Tensor:
