@@ -1,6 +1,9 @@
 """Fast and 1-bit optimizers for PaddlePaddle. Importing this package changes nothing in Paddle."""
 
-from paddle_ext import _library  # noqa: F401 - first: it registers the ops, or says what is missing
+from paddle_ext import _run_as_module  # noqa: F401 - before Paddle is imported
+
+# isort: split
+from paddle_ext import _library  # noqa: F401 - it registers the ops, or says what is missing
 
 # isort: split
 import paddle

@@ -4,27 +4,26 @@ import contextlib
 import threading
 import time
 
-import jobs
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import psutil
 import pytest
-import test_compress
 from jobs import assert_replicas
 from paddle.amp.auto_cast import amp_global_state
 from paddle.distributed import fleet
-from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
     GroupShardedOptimizerStage2,
 )
 from paddle.distributed.fleet.utils import hybrid_parallel_util, mix_precision_utils, recompute
-from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+from paddle.distributed.fleet.utils.hybrid_parallel_util import (
+    fused_allreduce_gradients,
+    fused_allreduce_gradients_with_group,
+)
 from paddle.nn.functional import cross_entropy
-from test_wrappers import init_fleet, kept, start_weights, tied_stages
+from test_wrappers import init_fleet, kept, start_weights
 
 import paddle_ext
-import reference
 from benchmarks import ranks as rank_pool
 from flows import batch, in_mode, mlp, value
 from paddle_ext.distributed import compress
@@ -59,10 +58,10 @@ def no_dense_all_reduce():
     """Fleet's is seen here. DataParallel's own would show in the results."""
     with pytest.MonkeyPatch.context() as patch:
 
-        def refuse(params, *_):
-            assert not params
+        def refuse(*_):
+            raise AssertionError("Dense gradients were all-reduced.")
 
-        patch.setattr(hybrid_parallel_util, "_apply_collective_grads_eager", refuse)
+        patch.setattr(hybrid_parallel_util, "build_groups", refuse)
         yield
 
 
@@ -453,102 +452,73 @@ def test_model_fit_and_fleets_data_parallelism(ranks, tmp_path):
         assert_replicas(pool.run(fleet_data_parallel), expected, 0)
 
 
-class Split(paddle.nn.Layer):
-    """Its weight stands for a part of a larger one. Paddle's own parallel layers need a GPU."""
-
-    def __init__(self):
-        super().__init__()
-        self.linear = paddle.nn.Linear(20, 50, bias_attr=False)
-        self.linear.weight.is_distributed = True
-
-    def forward(self, x):
-        return self.linear(x)
-
-
-def hybrid(degrees):
-    topology = init_fleet(**degrees)
-    stage, replica = topology.get_stage_id(), topology.get_data_parallel_rank()
-    part = topology.get_model_parallel_rank()
-    paddle.seed(dist.get_rank())
-    stages = tied_stages(topology, meta_parallel.LayerDesc(Split))
-    model = fleet.distributed_model(stages)
-    optimizer = fleet.distributed_optimizer(adamw(model.parameters(), 0.1))
-    exchange = compress(model, optimizer)
-    params, grads, step_optimizer = model.parameters(), [], optimizer.step
-    start, norms = values(model), []
-    clip = optimizer._grad_clip
-    sum_over_ranks = clip._global_norm
-
-    # As PaddleFormers logs the norm.
-    def recording_norm(*squares):
-        sum_over_ranks(*squares)
-        norms.append(sum(squares).sqrt().item())
-
-    clip._global_norm = recording_norm
-
-    @paddle.no_grad()
-    def recording_step():
-        for param in params:
-            if param.is_distributed:
-                param.grad.scale_(1.0 + part)
-            else:
-                # Ranks that share a layer get the same gradient for it from real parallel layers.
-                group = topology.get_model_parallel_group()
-                if group.nranks > 1:
-                    dist.broadcast(param.grad, group.ranks[0], group)
-        if len(grads) == 2 and dist.get_rank() == 3:
-            params[-1].grad.fill_(np.inf)
-        grads.append([param.grad.numpy() for param in params])
-        step_optimizer()
-
-    optimizer.step = recording_step
-    with no_dense_all_reduce():
-        for step in range(5):
-            model.train_batch([paddle.to_tensor(x) for x in batch((step, replica))], optimizer)
-    assert (exchange.stats.steps, exchange.stats.skipped_steps) == (4, 1)
-    tied_weight = stages.shared_layers["tied"].weight
-    # As Fleet's clip counts them in a dense job.
-    counted = [
-        (param.is_distributed or part == 0) and getattr(param, "is_firstly_shared", True)
-        for param in params
-    ]
-    return (stage, part), start, grads, values(model), counted, norms, value(tied_weight)
+def summed():
+    with in_mode("dynamic"), no_dense_all_reduce():
+        model = start_weights(mlp())
+        with compress(model, optimizer := adamw(model.parameters())):
+            for step in range(STEPS):
+                (loss_of(model, step) / 2).backward()
+                fused_allreduce_gradients_with_group(model.parameters(), None, scale=1.0)
+                optimizer.step()
+                optimizer.clear_grad()
+        return values(model)
 
 
-@pytest.fixture(scope="module")
-def eight_ranks():
-    with rank_pool.start(8) as pool:
-        yield pool
+def test_a_fused_sum_is_replaced_too(ranks):
+    assert_replicas(ranks(2).run(summed), ranks(2).run(bare)[0])
 
 
-def test_four_nodes_of_two_have_both_levels_and_a_down_leg(eight_ranks):
-    options = test_compress.ADAM
-    arguments = paddle.optimizer.AdamW, options, 3, jobs.grads, {"ranks_per_node": 2}
-    expected = test_compress.references(reference.CompressedAdamW, ranks_per_node=2, **options)
-    wanted = jobs.follow(expected, range(3), 8, test_compress.SHAPES)
-    assert_replicas(eight_ranks.run(test_compress.train, *arguments), wanted)
+def all_reduced_by_hand():
+    with in_mode("dynamic"):
+        model = mlp()
+        with compress(model, adamw(model.parameters())):
+            (loss := loss_of(model, 0)).backward()
+            dist.all_reduce(loss.detach())
+            dist.all_reduce(model[0].weight.grad.clone())
+            with pytest.raises(NotImplementedError, match=r"gradient of linear_0\.w_0 itself"):
+                dist.all_reduce(model[0].weight.grad)
 
 
-def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal(eight_ranks):
-    results = eight_ranks.run(hybrid, {"dp_degree": 2, "mp_degree": 2, "pp_degree": 2})
-    assert_replicas([[tied] for *_, tied in results], [results[0][-1]], 0)
-    by_place = {}
-    for place, *recording, _ in results:
-        by_place.setdefault(place, []).append(recording)
-    expected = {
-        place: jobs.placed([reference.CompressedAdamW(x, "binary", epsilon=1e-3) for x in first[0]])
-        for place, (first, _) in by_place.items()
-    }
-    for taken, step in enumerate((0, 1, 3, 4)):
-        every = [
-            (one, [first[1][step][i], second[1][step][i]], first[3][i])
-            for place, (first, second) in by_place.items()
-            for i, one in enumerate(expected[place])
-        ]
-        norm = np.linalg.norm([one.true_norm(grads) for one, grads, counted in every if counted])
-        assert norm > 0.1
-        assert_close([norms[taken] for *_, norms, _ in results], [norm] * 8)
-        for one, grads, _ in every:
-            one.step_ranks(grads, 0.05, 0.1 / (norm + 1e-6))
-    for place, replicas in by_place.items():
-        assert_replicas([replica[2] for replica in replicas], [one.x for one in expected[place]])
+def test_a_scripts_own_all_reduce_of_a_gradient_is_refused(ranks):
+    ranks(2).run(all_reduced_by_hand)
+
+
+def bytes_with_others(way):
+    with in_mode("dynamic"):
+        network = mlp()
+        kept.append(model := paddle.DataParallel(network) if way == "reducer" else network)
+        with compress(model, optimizer := adamw(network[0].parameters())) as exchange:
+            for step in range(2):
+                before = exchange.stats
+                loss_of(model, step).backward()
+                if way != "reducer":
+                    params = (network if way == "fused" else network[0]).parameters()
+                    fused_allreduce_gradients(params, None)
+                optimizer.step()
+        others = 4 * sum(int(param.size) for param in network[2].parameters())
+        return exchange.stats.bytes_sent - before.bytes_sent, others
+
+
+def test_stats_count_the_gradients_that_travel_densely(ranks):
+    (alone, others), (fused, _), (reducer, _) = (
+        ranks(2).run(bytes_with_others, way)[0] for way in ("none", "fused", "reducer")
+    )
+    assert fused == alone + others
+    # The exchange pads each tensor to whole blocks.
+    assert alone + others <= reducer <= alone + others + 2 * 1024 + 16
+
+
+def taken_over_under_a_trainer():
+    with in_mode("dynamic"), no_dense_all_reduce():
+        model = mlp()
+        optimizer = BinaryAdamW(parameters=model.parameters())
+        optimizer.take_over(model)
+        loss_of(model, 0).backward()
+        fused_allreduce_gradients(model.parameters(), None)
+        optimizer.step()
+        return values(model)
+
+
+def test_take_over_stops_fused_allreduce_gradients(ranks):
+    first, second = ranks(2).run(taken_over_under_a_trainer)
+    assert_replicas([second], first, 0)

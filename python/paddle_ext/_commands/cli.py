@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from paddle_ext._commands import doctor
+from _paddle_ext_command import run
+from paddle_ext._commands import doctor, probe
 from paddle_ext.ce import _command as kpi
 from paddle_ext.examples import train
 from paddle_ext.monitor import _compare
@@ -14,6 +15,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="paddle-ext", description="Optimizers for PaddlePaddle.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in (
+        ("run", run),
+        ("probe", probe),
         ("doctor", doctor),
         ("train", train),
         ("kpi", kpi),

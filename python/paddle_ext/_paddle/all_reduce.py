@@ -7,6 +7,9 @@ registered, a few of Paddle's functions are wrapped. They leave other parameters
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import math
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol
@@ -14,17 +17,21 @@ from typing import Any, Protocol
 import paddle
 import paddle.distributed as dist
 from paddle.base import framework
+from paddle.distributed.communication import stream
 from paddle.distributed.fleet.utils import hybrid_parallel_util
+from paddle.distributed.fleet.utils.tensor_fusion_helper import HOOK_ACTION, FusedCommBuffer
 
-from paddle_ext._paddle import fleet, modes
+from paddle_ext._paddle import any_optimizer, fleet, modes, sharding
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import Patches
 
 
 class Client(Protocol):
     # The ids of the parameters that it averages, and the ranks that it averages them over.
-    param_ids: Collection[int]
+    param_ids: set[int]
     ranks: list[int]
+
+    def params(self) -> list[Tensor]: ...
 
     def after_backward(self, synced: bool | None, loss_scale: float) -> None:
         """`synced` is True where DataParallel would all-reduce now, and False under `no_sync`."""
@@ -35,9 +42,33 @@ class Client(Protocol):
     def average_densely(self, params: list[Tensor]) -> None:
         """The parameters of a DataParallel model that no client has."""
 
+    def count_dense(self, sent: int) -> None:
+        """Fleet has sent this many bytes for parameters that no client has."""
+
+    def note_sharder(self, sharder: Any) -> None:
+        """Sharding stage 1 has wrapped some optimizer."""
+
+
+class Watcher(Protocol):
+    """Makes clients, for a script that makes none."""
+
+    def params(self) -> list[Tensor]:
+        """Those that it may make a client for."""
+
+    def before_average(self, params: list[Tensor], group: Any, model: Any = None) -> None:
+        """The job is going to average these parameters' gradients, perhaps by a DataParallel."""
+
+    def before_sharding(self, optimizer: Any, group: Any) -> None:
+        """Stage 1 is going to wrap this optimizer, whose replicas are in the group."""
+
 
 _clients: list[Client] = []
+_watchers: list[Watcher] = []
+# The compressed optimizers that have taken over, and the ranks that each averages over.
+_self_averaging: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 _patches = Patches()
+# Callers bind `fused_allreduce_gradients` at import, but it looks this up at each call.
+_FUSED = "_apply_collective_grads_eager"
 
 
 class _Backward:
@@ -53,48 +84,88 @@ class _Backward:
 _params_of: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyDictionary()
 
 
+def _patch() -> None:
+    if _clients or _watchers:
+        return
+    _patches.wrap(paddle.DataParallel, "forward", _forward)
+    _patches.wrap(paddle.Tensor, "backward", _backward)
+    _patches.wrap(paddle.autograd, "backward", _backward)
+    _patches.wrap(paddle.amp.AmpScaler, "scale", _scale)
+    _patches.wrap(hybrid_parallel_util, _FUSED, _fused)
+    _patches.wrap(FusedCommBuffer, "_comm_grads", _start_buffer)
+    _patches.wrap(FusedCommBuffer, "scale_grads", _finish_buffer)
+    _patches.wrap(stream, "all_reduce", _by_hand)
+    for sharder in sharding.STAGE_1:
+        _patches.wrap(sharder, "__init__", _make_stage_1)
+        _patches.wrap(sharder, "reduce_gradients", _reduce_stage_1)
+    for sharder in fleet.SHARDERS:
+        _patches.wrap(sharder, "__init__", _make_stage_2_or_3)
+
+
 @contextlib.contextmanager
 def standing_in(client: Client) -> Iterator[None]:
-    if not _clients:
-        _patches.wrap(paddle.DataParallel, "forward", _forward)
-        _patches.wrap(paddle.Tensor, "backward", _backward)
-        _patches.wrap(paddle.autograd, "backward", _backward)
-        _patches.wrap(paddle.amp.AmpScaler, "scale", _scale)
-        # Callers bind `fused_allreduce_gradients` at import, but it looks this up at each call.
-        _patches.wrap(hybrid_parallel_util, "fused_allreduce_gradients_with_group", _fused)
-        for sharder in fleet.SHARDERS:
-            _patches.wrap(sharder, "__init__", _shard)
+    _patch()
     _clients.append(client)
     try:
         yield
     finally:
         _clients.remove(client)
-        if not _clients:
+        if not (_clients or _watchers):
             _patches.remove()
             _Backward.models, _Backward.scaler = {}, None
+
+
+def watch(watcher: Watcher) -> None:
+    """For the rest of the process."""
+    _patch()
+    _watchers.append(watcher)
+
+
+def leave_to(optimizer: Any, ranks: list[int]) -> None:
+    """While the optimizer lives, `fused_allreduce_gradients` passes over its parameters."""
+    _wrap_for_self_averaging()
+    _self_averaging[optimizer] = ranks
+
+
+@functools.cache
+def _wrap_for_self_averaging() -> None:
+    def without_theirs(fused: Any, params: Any, group: Any, size: int, scale: Any = None) -> None:
+        for optimizer, ranks in list(_self_averaging.items()):
+            if ranks == fleet.ranks_of(group) and scale in (None, 1 / len(ranks)):
+                theirs = set(map(id, any_optimizer.params(optimizer)))
+                params = [param for param in params if id(param) not in theirs]
+        fused(params, group, size, scale)
+
+    Patches().wrap(hybrid_parallel_util, _FUSED, without_theirs)
 
 
 def is_averaged(param: Tensor) -> bool:
     return any(id(param) in client.param_ids for client in _clients)
 
 
-def _clients_of(model: Any) -> list[Client]:
+def _params(model: Any) -> dict[int, Tensor]:
     if model not in _params_of:
         _params_of[model] = {id(param): param for param in model.parameters()}
-    own = _params_of[model].keys()
+    return _params_of[model]
+
+
+def _clients_of(model: Any) -> list[Client]:
+    own = _params(model).keys()
     return [client for client in _clients if not own.isdisjoint(client.param_ids)]
 
 
 @modes.untraced
 def _expect_backward(model: Any) -> bool:
     """Returns whether any client stands in for the model's reducer."""
-    clients = _clients_of(model)
+    clients, own = _clients_of(model), _params(model)
     for client in clients:
         fleet.check_same_group(model, client.ranks)
-    if clients and framework._dygraph_tracer()._has_grad:
+    # A watcher makes its client after the backward pass: a forward pass may run on one rank alone.
+    stands_in = bool(clients) or any(id(p) in own for one in _watchers for p in one.params())
+    if stands_in and framework._dygraph_tracer()._has_grad:
         _, synced = _Backward.models.get(id(model), (model, False))
         _Backward.models[id(model)] = model, synced or model.grad_need_sync
-    return bool(clients)
+    return stands_in
 
 
 def _forward(forward: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,14 +185,19 @@ def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
     if _Backward.depth or not modes.is_dynamic():
         return result
     models, _Backward.models = _Backward.models.values(), {}
+    for (model, synced), watcher in itertools.product(models, _watchers):
+        if synced:
+            watcher.before_average(list(_params(model).values()), model.group, model)
     for client in _clients:
         syncs = [synced for model, synced in models if client in _clients_of(model)]
         client.after_backward(any(syncs) if syncs else None, _loss_scale())
     for model, synced in models:
-        params = (p for p in _params_of[model].values() if not p.stop_gradient)
+        params = (p for p in _params(model).values() if not p.stop_gradient)
         others = [p for p in params if not (is_averaged(p) or fleet.is_local(p))]
-        for client in _clients_of(model)[:1] if synced and others else ():
-            client.average_densely(others)
+        if synced and others and (clients := _clients_of(model)):
+            clients[0].average_densely(others)
+        elif synced and others:
+            hybrid_parallel_util.fused_allreduce_gradients_with_group(others, model.group)
     return result
 
 
@@ -135,23 +211,97 @@ def _loss_scale() -> float:
     return float(scaler._scale.item()) if scaler and scaler._enable else 1.0
 
 
-def _fused(
-    fused: Any, parameter_list: Any, group: Any, bucket_size: int = 2**27, scale: Any = None
-) -> None:
-    params = list(parameter_list)
-    ranks = list(group.ranks if group else range(dist.get_world_size()))
+def _fused(fused: Any, parameters: Any, group: Any, bucket_size: int, scale: Any = None) -> None:
+    """`fused_allreduce_gradients`, which multiplies the ranks' sum by `scale`."""
+    params, ranks = list(parameters), fleet.ranks_of(group)
+    is_mean = scale in (None, 1 / len(ranks))
     # Sequence parallelism calls it too, for a sum over another group.
-    for client in _clients if scale in (None, 1 / len(ranks)) else ():
-        ours = {id(param) for param in params if id(param) in client.param_ids}
+    for watcher in _watchers if is_mean or ranks == fleet.data_parallel_ranks() else ():
+        watcher.before_average(params, group)
+    for client in _clients:
+        ours = [param for param in params if id(param) in client.param_ids]
         if ours and client.ranks == ranks:
             # Fleet's hybrid optimizer calls it after the scaler has unscaled the gradients.
-            client.all_reduce(ours, 1.0 if len(ranks) < dist.get_world_size() else _loss_scale())
-            params = [param for param in params if id(param) not in ours]
+            loss_scale = 1.0 if len(ranks) < dist.get_world_size() else _loss_scale()
+            client.all_reduce(set(map(id, ours)), loss_scale)
+            for grad in () if is_mean else _gradients(ours):
+                grad.scale_(scale * len(ranks))
+            params = [param for param in params if id(param) not in client.param_ids]
+        elif ours and is_mean and len(ranks) > 1:
+            raise ValueError(
+                f"fused_allreduce_gradients averages over the ranks {ranks}, but {ours[0].name} "
+                f"is compressed among {client.ranks}: pass both the same group."
+            )
     fused(params, group, bucket_size, scale)
+    for client in [client for client in _clients if client.ranks == ranks][:1]:
+        size = sum(math.prod(grad.shape) * grad.element_size() for grad in _gradients(params))
+        client.count_dense(2 * size * (len(ranks) - 1) // len(ranks))
 
 
-def _shard(init: Any, sharder: Any, *args: Any, **kwargs: Any) -> None:
+def _gradients(params: list[Tensor]) -> list[Tensor]:
+    grads = modes.gradients([param for param in params if not param.stop_gradient])
+    return [grad for grad in grads if grad is not None]
+
+
+def _stands_in_for(buffer: Any) -> bool:
+    """A pipeline's `dp_comm_overlap`. Its gradients are averaged at the step instead."""
+    if buffer._act != HOOK_ACTION.ALL_REDUCE:
+        return False
+    for watcher in _watchers:
+        watcher.before_average(buffer.params, buffer._comm_group)
+    return any(client.ranks == fleet.ranks_of(buffer._comm_group) for client in _clients)
+
+
+def _start_buffer(start: Any, buffer: Any) -> None:
+    if not _stands_in_for(buffer):
+        start(buffer)
+
+
+def _finish_buffer(finish: Any, buffer: Any, *args: Any, **kwargs: Any) -> None:
+    if not _stands_in_for(buffer):
+        finish(buffer, *args, **kwargs)
+        return
+    others = [param for param in buffer.params if not is_averaged(param)]
+    hybrid_parallel_util.fused_allreduce_gradients_with_group(others, buffer._comm_group)
+    buffer._reset_params_checked_in()
+
+
+def _by_hand(all_reduce: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """A script's own loop sends one gradient at a time, and may scale each before or after."""
+    ranks = fleet.ranks_of(args[1] if len(args) > 1 else kwargs.get("group"))
+    owners: list[Client | Watcher] = [client for client in _clients if client.ranks == ranks]
+    owners += _watchers if ranks == fleet.data_parallel_ranks() else ()
+    # Losses and norms come this way in every step, and need no search.
+    if isinstance(tensor, paddle.Tensor) and math.prod(tensor.shape) > 1 and len(ranks) > 1:
+        alike = [p for owner in owners for p in owner.params() if p.shape == tensor.shape]
+        for param, grad in zip(alike, modes.gradients(alike), strict=True):
+            if grad is not None and modes.is_same(grad, tensor):
+                raise NotImplementedError(
+                    f"The script all-reduces the gradient of {param.name} itself, which "
+                    "compression can't replace. Call fused_allreduce_gradients(parameters, None) "
+                    "instead, or wrap the model in paddle.DataParallel."
+                )
+    return all_reduce(tensor, *args, **kwargs)
+
+
+def _make_stage_1(init: Any, sharder: Any, optimizer: Any, hcg: Any) -> None:
+    for watcher in _watchers:
+        sharding.check()
+        watcher.before_sharding(any_optimizer.unwrapped(optimizer), hcg.get_data_parallel_group())
+    init(sharder, optimizer, hcg)
+    for client in _clients:
+        client.note_sharder(sharder)
+
+
+def _reduce_stage_1(reduce: Any, sharder: Any, *args: Any, **kwargs: Any) -> None:
+    """For a client that was given the bare optimizer after Fleet had wrapped it."""
+    for client in _clients:
+        client.note_sharder(sharder)
+    reduce(sharder, *args, **kwargs)
+
+
+def _make_stage_2_or_3(init: Any, sharder: Any, *args: Any, **kwargs: Any) -> None:
     for argument in (*args, *kwargs.values()):
-        if any(map(is_averaged, getattr(argument, "_parameter_list", None) or ())):
-            fleet.refuse("group_sharded_parallel")
+        if _watchers or any(map(is_averaged, getattr(argument, "_parameter_list", None) or ())):
+            fleet.refuse_stages_2_and_3()
     init(sharder, *args, **kwargs)

@@ -23,7 +23,7 @@ def unwrapped(optimizer: Any) -> Any:
     given = optimizer
     while True:
         if isinstance(optimizer, fleet.SHARDERS):
-            fleet.refuse("group_sharded_parallel")
+            fleet.refuse_stages_2_and_3()
         attributes = getattr(optimizer, "__dict__", {})
         if not (inner := attributes.get("_inner_opt") or attributes.get("inner_optimizer")):
             break
@@ -140,9 +140,10 @@ def options(optimizer: Any) -> dict[str, Any]:
     return found
 
 
-def shared_state(optimizer: Any) -> list[Any]:
-    """The accumulators that replicas share, with those that are loaded but not yet in use."""
-    local = tuple(f"{param.name}_" for param in params(optimizer) if fleet.is_local(param))
+def shared_state(optimizer: Any, shared: list[Tensor]) -> list[Any]:
+    """The accumulators of these parameters, with those that are loaded but not yet in use."""
+    ids = set(map(id, shared))
+    local = tuple(f"{param.name}_" for param in params(optimizer) if id(param) not in ids)
     made = {v.name: v for by_param in optimizer._accumulators.values() for v in by_param.values()}
     found = (optimizer._accumulators_holder | made).items()
     return [v for name, v in found if hasattr(v, "shape") and not name.startswith(local)]

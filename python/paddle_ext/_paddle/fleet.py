@@ -21,29 +21,62 @@ SHARDERS = (GroupShardedOptimizerStage2, GroupShardedStage3)
 _WRAPPERS = (paddle.DataParallel, HybridParallelOptimizer, *SHARDERS)
 
 
+def topology() -> Any:
+    """None outside a Fleet job."""
+    return getattr(fleet.fleet, "_hcg", None)
+
+
+def hybrid_configs() -> Any:
+    return fleet.fleet._user_defined_strategy.hybrid_configs
+
+
+def splits_params() -> bool:
+    is_sharded = topology() is not None and topology().get_sharding_parallel_world_size() > 1
+    return is_sharded and bool(hybrid_configs()["sharding_configs"].split_param)
+
+
 def data_parallel_group() -> Any:
     """Fleet's data-parallel group, or None outside a Fleet job."""
-    topology = getattr(fleet.fleet, "_hcg", None)
-    if topology is None:
+    if topology() is None:
         return None
-    pipeline = fleet.fleet._user_defined_strategy.hybrid_configs["pp_configs"]
+    if (degree := topology().get_sep_parallel_world_size()) > 1:
+        raise NotImplementedError(
+            f"Fleet's sep_degree={degree} sums the gradients over its own group, which "
+            "compression can't replace. Set sep_degree=1."
+        )
+    return topology().get_data_parallel_group()
+
+
+def data_parallel_ranks() -> list[int]:
+    """The ranks that hold the same parameters as this one, unless a job says otherwise."""
+    return ranks_of(topology() and topology().get_data_parallel_group())
+
+
+def ranks_of(group: Any) -> list[int]:
+    return list(group.ranks if group else range(paddle.distributed.get_world_size()))
+
+
+def refuse_what_needs_compress() -> None:
+    """For the compressed optimizers, which exchange gradients only inside their own step."""
+    if topology() is None:
+        return
     for option, value, plain in (
-        ("sharding_degree", topology.get_sharding_parallel_world_size(), 1),
-        ("sep_degree", topology.get_sep_parallel_world_size(), 1),
-        ("dp_comm_overlap", pipeline.dp_comm_overlap, False),
+        ("sharding_degree", topology().get_sharding_parallel_world_size(), 1),
+        ("dp_comm_overlap", hybrid_configs()["pp_configs"].dp_comm_overlap, False),
     ):
         if value != plain:
-            refuse(f"Fleet's {option}={value}")
-    return topology.get_data_parallel_group()
+            raise NotImplementedError(
+                f"The compressed optimizers don't work with Fleet's {option}={value}. Use "
+                "paddle_ext.distributed.compress with a stock optimizer."
+            )
 
 
 def batch_group() -> Any:
     """In a Fleet job that splits the model, the ranks that hold this part of it. Else None."""
-    topology = getattr(fleet.fleet, "_hcg", None)
-    if topology is None:
+    if (job := topology()) is None:
         return None
-    data, sharding = topology.get_data_parallel_group(), topology.get_sharding_parallel_group()
-    if data.nranks * sharding.nranks == topology.nranks:
+    data, sharding = job.get_data_parallel_group(), job.get_sharding_parallel_group()
+    if data.nranks * sharding.nranks == job.nranks:
         return None
     if data.nranks > 1 and sharding.nranks > 1:
         raise ValueError(
@@ -83,10 +116,10 @@ class Wrappers:
         self._hooks: list[Any] = []
         self._warned = False
 
-    def take_over(self, network: paddle.nn.Layer, connect: Callable[[], Any]) -> None:
-        """`connect` gives the exchange's peers. A static program has no all-reduce to stop."""
+    def take_over(self, network: paddle.nn.Layer, connect: Callable[[], Any]) -> list[int] | None:
+        """`connect` gives the exchange's peers. Returns their ranks, if it has stopped anything."""
         if not modes.is_dynamic():
-            return
+            return None
         ranks = connect().replica_ranks
         ours = set(map(id, self._optimizer._groups.listed()))
         trainable = [param for param in network.parameters() if not param.stop_gradient]
@@ -96,7 +129,7 @@ class Wrappers:
                 f"model ({type(network).__name__}) has none of this optimizer's parameters."
             )
         if ranks is None:
-            return
+            return None
         if others:
             warnings.warn(
                 f"{len(others)} of the model's parameters ({others[0]}, ...) are not this "
@@ -109,6 +142,7 @@ class Wrappers:
         # Fleet may wrap the optimizer later, and would all-reduce before its first step.
         for param in trainable[:1]:
             self._hooks.append(param.register_hook(lambda _: self._stop(ranks)))
+        return ranks
 
     def review(self, connect: Callable[[], Any]) -> None:
         """Called at the first step, when every wrapper exists."""
@@ -147,7 +181,7 @@ class Wrappers:
                     found.append(candidate)
             elif _innermost(candidate) is self._optimizer:
                 if isinstance(candidate, SHARDERS):
-                    refuse("group_sharded_parallel")
+                    refuse_stages_2_and_3()
                 if candidate._dp_enable:
                     found.append(candidate)
         return found
@@ -159,7 +193,8 @@ def _innermost(wrapper: Any) -> Any:
     return wrapper
 
 
-def refuse(feature: str) -> None:
+def refuse_stages_2_and_3() -> None:
     raise NotImplementedError(
-        f"{feature} reduces the gradients itself, so it can't be used with compression."
+        "Sharding stages 2 and 3 (group_sharded_parallel) reduce the gradients themselves, which "
+        "compression can't replace. Use stage 1: Fleet's sharding_degree, or --sharding stage1."
     )

@@ -1,28 +1,21 @@
-"""Fits a gradient exchange to a model and its optimizers."""
+"""Checks the arguments of `compress`."""
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext._paddle import all_reduce, any_optimizer, fleet, modes
-from paddle_ext._paddle.modes import Tensor
-from paddle_ext._paddle.patches import Patches
-from paddle_ext.distributed._member import Member, fill_gradients
-from paddle_ext.distributed.agreement import checksum
-from paddle_ext.distributed.exchange import LARGEST_GRADIENT, LARGEST_SQUARED_GRADIENT, Options
-from paddle_ext.distributed.gradient_exchange import Average, GradientExchange
-from paddle_ext.distributed.layout import DENSE
-from paddle_ext.distributed.placement import Encoding
+from paddle_ext._paddle import any_optimizer, fleet, modes, sharding
+from paddle_ext.distributed._compression import Compression
+from paddle_ext.distributed._member import Member
+from paddle_ext.distributed.exchange import Options
+from paddle_ext.distributed.gradient_exchange import GradientExchange
 
-# Held until they are closed: were they collected, that would happen at another time on each rank.
-_open: list[_Compression] = []
+BUCKET_NUMEL = 2**24
+_UNDER_SPLIT_PARAM = " With split_param, pass what fleet.distributed_optimizer has returned."
 
 
 def compress(
@@ -32,7 +25,7 @@ def compress(
     bits: int | None = None,
     group: Any = None,
     ranks_per_node: int | None = None,
-    bucket_numel: int = 2**24,
+    bucket_numel: int = BUCKET_NUMEL,
     seed: int = 0,
 ) -> GradientExchange:
     """Replaces the data-parallel all-reduce of an optimizer's gradients by a compressed exchange.
@@ -77,24 +70,28 @@ def compress(
     options = Options.checked(group, ranks_per_node, bucket_numel, seed)
     network = fleet.network_of(model)
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    optimizers = list(map(any_optimizer.unwrapped, given))
-    _check_optimizers(network, optimizers)
+    members = [Member(any_optimizer.unwrapped(one), bits and int(bits)) for one in given]
+    for member, sharder in zip(members, map(sharding.sharder_of, given), strict=True):
+        member.shard(sharder)
+    _check_members(network, members)
     if isinstance(network, paddle.DataParallel) and network.group is not None:
         fleet.check_same_group(network, list((group or network.group).ranks))
         if network.group.nranks < dist.get_world_size():
             options = replace(options, group=group or network.group)
-    members = [Member(one, bits and int(bits)) for one in optimizers]
-    return _Compression(network, members, options).exchange
+    compression = Compression(network, members, options)
+    compression.open(compression.exchange._exchange.connect().replica_ranks)
+    return compression.exchange
 
 
-def _check_optimizers(network: paddle.nn.Layer, optimizers: list[Any]) -> None:
-    if not optimizers:
+def _check_members(network: paddle.nn.Layer, members: list[Member]) -> None:
+    if not members:
         raise ValueError("optimizer must not be an empty list.")
     in_model = set(map(id, network.parameters()))
-    taken = {key for compression in _open for key in compression.param_ids}
+    taken = {key for compression in Compression.all_open for key in compression.param_ids}
     listed: set[int] = set()
-    for optimizer in optimizers:
-        name, params = type(optimizer).__name__, any_optimizer.params(optimizer)
+    for member in members:
+        optimizer, name = member.optimizer, type(member.optimizer).__name__
+        params = member.model_params() if member.sharder else any_optimizer.params(optimizer)
         if hasattr(optimizer, "take_over"):
             raise ValueError(
                 f"optimizer is a {name}, which compresses its gradients itself. Call its "
@@ -103,7 +100,7 @@ def _check_optimizers(network: paddle.nn.Layer, optimizers: list[Any]) -> None:
         if in_model.isdisjoint(map(id, params)):
             raise ValueError(
                 f"optimizer ({name}) has none of the parameters of model "
-                f"({type(network).__name__})."
+                f"({type(network).__name__})." + _UNDER_SPLIT_PARAM * fleet.splits_params()
             )
         for param in params:
             if id(param) in taken:
@@ -114,149 +111,3 @@ def _check_optimizers(network: paddle.nn.Layer, optimizers: list[Any]) -> None:
             if id(param) in listed:
                 raise ValueError(f"{param.name} belongs to more than one of the optimizers.")
         listed |= set(map(id, params))
-
-
-class _Compression:
-    """The exchange's `Source`, the `Client` of Paddle's all-reduces, and members' `Averager`."""
-
-    def __init__(self, network: paddle.nn.Layer, members: list[Member], options: Options) -> None:
-        self._network: paddle.nn.Layer | None = network
-        self._members, self._options = members, options
-        # Each parameter and its optimizer, by the parameter's id.
-        self._owners: dict[int, tuple[Tensor, Member]] = {}
-        self.param_ids: Collection[int] = self._owners
-        self._dense: tuple[list[int], GradientExchange] | None = None
-        self._is_first_step = True
-        self.params()
-        self.exchange = GradientExchange._open(self, options, len(members))
-        cleanup = self.exchange._cleanup
-        _open.append(self)
-        cleanup.callback(_open.remove, self)
-        self._replicas = self.exchange._exchange.connect().replicas
-        if self._replicas is None:
-            return
-        self.ranks = list(self._replicas.group.ranks)
-        cleanup.enter_context(all_reduce.standing_in(self))
-        patches = Patches()
-        cleanup.callback(patches.remove)
-        for member in members:
-            member.hook(self, patches, cleanup)
-            patches.wrap(member.optimizer, "set_state_dict", self._load)
-
-    # What the exchange asks.
-
-    def params(self) -> list[Tensor]:
-        for member in self._members:
-            for param in member.params():
-                self._owners.setdefault(id(param), (param, member))
-        return [param for param, _ in self._owners.values()]
-
-    def encoding(self, param: Tensor) -> Encoding:
-        return self._owners[id(param)][1].encoding
-
-    def facts(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"the number of optimizers": len(self._members)}
-        for i, member in enumerate(self._members):
-            # One number, such as a power of beta, may exist before the first step on some ranks.
-            state = [
-                x for x in any_optimizer.shared_state(member.optimizer) if math.prod(x.shape) > 1
-            ]
-            own = any_optimizer.options(member.optimizer)
-            own["checksum of the state"] = sum(map(checksum, state))
-            facts |= {f"the {name} of optimizer {i}": value for name, value in own.items()}
-        return facts
-
-    # Where the dense job would all-reduce.
-
-    def after_backward(self, synced: bool | None, loss_scale: float) -> None:
-        self._average_early([m for m in self._members if m.count_backward(synced)], loss_scale)
-
-    def all_reduce(self, param_ids: Collection[int], loss_scale: float) -> None:
-        asked = {self._owners[key][1] for key in param_ids}
-        self._average_early([m for m in self._members if m in asked and not m.average], loss_scale)
-
-    def _average_early(self, members: list[Member], loss_scale: float) -> None:
-        """Before the step, so a scaler or the script may still look for bad values."""
-        if members:
-            self._network = None
-            params = [param for member in members for param in member.params()]
-            _spread_bad_values(self._average(members, params, loss_scale))
-
-    def average_densely(self, params: list[Tensor]) -> None:
-        if self._dense is None or self._dense[0] != list(map(id, params)):
-            options = replace(self._options, ranks_per_node=1)
-            self._dense = list(map(id, params)), GradientExchange._open(_Dense(params), options, 1)
-        _spread_bad_values(self._dense[1]._average(params, limit=LARGEST_GRADIENT))
-
-    # What an optimizer's step asks.
-
-    def average_at_step(self, member: Member, params: list[Tensor]) -> None:
-        if self._network is not None:
-            _warn_of_others(self._network)
-            self._network = None
-        self._average([member], params, 1.0)
-
-    def confirm(self, skip: bool) -> bool:
-        return self.exchange._exchange.confirm(skip, self._rates())
-
-    def mean(self, loss: Tensor) -> Tensor:
-        assert self._replicas
-        losses = self._replicas.gather_json(loss.item())
-        return paddle.full(loss.shape, math.fsum(losses) / len(losses), loss.dtype)
-
-    def _rates(self) -> list[float]:
-        return [member.optimizer.get_lr() for member in self._members]
-
-    def _average(self, members: list[Member], params: list[Tensor], loss_scale: float) -> Average:
-        if self._is_first_step:
-            self._is_first_step = False
-            for member in self._members:
-                member.choose_encoding()
-        is_linear = all(member.is_linear for member in members)
-        average = self.exchange._average(
-            params,
-            limit=LARGEST_GRADIENT if is_linear else LARGEST_SQUARED_GRADIENT,
-            sketch=any(member.needs_sketch for member in members),
-            loss_scale=loss_scale,
-            found_inf=any(bool(member.found_inf) for member in members),
-            rates=self._rates(),
-        )
-        for member in members:
-            member.receive(average)
-        return average
-
-    def _load(self, set_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        self.exchange._exchange.compare_again()
-        return set_state_dict(*args, **kwargs)
-
-
-class _Dense:
-    """The `Source` of parameters that are averaged without compression."""
-
-    def __init__(self, params: Sequence[Tensor]) -> None:
-        self._params = params
-
-    def params(self) -> Sequence[Tensor]:
-        return self._params
-
-    def encoding(self, param: Tensor) -> Encoding:
-        return Encoding(DENSE)
-
-    def facts(self) -> dict[str, Any]:
-        return {}
-
-
-def _spread_bad_values(average: Average) -> None:
-    """As a dense all-reduce does, so that every rank comes to the same decision."""
-    if average.skipped:
-        fill_gradients(average.params)
-
-
-def _warn_of_others(network: paddle.nn.Layer) -> None:
-    params = [p for p in network.parameters() if not (p.stop_gradient or fleet.is_local(p))]
-    if others := [param.name for param in params if not all_reduce.is_averaged(param)]:
-        warnings.warn(
-            f"{len(others)} of the model's parameters ({others[0]}, ...) belong to no optimizer "
-            "that compress was given, so nothing averages their gradients.",
-            stacklevel=2,
-        )

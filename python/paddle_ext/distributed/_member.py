@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import paddle
 
-from paddle_ext._paddle import any_optimizer, modes
+from paddle_ext._paddle import any_optimizer, modes, sharding
 from paddle_ext._paddle.fleet import is_local
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import STEP_ENTRIES, Patches, StepCall, StepHook
+from paddle_ext.distributed import layout
 from paddle_ext.distributed._correction import CorrectedClip
 from paddle_ext.distributed.gradient_exchange import Average
 from paddle_ext.distributed.placement import Encoding
@@ -31,8 +32,12 @@ class Averager(Protocol):
 
 
 class Member:
-    def __init__(self, optimizer: Any, bits: int | None) -> None:
-        self.optimizer, self._bits = optimizer, bits
+    def __init__(self, optimizer: Any, bits: int | None, only: set[int] | None = None) -> None:
+        """`only` has the ids of the parameters to average, if that is not all. It may grow."""
+        self.optimizer, self._bits, self.only = optimizer, bits, only
+        self.sharder: Any = None
+        self._slices: sharding.Slices | None = None
+        self._hooked: set[int] = set()
         self.is_linear = any_optimizer.is_linear(optimizer)
         self.choose_encoding()
         # None while the gradients are this rank's own.
@@ -43,6 +48,7 @@ class Member:
         self._passes, self._passes_before = 0, (1, 1)
         # Of the step under way, or else of the last one.
         self._skipped = self._averaged_at_step = False
+        self.has_stepped = False
 
     def choose_encoding(self) -> None:
         """Again before the first step, since `amp.decorate` may change the moments' type."""
@@ -53,7 +59,47 @@ class Member:
         self._corrects_v = is_adam and bits < 4
 
     def params(self) -> list[Tensor]:
-        return [param for param in any_optimizer.params(self.optimizer) if not is_local(param)]
+        """Those that this rank updates and its replicas share. They may be slices."""
+        listed = any_optimizer.params(self.optimizer)
+        if self.only is not None and not self.sharder:
+            listed = [param for param in listed if id(param) in self.only]
+        return [param for param in listed if not is_local(param)]
+
+    def model_params(self) -> list[Tensor]:
+        """Under sharding, with those that other ranks update."""
+        if self.sharder:
+            return [param for param in self.sharder._parameter_list if not is_local(param)]
+        return self.params()
+
+    def shard(self, sharder: Any) -> None:
+        self.sharder, self._slices = sharder, sharding.slices_of(sharder, layout.matrix_columns)
+
+    def travellers(self) -> Iterator[tuple[Tensor, bool]]:
+        """All that the exchange must know, and whether each is compressed."""
+        yield from ((param, True) for param in self.model_params())
+        for parts in self._slices.parts().values() if self._slices else ():
+            # Each stage cuts its copy in other places, and the copies must stay equal.
+            yield from ((p.param, not sharding.is_tied_across_stages(p.whole)) for p in parts)
+
+    def in_parts(self, params: list[Tensor], average: Callable[[list[Tensor]], Average]) -> Average:
+        """Calls `average` on the parameters, or on their parts if they are slices."""
+        if self._slices is None:
+            return average(params)
+        lent = self._slices.lend_gradients(params)
+        try:
+            result = average(lent)
+        finally:
+            # Fleet may free the gradients between steps.
+            for part in lent:
+                del part.main_grad
+        norms = {}
+        for param in params:
+            parts = self._slices.parts()[param.name]
+            known = [result.norms[id(p.param)] for p in parts if id(p.param) in result.norms]
+            if known and not sharding.is_tied_across_stages(parts[0].whole):
+                true, decoded = zip(*known, strict=True)
+                norms[id(param)] = math.hypot(*true), math.hypot(*decoded)
+        return Average(params, result.skipped, norms)
 
     @property
     def needs_sketch(self) -> bool:
@@ -79,15 +125,26 @@ class Member:
             # The script may now drop this batch without a step.
             self._passes = min(self._passes, min(self._passes_before) - 1)
 
+    def inherit(self, averages: list[Average | None]) -> None:
+        """Those of the members that this one replaces in the middle of a step."""
+        if done := [average for average in averages if average is not None]:
+            norms = {key: pair for average in done for key, pair in average.norms.items()}
+            if len(done) == len(averages):
+                self.average = Average(self.params(), any(one.skipped for one in done), norms)
+
     def hook(self, averager: Averager, patches: Patches, cleanup: contextlib.ExitStack) -> None:
-        self._averager = averager
+        self._averager, self._cleanup = averager, cleanup
         hook = StepHook(patches, self._step)
         # `minimize` collects the gradients and then calls `_apply_optimize`, which is hooked.
         for name, place in STEP_ENTRIES.items():
             hook.attach(self.optimizer, name, place)
-        for param in self.params():
-            if not param.stop_gradient:
-                cleanup.callback(param.register_hook(self._note_gradient).remove)
+        self.hook_gradients()
+
+    def hook_gradients(self) -> None:
+        for param in self.model_params():
+            if not (param.stop_gradient or id(param) in self._hooked):
+                self._hooked.add(id(param))
+                self._cleanup.callback(param.register_hook(self._note_gradient).remove)
 
     def _note_gradient(self, grad: Tensor) -> None:
         self._has_new_gradient = True
@@ -108,7 +165,7 @@ class Member:
         finally:
             if call.ends:
                 self._passes_before = self._passes_before[1], max(self._passes, 1)
-                self.average, self._passes = None, 0
+                self.average, self._passes, self.has_stepped = None, 0, True
 
     def _begin(self, pairs: Any) -> None:
         self._averaged_at_step = self.average is None

@@ -74,6 +74,7 @@ class Agreement:
         if not modes.is_dynamic():
             ProgramChannel(replicas).broadcast_at_startup(tensors)
             return
+        tensors = [tensor for tensor in tensors if tensor._is_initialized()]
         digests = replicas.gather_json(list(map(checksum, tensors)))
         for tensor, *copies in zip(tensors, *digests, strict=True):
             if len(set(copies)) > 1:

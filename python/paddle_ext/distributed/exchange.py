@@ -56,6 +56,9 @@ class Options:
 class Source(Protocol):
     """What an exchange needs to know about the gradients' owner."""
 
+    def check_job(self) -> None:
+        """Raises if Fleet is set up in a way that this owner can't work with."""
+
     def params(self) -> Sequence[Tensor]:
         """Each once, in the same order on every replica. The list may grow at its end."""
 
@@ -102,6 +105,7 @@ class Exchange:
     def connect(self) -> Peers:
         """Collective, the first time."""
         if self._peers is None:
+            self._source.check_job()
             with modes.eagerly():
                 peers = topology.find_peers(self._options.group)
                 self._agreement = Agreement(peers)
@@ -225,6 +229,7 @@ class Exchange:
     def confirm(self, skip: bool, rates: Sequence[float]) -> bool:
         """Collective. Votes again on a step whose gradients have travelled, since a scaler and a
         schedule may have their say only then. Returns whether to skip the update."""
+        self.connect()
         with self.counters.timing("exchange"), self.counters.timing("wait"):
             skipped = self._agreement.vote(skip, None, rates).skip
         self.counters.add(Traffic(across=self._agreement.vote_bytes))

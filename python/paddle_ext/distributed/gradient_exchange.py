@@ -28,8 +28,14 @@ class Average:
     # Those that any replica had a gradient for.
     params: list[Tensor]
     skipped: bool
-    # By a parameter's id: the norm of the true mean over that of the decoded one.
-    norm_ratios: dict[int, float]
+    # By a parameter's id: the norm of the true mean, and that of the decoded one.
+    norms: dict[int, tuple[float, float]]
+
+    @property
+    def norm_ratios(self) -> dict[int, float]:
+        return {
+            key: true / decoded if decoded else 1.0 for key, (true, decoded) in self.norms.items()
+        }
 
 
 class GradientExchange:
@@ -63,12 +69,11 @@ class GradientExchange:
 
     @classmethod
     def _open(cls, source: Source, options: Options, rate_count: int) -> GradientExchange:
-        """Collective."""
+        """It connects to the other ranks when it is first used."""
         self = cls.__new__(cls)
         self._source, self._exchange = source, Exchange(source, self._state_of, options, rate_count)
         self._states, self._loss_scales, self._plans = {}, {}, {}
         self._cleanup = contextlib.ExitStack()
-        self._exchange.connect()
         self._cleanup.callback(self._exchange.close)
         return self
 
@@ -158,15 +163,15 @@ class GradientExchange:
             grads = modes.densified(params, grads, lambda _: False)
             grads = [grad if grad.is_contiguous() else grad.detach().clone() for grad in grads]
             step = self._exchange.agree(params, grads, found_inf, limit, rates)
-            ratios = {} if step.skipped else self._send(step.params, step.grads, sketch, loss_scale)
+            norms = {} if step.skipped else self._send(step.params, step.grads, sketch, loss_scale)
         for param, grad in zip(step.params, step.grads, strict=True):
             if id(param) not in own or grad is not own[id(param)][1]:
                 modes.set_gradient(param, grad)
-        return Average(step.params, step.skipped, ratios)
+        return Average(step.params, step.skipped, norms)
 
     def _send(
         self, params: list[Tensor], grads: list[Tensor], sketch: bool, loss_scale: float
-    ) -> dict[int, float]:
+    ) -> dict[int, tuple[float, float]]:
         plan = self._plan(params, sketch)
         self._follow(params, loss_scale)
         side = plan.measure(grads, None)
@@ -180,9 +185,8 @@ class GradientExchange:
         if side.true_norm is None:
             return {}
         # Each bucket has filled its own places in the table.
-        true, decoded = side.true_norm.numpy(), paddle.add_n(decoded_norms).numpy()
-        ratios = np.divide(true, decoded, out=np.ones_like(true), where=decoded > 0)
-        return dict(zip(map(id, params), ratios.tolist(), strict=True))
+        norms = zip(side.true_norm.tolist(), paddle.add_n(decoded_norms).tolist(), strict=True)
+        return dict(zip(map(id, params), norms, strict=True))
 
     def _plan(self, params: list[Tensor], sketch: bool) -> Plan:
         key = (sketch, *map(id, params))

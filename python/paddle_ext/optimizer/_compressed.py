@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import fleet, modes
+from paddle_ext._paddle import all_reduce, fleet, modes
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed.agreement import checksum
 from paddle_ext.distributed.exchange import Exchange, Options, Step
@@ -80,7 +80,8 @@ class CompressedOptimizer(ResumableOptimizer):
 
         Otherwise the dense gradients still travel, and nothing is saved. Returns the model.
         """
-        self._wrappers.take_over(fleet.network_of(model), self._exchange.connect)
+        if ranks := self._wrappers.take_over(fleet.network_of(model), self._exchange.connect):
+            all_reduce.leave_to(self, ranks)
         return model
 
     # A step.
@@ -188,6 +189,9 @@ class _Source:
 
     def __init__(self, optimizer: CompressedOptimizer, compressed: Encoding) -> None:
         self._optimizer, self._groups, self.compressed = optimizer, optimizer._groups, compressed
+
+    def check_job(self) -> None:
+        fleet.refuse_what_needs_compress()
 
     def params(self) -> list[Tensor]:
         return list(self._groups.known.values())

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import any_optimizer, modes
+from paddle_ext._paddle import any_optimizer, fleet, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.optimizer._decay import Decay, Group, coefficient
 from paddle_ext.optimizer._state import State
@@ -78,13 +78,15 @@ class Groups:
         return group
 
     def meet(self, params: Iterable[Tensor]) -> None:
+        # Under `split_param` a slice takes the place of its parameter, and bears the same name.
+        met = {} if fleet.splits_params() else self.known
         for param in params:
             if isinstance(param, str):
                 continue
             # A program's variable is a new Python object each time.
-            if isinstance(param, paddle.Tensor) and self.known.get(param.name, param) is not param:
+            if isinstance(param, paddle.Tensor) and met.get(param.name, param) is not param:
                 raise ValueError(f"Two parameters are both named {param.name!r}.")
-            self.known[param.name] = param
+            self.known[param.name] = met[param.name] = param
 
     def lr_scale(self, param: Tensor) -> float:
         scale = (getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0)

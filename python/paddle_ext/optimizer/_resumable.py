@@ -11,6 +11,7 @@ from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.sharding import is_empty_slice
 from paddle_ext.optimizer import _checkpoint
 from paddle_ext.optimizer._base import KernelOptimizer
 from paddle_ext.optimizer._state import HALF_TYPES, StateSpec, converted
@@ -21,21 +22,29 @@ class ResumableOptimizer(KernelOptimizer):
     _state_names: ClassVar[tuple[str, ...]]
     # The step count, which is all that a checkpoint holds for a frozen parameter with no state.
     _counter: ClassVar[str]
+    # A checkpoint that waits for `split_param` to make its slices, at the first step.
+    _held: dict[str, Any] | None = None
 
     def _checkpoint_params(self) -> list[Tensor]:
         if self._state_is_in_program():
             return [param for param in self._groups.known.values() if self._state.of(param)]
         self._groups.meet(self._groups.listed())
-        return list(self._groups.known.values())
+        known = self._groups.known.values()
+        return [param for param in known if self._state.of(param) or not is_empty_slice(param)]
+
+    def _take_step(self, params: list[Tensor], grads: list[Tensor]) -> None:
+        if self._held is not None:
+            self._load_tensors(self._held)
+            self._held = None
+        super()._take_step(params, grads)
 
     def state_dict(self) -> dict[str, Any]:
         """The state, under stock's keys. In static mode it is copied from the global scope."""
         params = self._checkpoint_params()
         if not self._state_is_in_program():
-            self._create_state(
-                [param for param in self._groups.listed() if not param.stop_gradient]
-            )
-        result: dict[str, Any] = {}
+            listed = self._groups.listed()
+            self._create_state([p for p in listed if not (p.stop_gradient or is_empty_slice(p))])
+        result: dict[str, Any] = dict(self._held or {})
         for name in self._state_names:
             for param in params:
                 result |= self._export(param, name)
@@ -73,14 +82,25 @@ class ResumableOptimizer(KernelOptimizer):
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, but is {type(state_dict)}.")
-        params = self._checkpoint_params()
-        saved = _checkpoint.read(state_dict, params, self._state_names, self._counter, self._name)
         scheduler = self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
         if scheduler and "LR_Scheduler" not in state_dict:
             # A static program's file has none, and neither need LambdaDecay's in stock.
             if not (self._state_is_in_program() or isinstance(scheduler, LambdaDecay)):
                 raise ValueError("The checkpoint lacks the key 'LR_Scheduler'.")
             scheduler = None
+        listed = self._groups.listed()
+        if listed and all(map(is_empty_slice, listed)):
+            self._held = dict(state_dict)
+        else:
+            self._load_tensors(state_dict)
+        if scheduler:
+            scheduler.set_state_dict(state_dict["LR_Scheduler"])
+
+    load_state_dict = set_state_dict
+
+    def _load_tensors(self, state_dict: Mapping[str, Any]) -> None:
+        params = self._checkpoint_params()
+        saved = _checkpoint.read(state_dict, params, self._state_names, self._counter, self._name)
         specs = self._specs_to_load(state_dict, saved)
         for name, entry in saved.items():
             param = self._groups.known[name]
@@ -89,11 +109,7 @@ class ResumableOptimizer(KernelOptimizer):
         self._create_state([self._groups.known[name] for name in saved])
         for param in params:
             self._load(param, saved.get(param.name, _checkpoint.Saved()), specs.get(param.name, []))
-        if scheduler:
-            scheduler.set_state_dict(state_dict["LR_Scheduler"])
         self._signature = None
-
-    load_state_dict = set_state_dict
 
     def _specs_to_load(
         self, state_dict: Mapping[str, Any], saved: dict[str, _checkpoint.Saved]
