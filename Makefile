@@ -11,12 +11,13 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 PIP := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 CXX_SOURCES := $(shell find phi_kernels test benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu*')
+SUITES := $(patsubst test/suites/%.txt,build/suites/%,$(wildcard test/suites/*.txt))
 BUILD_SOURCES := ops.yaml ops_format1.yaml CMakeLists.txt pyproject.toml $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
 	$(shell find codegen -name '*.py' -o -path '*/templates/*')
 
 .PHONY: demo test lint format docs build wheel test-oldest test-install test-gpu-wheel \
-	test-gpu-headers gpu clean \
-	bench bench-accuracy bench-contrastive bench-convergence bench-traffic bench-memory bench-network bench-projection
+	test-gpu-headers test-suites gpu clean bench bench-accuracy bench-contrastive \
+	bench-convergence bench-traffic bench-memory bench-network bench-probe bench-projection
 
 demo: build
 	paddle-ext train $(ARGS)
@@ -83,6 +84,14 @@ gpu:
 test-install: wheel
 	PYTHON=$(PYTHON) bash test/install.sh
 
+# Trains with the real suites, each in an environment of its own. Needs root and Debian's bible-kjv
+# and dataset-fashion-mnist.
+test-suites: wheel $(SUITES:%=%/.installed) $(VENV)/.built $(VENV)/.dev
+	for suite in $(SUITES); do \
+		$$suite/bin/pip install --quiet --force-reinstall --no-deps dist/*.whl || exit; \
+	done
+	OPENBLAS_NUM_THREADS=1 pytest -s test/suites $(ARGS)
+
 bench: build $(VENV)/.bench
 	python -m benchmarks.step_time $(ARGS)
 
@@ -103,6 +112,9 @@ bench-memory: build $(VENV)/.bench
 
 bench-network: build $(VENV)/.bench
 	python -m benchmarks.network $(ARGS)
+
+bench-probe: build $(VENV)/.bench
+	python -m benchmarks.probe $(ARGS)
 
 bench-projection: build $(VENV)/.bench
 	python -m benchmarks.projection $(ARGS)
@@ -125,4 +137,10 @@ $(VENV)/.dev: $(VENV)/.tools requirements-dev.txt
 
 $(VENV)/.bench: $(VENV)/.tools benchmarks/requirements.txt
 	$(PIP) -r benchmarks/requirements.txt
+	touch $@
+
+build/suites/%/.installed: test/suites/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet paddlepaddle==$(PADDLE) -r $<
+	$(if $(filter paddleclas,$*),$(@D)/bin/pip install --quiet --no-deps paddleclas==2.4.2)
 	touch $@

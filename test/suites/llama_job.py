@@ -1,0 +1,71 @@
+"""Trains a small Llama on bytes with a suite's Trainer. It knows nothing of paddle-ext.
+
+Usage: llama_job.py paddleformers|paddlenlp TEXT [the Trainer's arguments]
+"""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+CONTEXT = 64
+
+# The Trainers assume a GPU in these two calls.
+paddle.device.synchronize = lambda *args: None
+paddle.Tensor.cuda = lambda self, *args, **kwargs: self
+
+suite, text = sys.argv[1:3]
+training = importlib.import_module(f"{suite}.trainer")
+models = importlib.import_module(f"{suite}.transformers")
+
+
+class Windows(paddle.io.Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        row = self.rows[index].astype("int64")
+        return {"input_ids": row[:-1], "labels": row[1:]}
+
+
+(args,) = training.PdArgumentParser(training.TrainingArguments).parse_args_into_dataclasses(
+    sys.argv[3:]
+)
+rows = np.lib.stride_tricks.sliding_window_view(np.fromfile(text, np.uint8), CONTEXT + 1)[::CONTEXT]
+is_held_out = np.arange(len(rows)) % 100 == 0
+paddle.seed(args.seed)
+recompute = {"recompute_granularity": "full", "recompute_method": "uniform"}
+config = models.LlamaConfig(
+    vocab_size=256,
+    hidden_size=128,
+    intermediate_size=384,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    max_position_embeddings=CONTEXT,
+    use_cache=False,
+    fuse_rms_norm=False,
+    **recompute | {"recompute_num_layers": 1} if suite == "paddleformers" else {},
+)
+model = models.LlamaForCausalLM(config)
+trainer = training.Trainer(model=model, args=args, train_dataset=Windows(rows[~is_held_out]))
+trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+
+model.eval()
+held_out = paddle.to_tensor(rows[is_held_out].astype("int64"))
+with paddle.no_grad():
+    loss = model(input_ids=held_out[:, :-1], labels=held_out[:, 1:])[0].item()
+state = trainer.optimizer.state_dict()
+power = next(value for key, value in state.items() if "beta2_pow" in key).item()
+result = {
+    "loss": loss,
+    # It counts the steps before a resume only if the optimizer's state was loaded.
+    "steps": round(np.log(power) / np.log(args.adam_beta2)) - 1,
+    "weights": sum(param.astype("float64").sum().item() for param in model.parameters()),
+}
+Path(args.output_dir, f"result{args.process_index}.json").write_text(json.dumps(result))

@@ -1,0 +1,139 @@
+"""The real suites on two hosts, dense and under `paddle-ext run`. `make test-suites` runs this."""
+
+import contextlib
+import functools
+import json
+import statistics
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from matplotlib.image import imsave
+
+from benchmarks import hosts
+from paddle_ext.distributed import launch
+from paddle_ext.examples import data
+
+HERE = Path(__file__).parent
+ENVIRONMENTS = HERE.parents[1] / "build/suites"
+SUITES = ["paddleformers", "paddlenlp", "paddleclas"]
+SEEDS = (1, 2, 3)
+STEPS = 300
+TRAINER = (
+    f"--device cpu --report_to none --max_steps {STEPS} --save_steps {STEPS // 2} "
+    "--learning_rate 1e-3 --warmup_ratio 0.1 --per_device_train_batch_size 4 "
+    "--gradient_accumulation_steps 2 --logging_steps 50 --disable_tqdm true"
+)
+OWN_OPTIONS = {
+    "paddleformers": "--sharding_parallel_size 1 --amp_master_grad false "
+    "--recompute_granularity full --recompute_method uniform --recompute_num_layers 1",
+    "paddlenlp": "--recompute true",
+}
+
+
+@dataclass
+class Outcome:
+    loss: float
+    steps: int
+    bytes_sent: int
+    checkpoint: Path
+    log: str
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds the data as the suites' users have it: a text, and image files with their lists."""
+    folder = tmp_path_factory.mktemp("suites")
+    (folder / "text").write_bytes(subprocess.check_output(["bible", "-f", "gen1:1-rev22:21"]))
+    (folder / "images").mkdir()
+    train, test = data.load(Path("/usr/share/datasets/fashion-mnist"))
+    for name, images, count in (("train", train, STEPS // 2 * 128), ("test", test, 10_000)):
+        lines = []
+        for index in range(count):
+            imsave(
+                folder / f"images/{name}{index}.png", images.pixels[index].squeeze(), cmap="gray"
+            )
+            lines.append(f"{name}{index}.png {images.labels[index].item()}\n")
+        (folder / f"images/{name}.txt").write_text("".join(lines))
+    return folder
+
+
+def script(suite, output, seed, checkpoint):
+    if suite == "paddleclas":
+        options = [f"Global.output_dir={output}", f"Global.seed={seed}"]
+        options += [f"Global.checkpoints={checkpoint}"] * bool(checkpoint)
+        return [HERE / "resnet_job.py", "-c", HERE / "resnet.yaml", *(f"-o{o}" for o in options)]
+    options = [*f"{TRAINER} {OWN_OPTIONS[suite]} --seed {seed}".split(), "--output_dir", output]
+    options += ["--resume_from_checkpoint", checkpoint] * bool(checkpoint)
+    return [HERE / "llama_job.py", suite, "text", *options]
+
+
+def launch_on_two_hosts(suite, output, command):
+    """The bytes that the two interfaces sent."""
+    with hosts.two_hosts() as pair, contextlib.ExitStack() as stack:
+        launchers = []
+        for node, host in enumerate(pair):
+            launcher = launch.command(1, output / f"node{node}", host.address)[1:]
+            job = ["--nnodes", "2", "--rank", node, "--master", f"{pair[0].address}:29400"]
+            arguments = [*host.prefix, ENVIRONMENTS / suite / "bin/python", *launcher, *job]
+            log = output / f"launcher{node}.log"
+            started = launch.started([*map(str, arguments + command)], log, host.interface)
+            launchers.append(stack.enter_context(started))
+        for launcher in launchers:
+            launcher.wait(1800)
+        return sum(host.bytes_sent() for host in pair)
+
+
+@pytest.fixture(scope="module")
+def train(folder):
+    @functools.cache
+    def train(suite, way, seed, saved_by=None):
+        checkpoint = saved_by and train(suite, saved_by, seed).checkpoint
+        output = folder / f"{suite}-{way}-{seed}-{saved_by}"
+        output.mkdir()
+        run = [ENVIRONMENTS / suite / "bin/paddle-ext", "run"] * (way == "compressed")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)
+            sent = launch_on_two_hosts(suite, output, run + script(suite, output, seed, checkpoint))
+        # Not the exit status: a dense rank too sometimes aborts as Python exits.
+        paths = sorted(output.glob("result*.json"))
+        assert len(paths) == 2, (output / "launcher0.log").read_text()[-4000:]
+        first, second = (json.loads(path.read_text()) for path in paths)
+        assert first["weights"] == second["weights"]
+        saved = "ResNet8/epoch_1" if suite == "paddleclas" else f"checkpoint-{STEPS // 2}"
+        log = (output / "node0/workerlog.0").read_text()
+        loss = (first["loss"] + second["loss"]) / 2
+        print(f"\n{output.name}: held-out loss {loss:.4f}, {sent:,} bytes", end=" ")
+        return Outcome(loss, first["steps"], sent, output / saved, log)
+
+    return train
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_the_interface_carries_a_twentieth_of_the_bytes(train, suite):
+    dense, compressed = (train(suite, way, SEEDS[0]) for way in ("dense", "compressed"))
+    assert dense.bytes_sent >= 20 * compressed.bytes_sent
+    assert "to 1 bit, among 2 ranks" in compressed.log
+    assert f"in {STEPS} exchanges" in compressed.log
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_the_loss_is_that_of_dense(train, suite):
+    dense, compressed = (
+        statistics.mean(train(suite, way, seed).loss for seed in SEEDS)
+        for way in ("dense", "compressed")
+    )
+    assert compressed <= 1.015 * dense
+
+
+@pytest.mark.parametrize(
+    ("saved_by", "way"),
+    [("compressed", "compressed"), ("compressed", "dense"), ("dense", "compressed")],
+)
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_job_resumes_from_the_default_checkpoint(train, suite, saved_by, way):
+    whole, resumed = train(suite, saved_by, SEEDS[0]), train(suite, way, SEEDS[0], saved_by)
+    assert resumed.steps == whole.steps == STEPS
+    assert resumed.loss == pytest.approx(whole.loss, rel=0.015)
+    assert (f"in {STEPS // 2} exchanges" in resumed.log) == (way == "compressed")
