@@ -77,12 +77,15 @@ def test_a_pages_examples_run_in_order(page, sandbox):
             Path("config.json").write_text(text)
         elif language == "diff":
             modules = {"paddle": paddle, "paddle_ext": paddle_ext, "model": paddle.nn.Linear(2, 2)}
-            exec(re.sub(r"(?m)^[-+] ", "", text), modules)
+            exec(re.sub(r"(?m)^[-+ ] ", "", text), modules)
         elif language == "python":
             exec(compile(text, str(page), "exec"), names)
         elif language == "sh":
             for line in text.strip().splitlines():
                 run_command(line)
+        elif language == "bash":
+            # Commands for other machines.
+            subprocess.run(["bash", "-n"], input=text, text=True, check=True)
         else:
             assert language in ("text", "math", "yaml")
 
@@ -159,12 +162,17 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
 
 
-def test_troubleshooting_quotes_real_messages():
+@pytest.mark.parametrize(
+    ("page", "pattern"),
+    [
+        ("zh/troubleshooting.rst", r"(?m)^``(.*)``$"),
+        ("troubleshooting.md", r"(?m)^\| `([^`]*)` \|"),
+    ],
+)
+def test_troubleshooting_quotes_real_messages(page, pattern):
     sources = [*ROOT.glob("python/**/*.py"), *ROOT.glob("phi_kernels/glue/*.cc")]
     code = "".join(path.read_text("utf-8") for path in sources)
-    quoted = re.findall(
-        r"(?m)^``(.*)``$", (ROOT / "docs/zh/troubleshooting.rst").read_text("utf-8")
-    )
+    quoted = re.findall(pattern, (ROOT / "docs" / page).read_text("utf-8"))
     assert quoted
     assert [message for message in quoted if message not in code] == []
 
