@@ -48,13 +48,15 @@ wheel: $(VENV)/.tools
 	rm -rf dist
 	python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist .
 
-# The wheel, built against $(PADDLE), under the oldest Paddle that it supports.
+# The wheel, built against $(PADDLE), under the oldest Paddle that it supports. That Paddle's Fleet
+# needs an older protobuf.
 test-oldest: wheel
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet paddlepaddle==$(OLDEST_PADDLE) scikit-learn hypothesis \
-		pytest pytest-xdist dist/*.whl
+		'protobuf<6' pytest pytest-xdist dist/*.whl
 	.venv-oldest/bin/pip install --quiet --force-reinstall --no-deps dist/*.whl
-	.venv-oldest/bin/pytest -n 2 test/legacy_test $(ARGS)
+	.venv-oldest/bin/pytest -n 2 --dist loadgroup test/legacy_test \
+		test/collective/test_automatic.py test/collective/test_sharding.py $(ARGS)
 
 # Needs nvcc 13, but no GPU: the GPU kernels are only registered, and the tests run on the CPU.
 test-gpu-wheel:

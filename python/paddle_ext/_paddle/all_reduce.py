@@ -134,7 +134,8 @@ def _wrap_for_self_averaging() -> None:
             if ranks == fleet.ranks_of(group) and scale in (None, 1 / len(ranks)):
                 theirs = set(map(id, any_optimizer.params(optimizer)))
                 params = [param for param in params if id(param) not in theirs]
-        fused(params, group, size, scale)
+        if _gradients(params := list(params)):
+            fused(params, group, size, scale)
 
     Patches().wrap(hybrid_parallel_util, _FUSED, without_theirs)
 
@@ -232,9 +233,12 @@ def _fused(fused: Any, parameters: Any, group: Any, bucket_size: int, scale: Any
                 f"fused_allreduce_gradients averages over the ranks {ranks}, but {ours[0].name} "
                 f"is compressed among {client.ranks}: pass both the same group."
             )
+    # Paddle 3.0 raises if there are none.
+    if not (dense := _gradients(params)):
+        return
     fused(params, group, bucket_size, scale)
     for client in [client for client in _clients if client.ranks == ranks][:1]:
-        size = sum(math.prod(grad.shape) * grad.element_size() for grad in _gradients(params))
+        size = sum(math.prod(grad.shape) * grad.element_size() for grad in dense)
         client.count_dense(2 * size * (len(ranks) - 1) // len(ranks))
 
 
