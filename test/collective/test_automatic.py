@@ -180,6 +180,11 @@ def test_what_cannot_be_replaced_is_an_error_that_names_the_option(two):
 
 
 SCRIPT = """
+import ctypes, os, time
+# Rank 1 disconnects while rank 0 exits, which aborts rank 0 if its store is still alive.
+if os.environ["PADDLE_TRAINER_ID"] == "0":
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc.sleep, ctypes.c_void_p(3), None)
 import paddle
 paddle.distributed.init_parallel_env()
 model = paddle.DataParallel(paddle.nn.Linear(512, 512, bias_attr=False))
@@ -189,6 +194,7 @@ for _ in range(3):
     optimizer.step()
     optimizer.clear_grad()
 print("weight", model.parameters()[0].numpy().sum())
+time.sleep(1.5 * paddle.distributed.get_rank())
 """
 
 
@@ -207,3 +213,11 @@ def test_under_the_launcher(tmp_path):
     first, last = re.findall(r"paddle-ext: (.*)", logs[0])
     assert "262,144 parameters (Momentum) to 2 bits, among 2 ranks, in 1 level" in first
     assert re.match(r"rank 0 sent 202,\d+ bytes in 3 exchanges, 15\.5 times fewer .* waited", last)
+
+
+def test_a_job_that_never_closes_its_exchange_exits_cleanly(tmp_path):
+    line = "import paddle_ext; paddle_ext.distributed.compress(model, optimizer)\n"
+    (tmp_path / "train.py").write_text(SCRIPT.replace("for _ in", f"{line}for _ in"))
+    command = [*launch.command(2, tmp_path), str(tmp_path / "train.py")]
+    with launch.started(command, tmp_path / "launcher.log") as launcher:
+        assert launcher.wait(200) == 0, launch.log_tails(tmp_path)

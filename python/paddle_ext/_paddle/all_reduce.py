@@ -102,6 +102,12 @@ def _patch() -> None:
         _patches.wrap(sharder, "__init__", _make_stage_2_or_3)
 
 
+def _unpatch() -> None:
+    if not (_clients or _watchers):
+        _patches.remove()
+        _Backward.models, _Backward.scaler = {}, None
+
+
 @contextlib.contextmanager
 def standing_in(client: Client) -> Iterator[None]:
     _patch()
@@ -110,15 +116,17 @@ def standing_in(client: Client) -> Iterator[None]:
         yield
     finally:
         _clients.remove(client)
-        if not (_clients or _watchers):
-            _patches.remove()
-            _Backward.models, _Backward.scaler = {}, None
+        _unpatch()
 
 
 def watch(watcher: Watcher) -> None:
-    """For the rest of the process."""
     _patch()
     _watchers.append(watcher)
+
+
+def stop_watching(watcher: Watcher) -> None:
+    _watchers.remove(watcher)
+    _unpatch()
 
 
 def leave_to(optimizer: Any, ranks: list[int]) -> None:

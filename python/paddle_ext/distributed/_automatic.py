@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import gc
 import itertools
@@ -42,6 +43,7 @@ class Automatic:
         # Not `__init__`, which stock AdamW does not call.
         paddle.optimizer.Optimizer.__new__ = staticmethod(self._new)
         all_reduce.watch(self)
+        atexit.register(self._unhook)
 
     def _new(self, cls: type, *args: Any, **kwargs: Any) -> Any:
         if cls not in self._classes:
@@ -106,6 +108,12 @@ class Automatic:
         del self._open[compression]
         self._unannounced = [one for one in self._unannounced if one is not compression]
         self._waiting[next(self._numbers)] = compression.members[0].optimizer
+
+    def _unhook(self) -> None:
+        """A hook that is left would keep Paddle's store alive, as `_unhook_all` explains."""
+        for compression in list(self._open)[::-1]:
+            self._close(compression)
+        all_reduce.stop_watching(self)
 
     # Every optimizer's step comes here, inside the hook that a compression puts around it.
 

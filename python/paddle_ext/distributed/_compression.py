@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import math
 import warnings
@@ -199,3 +200,13 @@ def _warn_of_others(network: paddle.nn.Layer) -> None:
             "that compress was given, so nothing averages their gradients.",
             stacklevel=2,
         )
+
+
+@atexit.register
+def _unhook_all() -> None:
+    """Gradient hooks would keep Paddle's store alive past Python's end.
+
+    Its server thread then aborts rank 0 if a peer disconnects while the process exits.
+    """
+    for compression in Compression.all_open[::-1]:
+        compression.exchange._cleanup.close()
