@@ -42,7 +42,7 @@ BY_RANKS = {
         _own_seeds("tied_quarter", "1bit", 1),
         _same_seeds("llama300_quarter", 3),
         _same_seeds("llama100_quarter", 3),
-        _own_seeds("lamb", "4bit", 2),
+        _own_seeds("lamb", "4bit", 4),
         _own_seeds("rmsprop", "4bit", 2),
         _own_seeds("resnet", "1bit", 2),
     )
