@@ -35,15 +35,15 @@ BY_RANKS = {
     row[0].task: row
     for row in (
         _same_seeds("words", 4),
-        _same_seeds("tied", 4),
+        _same_seeds("tied", 8),
         _same_seeds("llama300", 7),
-        _same_seeds("llama100", 5),
-        _own_seeds("words_quarter", "1bit", 1),
+        _same_seeds("llama100", 8),
+        _own_seeds("words_quarter", "1bit", 2),
         _own_seeds("tied_quarter", "1bit", 1),
         _same_seeds("llama300_quarter", 3),
         _same_seeds("llama100_quarter", 3),
-        _own_seeds("lamb", "4bit", 4),
-        _own_seeds("rmsprop", "4bit", 2),
+        _own_seeds("lamb", "4bit", 12),
+        _own_seeds("rmsprop", "4bit", 8),
         _own_seeds("resnet", "1bit", 2),
     )
 }
