@@ -1,5 +1,6 @@
 """The algorithms in plain float64 NumPy, sharing no code with the kernels."""
 
+import copy
 import functools
 
 import numpy as np
@@ -336,9 +337,15 @@ class CompressedAdamW(Compressed):
 
 
 def step_all(parameters, grads_by_rank, rate, clip_norm=None):
-    """A whole model's step, clipped by the global norm of the sketches."""
+    """A whole model's step, clipped by the norm of the sketches, or at 4 bits of the mean."""
+
+    def norm_of(one, grads):
+        if one.codec == "4-bit":
+            return np.linalg.norm(copy.deepcopy(one).average(grads))
+        return one.true_norm(grads)
+
     by_parameter = list(zip(parameters, zip(*grads_by_rank, strict=True), strict=True))
-    norm = np.linalg.norm([one.true_norm(grads) for one, grads in by_parameter])
+    norm = np.linalg.norm([norm_of(one, grads) for one, grads in by_parameter]) if clip_norm else 0
     for one, grads in by_parameter:
         one.step_ranks(grads, rate, clip_norm / max(norm, clip_norm) if clip_norm else 1.0)
 

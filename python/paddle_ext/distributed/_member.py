@@ -56,7 +56,8 @@ class Member:
         bits = self._bits or (1 if is_adam or self.is_linear else 4)
         self.encoding = Encoding(bits, units=not self.is_linear)
         # At 4 bits the noise is smaller than the sketch's own error.
-        self._corrects_v = is_adam and bits < 4
+        self._is_noisy = bits < 4
+        self._corrects_v = is_adam and self._is_noisy
 
     def params(self) -> list[Tensor]:
         """Those that this rank updates and its replicas share. They may be slices."""
@@ -197,7 +198,8 @@ class Member:
         adam, ratios = self.optimizer if self._corrects_v else None, self.average.norm_ratios
 
         def corrected(clip: Any, group: Mapping[str, Any]) -> Any:
-            return CorrectedClip(clip, ratios, adam, group) if clip or adam else None
+            is_needed = self._is_noisy and (clip or adam)
+            return CorrectedClip(clip, ratios, adam, group) if is_needed else clip
 
         if isinstance(group := call.pairs, dict):
             own = self.optimizer._param_groups[call.group_index]["params"]
