@@ -43,7 +43,7 @@ BY_RANKS = {
         _same_seeds("llama300_quarter", 3),
         _same_seeds("llama100_quarter", 3),
         _own_seeds("lamb", "4bit", 12),
-        _own_seeds("rmsprop", "4bit", 8),
+        _own_seeds("rmsprop", "4bit", 16),
         _own_seeds("resnet", "1bit", 2),
     )
 }
