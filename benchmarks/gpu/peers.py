@@ -14,6 +14,19 @@ def _signs(grad: Any, residual: Any) -> tuple[Any, Any]:
     return negative, scale
 
 
+def _replayed(step: Callable[[], Any]) -> Callable[[], Any]:
+    """As a CUDA graph, so that Python's time is left out, as it is from ours."""
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+
+    def replay(keep_alive: Any = step) -> None:
+        graph.replay()
+
+    return replay
+
+
 def steps(sizes: list[int]) -> dict[str, tuple[Callable[[], Any], float]]:
     """Each with the bytes that it must move for an element."""
     import cupy
@@ -27,8 +40,10 @@ def steps(sizes: list[int]) -> dict[str, tuple[Callable[[], Any], float]]:
     def packed(signs: Any) -> Callable[[], Any]:
         return lambda: cupy.packbits(cupy.from_dlpack(signs(grad, residual)[0].view(torch.uint8)))
 
+    fused, captured = (torch.optim.AdamW(params, fused=True, capturable=c) for c in (False, True))
     return {
-        "PyTorch AdamW, fused": (torch.optim.AdamW(params, fused=True).step, 28),
+        "PyTorch AdamW, fused": (fused.step, 28),
+        "the same as a CUDA graph": (_replayed(captured.step), 28),
         "1-bit encoding, PyTorch and CuPy": (packed(_signs), 12.125),
         "the same under torch.compile": (packed(torch.compile(_signs)), 12.125),
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <numeric>
 
 #include "phi_kernels/cpu/runtime.h"
 
@@ -130,7 +131,9 @@ void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& 
 void Launch(Cpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options) {
   if (Skips(options)) return;
   RunStage(cpu::ActiveLoops().decode, tensors, options, kChunkBlocks);
-  for (const DecodeTensor& t : tensors) EndDecode(t);
+  for (const DecodeTensor& t : tensors) {
+    EndDecode(t, t.norm ? std::accumulate(t.squares, t.squares + Chunks(t.span.numel), 0.0) : 0);
+  }
 }
 
 void Launch(Cpu, const std::vector<RescaleTensor>& tensors, const RescaleOptions& options) {

@@ -154,12 +154,10 @@ PADDLE_EXT_INLINE V FittedTo(DType dtype, V x) {
   return dtype == DType::kFloat16 ? Clamped(x, -65504.0f, 65504.0f) : x;
 }
 
-PADDLE_EXT_INLINE void EndDecode(const DecodeTensor& t) {
+// `squares` is the sum over the chunks.
+PADDLE_EXT_INLINE void EndDecode(const DecodeTensor& t, double squares) {
   if (t.grad.data) ++*t.span.step;
-  if (!t.norm) return;
-  double total = 0;
-  for (int64_t chunk = 0; chunk < Chunks(t.span.numel); ++chunk) total += t.squares[chunk];
-  *t.norm = static_cast<float>(Sqrt(total));
+  if (t.norm) *t.norm = static_cast<float>(Sqrt(squares));
 }
 
 // What every op that decodes and updates needs.

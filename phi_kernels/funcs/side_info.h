@@ -96,12 +96,16 @@ PADDLE_EXT_INLINE float WeightOfRow(uint32_t code) {
   return code ? 1 / (unit * unit) : 0;
 }
 
+PADDLE_EXT_INLINE void SetColumnCode(const MeasureTensor& t, int64_t column, float weighted_sum) {
+  const int64_t rows = t.RowPieces().rows;
+  t.span.units.codes[rows + column] = CodeOfMeanSquare(weighted_sum / static_cast<float>(rows));
+}
+
 PADDLE_EXT_INLINE void EndColumn(const MeasureTensor& t, int64_t column) {
   const Pieces pieces = t.RowPieces();
   float total = 0;
   for (int64_t piece = 0; piece < pieces.Count(); ++piece) total += t.PieceSums(piece)[column];
-  t.span.units.codes[pieces.rows + column] =
-      CodeOfMeanSquare(total / static_cast<float>(pieces.rows));
+  SetColumnCode(t, column, total);
 }
 
 PADDLE_EXT_INLINE void EndSketchSum(const MeasureTensor& t, int sum) {

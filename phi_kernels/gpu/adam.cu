@@ -35,7 +35,7 @@ PADDLE_EXT_DEVICE void Process(const AdamTensor<T>& t, const AdamOptions<T>& opt
 
 template <typename T>
 PADDLE_EXT_DEVICE void Finish(const AdamTensor<T>& t, const AdamOptions<T>& options) {
-  EndAdamStep(t, options);
+  if (Lane() == 0) EndAdamStep(t, options);
 }
 
 template void Launch(Gpu, const std::vector<AdamTensor<float>>&, const AdamOptions<float>&);

@@ -13,44 +13,73 @@ PADDLE_EXT_INLINE int64_t Units(const Tensor& t, const ApplyOptions<T>&) {
 
 template <typename Tensor, typename T>
 PADDLE_EXT_DEVICE void Finish(const Tensor& t, const ApplyOptions<T>&) {
-  ++*t.span.step;
+  if (Lane() == 0) ++*t.span.step;
 }
 
-PADDLE_EXT_DEVICE Floats ArrivedAt(const Span& span, const Arrival& arrival, int64_t block,
-                                   int64_t shard, const SlotCursor& slot) {
-  return ReceiveMean(arrival.packets.codec, RotationKey(arrival.seed, *span.step, arrival.leg),
-                     span, block, arrival.At(shard, slot, span, block), arrival.SourceStride(),
-                     arrival.sources, arrival.is_direction);
+PADDLE_EXT_DEVICE uint32_t KeyOf(const Span& span, const Arrival& arrival) {
+  return RotationKey(arrival.seed, *span.step, arrival.leg);
+}
+
+PADDLE_EXT_DEVICE Floats ArrivedAt(const Span& span, const Arrival& arrival, uint32_t key,
+                                   int64_t block, Floats units, Packet from) {
+  if (arrival.is_direction) units = DirectionUnits(units);
+  return ReceiveMean(arrival.packets.codec, key, span, block, units, from, arrival.SourceStride(),
+                     arrival.sources);
 }
 
 PADDLE_EXT_DEVICE Floats Arrived(const Span& span, const Arrival& arrival, int64_t block) {
   const SlotCursor slot(span.first_slot + block, arrival.Shards());
-  return ArrivedAt(span, arrival, block, slot.shard, slot);
+  return ArrivedAt(span, arrival, KeyOf(span, arrival), block, UnitsOf(span, block),
+                   arrival.At(slot.shard, slot, span, block));
 }
+
+template <>
+inline constexpr int gpu::kResident<DecodeOptions> = 4;
+
+// A thread block takes a chunk. Decoding moves so few bytes that a warp needs several blocks to pay
+// for finding its place.
+constexpr int kDecodedBlocks = kChunkBlocks / kWarps;
 
 PADDLE_EXT_INLINE int64_t Units(const DecodeTensor& t, const DecodeOptions&) {
-  return Chunks(t.span.numel);
+  return Chunks(t.span.numel) * kWarps;
 }
 
-PADDLE_EXT_DEVICE void Process(const DecodeTensor& t, const DecodeOptions& options, int64_t chunk) {
-  const int64_t last = Min((chunk + 1) * kChunkBlocks, t.span.Blocks()), shards = options.Shards();
-  SlotCursor slot(t.span.first_slot + chunk * kChunkBlocks, options.world_size);
+PADDLE_EXT_DEVICE void Process(const DecodeTensor& t, const DecodeOptions& options, int64_t unit) {
+  const int64_t first = unit * kDecodedBlocks, shards = options.Shards();
+  const int64_t last = Min(first + kDecodedBlocks, t.span.Blocks());
+  const uint32_t key = KeyOf(t.span, options);
+  SlotCursor slot(t.span.first_slot + first, options.world_size);
+  UnitCursor units(t.span, first);
   double squares = 0;
-  for (int64_t block = chunk * kChunkBlocks; block < last; ++block, slot.Advance()) {
+#pragma unroll 1
+  for (int64_t block = first; block < last; ++block, slot.Advance(), units.Advance()) {
     const int64_t shard = slot.shard - options.first_shard;
     if (shard < 0 || shard >= shards) continue;
-    Floats mean = ArrivedAt(t.span, options, block, shard, slot);
-    PADDLE_EXT_FOR_EACH(i, kPerLane) {
-      if (t.norm) squares += double{mean[i]} * mean[i];
-      mean[i] = FittedTo(t.grad.dtype, mean[i]);
+    const Window window = WindowOf(block, t.span.numel);
+    Floats mean = ArrivedAt(t.span, options, key, block, units.Load(window.valid),
+                            options.At(shard, slot, t.span, block));
+    if (t.norm)
+      PADDLE_EXT_FOR_EACH(i, kPerLane) squares = fma(double{mean[i]}, double{mean[i]}, squares);
+    if (t.grad.dtype == DType::kFloat16) {
+      PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = FittedTo(DType::kFloat16, mean[i]);
     }
-    if (t.grad.data) WindowOf(block, t.span.numel).Store(t.grad, mean);
+    if (t.grad.data) window.Store(t.grad, mean);
   }
+  if (!t.norm) return;
+  squares = SumOverThreads(squares, kWarp);
+  if (unit % kWarps != 0) return;
   squares = WarpSum(squares);
-  if (t.norm && Lane() == 0) t.squares[chunk] = squares;
+  if (Lane() == 0) t.squares[unit / kWarps] = squares;
 }
 
-PADDLE_EXT_DEVICE void Finish(const DecodeTensor& t, const DecodeOptions&) { EndDecode(t); }
+PADDLE_EXT_DEVICE void Finish(const DecodeTensor& t, const DecodeOptions&) {
+  const int64_t chunks = t.norm ? Chunks(t.span.numel) : 0;
+  const double total = WarpSum(StridedSum(t.squares, Lane(), kWarp, chunks));
+  if (Lane() == 0) EndDecode(t, total);
+}
+
+template <>
+inline constexpr int gpu::kResident<AdamwOptions<float>> = 2;
 
 template <typename T>
 PADDLE_EXT_DEVICE void Process(const AdamwTensor<T>& t, const AdamwOptions<T>& options,
@@ -72,6 +101,7 @@ PADDLE_EXT_DEVICE void Process(const AdamwTensor<T>& t, const AdamwOptions<T>& o
 
 template <typename T>
 PADDLE_EXT_DEVICE void Finish(const AdamwTensor<T>& t, const AdamwOptions<T>& options) {
+  if (Lane() != 0) return;
   ++*t.span.step;
   EndAdamw(t, options);
 }

@@ -89,9 +89,10 @@ PADDLE_EXT_DEVICE void Process(const AsgdTensor<T>& t, const AsgdOptions<T>& opt
 
 template <typename T>
 PADDLE_EXT_DEVICE void Finish(const AsgdTensor<T>& t, const AsgdOptions<T>& options) {
+  if (Lane() != 0) return;
   const AsgdStep<T> step = PlanAsgdStep(t, options);
   if (IsInRange(t, step)) return EndAsgdStep(t, step.slot);
-  if (blockIdx.x + threadIdx.x == 0) {
+  if (blockIdx.x == 0) {
     printf("paddle_ext: ASGD skipped a step: the batch index must be in [0, %lld), but is %lld.\n",
            static_cast<long long>(t.batch_num), static_cast<long long>(step.slot));
   }

@@ -14,7 +14,6 @@ struct CheckOptions {
   bool* found;
 };
 
-// Reading one block would leave a warp too little in flight.
 constexpr int kCheckBlocks = 4;
 
 PADDLE_EXT_INLINE int64_t Units(const GradientView& t, const CheckOptions&) {
@@ -23,10 +22,7 @@ PADDLE_EXT_INLINE int64_t Units(const GradientView& t, const CheckOptions&) {
 
 PADDLE_EXT_DEVICE void Process(const GradientView& t, const CheckOptions& options, int64_t unit) {
   Floats grads[kCheckBlocks];
-  PADDLE_EXT_FOR_EACH(part, kCheckBlocks) {
-    const Window window = WindowOf(unit * kCheckBlocks + part, t.numel);
-    grads[part] = window.valid > 0 ? window.Load<float>(t.grad) : Floats{};
-  }
+  LoadBlocks(grads, t.grad, unit * kCheckBlocks, t.numel);
   bool fits = true;
   PADDLE_EXT_FOR_EACH(part, kCheckBlocks) {
     PADDLE_EXT_FOR_EACH(i, kPerLane) fits &= fabsf(grads[part][i]) <= options.limit;
@@ -55,6 +51,9 @@ void LaunchCount(Gpu gpu, int64_t* counters, const bool* skip_update, int64_t wa
   Start(gpu, CountOnDevice, 1, 1, count);
 }
 
+template <>
+inline constexpr int gpu::kResident<EncodeOptions> = 4;
+
 PADDLE_EXT_INLINE int64_t Units(const EncodeTensor& t, const EncodeOptions&) {
   return t.span.Blocks();
 }
@@ -65,7 +64,7 @@ PADDLE_EXT_DEVICE void Process(const EncodeTensor& t, const EncodeOptions& optio
   const Floats grad = window.Load<float>(t.grad);
   const SlotCursor slot(t.span.first_slot + block, options.packets.shards);
   Send(grad, residual, options.packets.codec, RotationKey(options.seed, *t.span.step, Leg::kUp),
-       t.span, block,
+       t.span, block, UnitsOf(t.span, block),
        options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size), false);
   if (t.residual) window.Store(t.residual, residual);
 }

@@ -2,7 +2,7 @@
 // overloads on its tensor and options types:
 //   Units(tensor, options)          how many warps the tensor needs
 //   Process(tensor, options, unit)  one warp's work
-//   Finish(tensor, options)         optional: one thread's, after all of those
+//   Finish(tensor, options)         optional: one warp's, after all of those
 #pragma once
 
 #include <stdexcept>
@@ -13,11 +13,15 @@
 
 namespace paddle_ext::gpu {
 
-inline constexpr int kThreads = 256, kWarps = kThreads / kWarp;
-
 // Kernel arguments may take 32 KB from CUDA 12.1 and Volta on. The list of targets is ascending.
 inline constexpr int kTargets[] = {__CUDA_ARCH_LIST__};
 inline constexpr int kArgumentBytes = CUDART_VERSION >= 12010 && kTargets[0] >= 700 ? 32764 : 4096;
+
+// How many thread blocks a multiprocessor must have registers for. An op may specialise it.
+template <typename Options>
+inline constexpr int kResident = 3;
+template <template <typename> typename Options>
+inline constexpr int kResident<Options<double>> = 2;
 
 template <typename Tensor, typename Options>
 struct Table {
@@ -37,7 +41,7 @@ PADDLE_EXT_DEVICE bool Skips(const Options& options) {
 }
 
 template <typename Tensor, typename Options>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResident<Options>)
     ProcessAll(const __grid_constant__ Table<Tensor, Options> table) {
   if (Skips(table.options)) return;
   // The last tensor that starts here or before, which is never an empty one.
@@ -47,14 +51,13 @@ __global__ void __launch_bounds__(kThreads)
     (table.starts[middle] <= blockIdx.x ? index : end) = middle;
   }
   const Tensor& tensor = table.tensors[index];
-  const int64_t unit = int64_t{blockIdx.x - table.starts[index]} * kWarps + threadIdx.x / kWarp;
+  const int64_t unit = int64_t{blockIdx.x - table.starts[index]} * kWarps + Warp();
   if (unit < Units(tensor, table.options)) Process(tensor, table.options, unit);
 }
 
 template <typename Tensor, typename Options>
 __global__ void FinishAll(const __grid_constant__ Table<Tensor, Options> table) {
-  const int index = blockIdx.x * kWarp + threadIdx.x;
-  if (index < table.size && !Skips(table.options)) Finish(table.tensors[index], table.options);
+  if (!Skips(table.options)) Finish(table.tensors[blockIdx.x], table.options);
 }
 
 template <typename Tensor, typename Options, typename = void>
@@ -104,8 +107,7 @@ void Launch(Gpu gpu, const std::vector<Tensor>& tensors, const Options& options)
     gpu::Start(gpu, gpu::ProcessAll<Tensor, Options>, table.starts[table.size], gpu::kThreads,
                table);
     if constexpr (gpu::kHasFinish<Tensor, Options>) {
-      gpu::Start(gpu, gpu::FinishAll<Tensor, Options>, CeilDiv(table.size, gpu::kWarp), gpu::kWarp,
-                 table);
+      gpu::Start(gpu, gpu::FinishAll<Tensor, Options>, table.size, gpu::kWarp, table);
     }
   }
 }

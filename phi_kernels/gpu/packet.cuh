@@ -55,32 +55,68 @@ class BlockRows {
 
 PADDLE_EXT_DEVICE Window WholePacket() { return {0, kBlock}; }
 
-// The units of a lane's values: all 1 where the tensor has none, and 0 in its padding otherwise.
-PADDLE_EXT_DEVICE Floats UnitsOf(const Span& span, int64_t block, bool is_direction) {
-  const auto [codes, columns] = span.units;
-  Floats units;
-  PADDLE_EXT_FOR_EACH(i, kPerLane) units[i] = codes ? 0 : 1;
-  if (!codes) return units;
-  const uint8_t *of_rows = codes + block * kBlock / columns,
-                *of_columns = codes + span.numel / columns;
-  const uint32_t width = columns, first_column = block * kBlock % columns;
-  PADDLE_EXT_FOR_EACH(i, kPerLane) {
-    if (IndexOf(i) >= span.Valid(block)) continue;
-    const uint32_t at = first_column + IndexOf(i);
-    units[i] = UnitOfCode<float>(uint32_t{of_rows[at / width]}) *
-               UnitOfCode<float>(uint32_t{of_columns[at % width]});
-    if (is_direction) units[i] = DirectionUnit(units[i]);
+// Walks the units of a tensor's consecutive blocks.
+class UnitCursor {
+ public:
+  PADDLE_EXT_DEVICE UnitCursor(const Span& span, int64_t block) : width_(span.units.columns) {
+    if (!width_) return;
+    const int64_t row = block * kBlock / span.units.columns;
+    row_ = span.units.codes + row;
+    column_ = block * kBlock - row * span.units.columns;
+    of_columns_ = span.units.codes + span.numel / span.units.columns;
   }
+
+  PADDLE_EXT_DEVICE void Advance() {
+    if (!width_) return;
+    row_ += (column_ + kBlock) / width_;
+    column_ = (column_ + kBlock) % width_;
+  }
+
+  // Of a lane's values: all 1 where the tensor has none, and 0 in its padding otherwise.
+  PADDLE_EXT_DEVICE Floats Load(int valid) const {
+    Floats units;
+    PADDLE_EXT_FOR_EACH(i, kPerLane) units[i] = width_ ? 0 : 1;
+    if (!width_) return units;
+    PADDLE_EXT_FOR_EACH(half, 2) {
+      const uint32_t at = column_ + IndexOf(4 * half);
+      const uint8_t *row = row_ + at / width_, *column = of_columns_ + at % width_;
+      if (width_ % 4 == 0) {
+        if (IndexOf(4 * half) >= valid) continue;
+        PADDLE_EXT_FOR_EACH(i, 4) units[4 * half + i] = Unit(*row) * Unit(column[i]);
+      } else {
+        PADDLE_EXT_FOR_EACH(i, 4) {
+          if (IndexOf(4 * half + i) < valid) units[4 * half + i] = Unit(*row) * Unit(*column);
+          if (++column == of_columns_ + width_) column = of_columns_, ++row;
+        }
+      }
+    }
+    return units;
+  }
+
+ private:
+  PADDLE_EXT_DEVICE static float Unit(uint32_t code) { return UnitOfCode<float>(code); }
+
+  const uint8_t *row_ = nullptr, *of_columns_ = nullptr;
+  uint32_t column_ = 0, width_;
+};
+
+PADDLE_EXT_DEVICE Floats UnitsOf(const Span& span, int64_t block) {
+  return UnitCursor(span, block).Load(span.Valid(block));
+}
+
+PADDLE_EXT_DEVICE Floats DirectionUnits(Floats units) {
+  PADDLE_EXT_FOR_EACH(i, kPerLane) units[i] = DirectionUnit(units[i]);
   return units;
 }
 
 // packet = Q(x + residual), and the residual keeps what the packet lost. A silent row's waits.
 PADDLE_EXT_DEVICE void Send(const Floats& x, Floats& residual, Codec codec, uint32_t key,
-                            const Span& span, int64_t block, Packet to, bool is_direction) {
+                            const Span& span, int64_t block, Floats units, Packet to,
+                            bool is_direction) {
   if (codec == Codec::kDense) return WholePacket().Store(reinterpret_cast<float*>(to.bytes), x);
   const uint32_t silent = to.mask ? BlockRows(span, block).Mark(x, to.mask) : 0;
   const Signs signs(key, block);
-  const Floats units = UnitsOf(span, block, is_direction);
+  if (is_direction) units = DirectionUnits(units);
   Floats owed;
   PADDLE_EXT_FOR_EACH(i, kPerLane) {
     owed[i] = silent >> i & 1 ? 0 : x[i] + residual[i];
@@ -96,43 +132,49 @@ PADDLE_EXT_DEVICE void Send(const Floats& x, Floats& residual, Codec codec, uint
 }
 
 // In units.
-PADDLE_EXT_DEVICE Floats Receive(Codec codec, uint32_t key, const Span& span, int64_t block,
+PADDLE_EXT_DEVICE Floats Receive(Codec codec, const Signs& signs, const Span& span, int64_t block,
                                  Packet from) {
   if (codec == Codec::kDense) return WholePacket().Load(reinterpret_cast<float*>(from.bytes));
-  Floats x = Unpack(from.bytes, Planes(codec)).Decode(Signs(key, block));
-  const uint32_t silent = from.mask ? BlockRows(span, block).Read(from.mask) : 0;
-  PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] = silent >> i & 1 ? 0 : x[i];
+  Floats x = Unpack(from.bytes, Planes(codec)).Decode(signs);
+  if (from.mask) {
+    const uint32_t silent = BlockRows(span, block).Read(from.mask);
+    PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] = silent >> i & 1 ? 0 : x[i];
+  }
   return x;
 }
 
 // Of the packets that lie `stride` bytes apart, with zeros in the padding.
 PADDLE_EXT_DEVICE Floats ReceiveMean(Codec codec, uint32_t key, const Span& span, int64_t block,
-                                     Packet from, int64_t stride, int64_t count,
-                                     bool is_direction) {
+                                     const Floats& units, Packet from, int64_t stride, int count) {
   const float share = 1.0f / static_cast<float>(count);
+  const Signs signs(key, block);
   Floats mean{};
   // Up to two sources are decoded apart, which is exact, and so gives the CPU's bits.
   if (codec == Codec::kDense || from.mask || count <= 2) {
-    for (int64_t source = 0; source < count; ++source) {
-      const Packet one{from.bytes + source * stride,
-                       from.mask ? from.mask + source * stride : nullptr};
-      const Floats x = Receive(codec, key, span, block, one);
-      PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = source ? mean[i] + x[i] : x[i];
+    mean = Receive(codec, signs, span, block, from);
+    if (count > 1) {
+#pragma unroll 1
+      for (int source = 1; source < count; ++source) {
+        from = {from.bytes + stride, from.mask ? from.mask + stride : nullptr};
+        const Floats x = Receive(codec, signs, span, block, from);
+        PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] += x[i];
+      }
+      PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] *= share;
     }
-    PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] *= share;
   } else {
     // The sources share D, so one transform serves all.
-    for (int64_t source = 0; source < count; ++source) {
-      const Levels levels = Unpack(from.bytes + source * stride, Planes(codec));
-      PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] += levels.sum[i] * (levels.factor * share);
+#pragma unroll 1
+    for (int source = 0; source < count; ++source, from.bytes += stride) {
+      const Levels levels = Unpack(from.bytes, Planes(codec));
+      const Floats sum = levels.Sum();
+      PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] += sum[i] * (levels.factor * share);
     }
-    mean = Signs(key, block).Apply(Hadamard(mean));
+    mean = signs.Apply(Hadamard(mean));
   }
-  if (codec != Codec::kDense && span.units.codes) {
-    const Floats units = UnitsOf(span, block, is_direction);
-    PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] *= units[i];
+  if (codec != Codec::kDense) PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] *= units[i];
+  if (const int valid = span.Valid(block); valid < kBlock) {
+    PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = IndexOf(i) < valid ? mean[i] : 0;
   }
-  PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = IndexOf(i) < span.Valid(block) ? mean[i] : 0;
   return mean;
 }
 

@@ -21,13 +21,14 @@ PADDLE_EXT_DEVICE void ReduceBlock(const ReduceTensor& t, const ReduceOptions& o
   const Window state{unit * kBlock, t.span.Valid(block)};
   Floats residual = t.residual ? state.Load(t.residual) : Floats{};
   const int64_t position = (t.span.first_slot + block) / world;
+  const Floats units = UnitsOf(t.span, block);
   Floats mean =
       ReceiveMean(options.received.codec, RotationKey(options.seed, *t.span.step, Leg::kUp), t.span,
-                  block, options.received.At(shard, position, t.span.masks, block, world),
-                  options.SourceStride(), options.sources, false);
+                  block, units, options.received.At(shard, position, t.span.masks, block, world),
+                  options.SourceStride(), options.sources);
   rework(mean, state);
   Send(mean, residual, options.packets.codec,
-       RotationKey(options.seed, *t.span.step, options.OutgoingLeg()), t.span, block,
+       RotationKey(options.seed, *t.span.step, options.OutgoingLeg()), t.span, block, units,
        options.packets.At(shard, position, t.span.masks, block, world), sends_direction);
   if (t.residual) state.Store(t.residual, residual);
 }

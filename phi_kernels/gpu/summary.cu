@@ -15,8 +15,11 @@ struct SummaryPass : SummaryOptions {
 PADDLE_EXT_INLINE int64_t Units(const SummaryTensor&, const ResetPass&) { return 0; }
 PADDLE_EXT_DEVICE void Process(const SummaryTensor&, const ResetPass&, int64_t) {}
 PADDLE_EXT_DEVICE void Finish(const SummaryTensor& t, const ResetPass& pass) {
-  ResetSummary(t.row, pass);
+  if (Lane() == 0) ResetSummary(t.row, pass);
 }
+
+template <>
+inline constexpr int gpu::kResident<SummaryPass> = 2;
 
 // So many blocks share one round of shuffles and atomics.
 constexpr int kSummaryBlocks = 4;
@@ -41,10 +44,7 @@ PADDLE_EXT_DEVICE void AtomicExtreme(double* target, double x, bool larger) {
 template <typename T>
 PADDLE_EXT_DEVICE void SummariseAs(const SummaryTensor& t, const SummaryPass& pass, int64_t unit) {
   Values<T> x[kSummaryBlocks];
-  PADDLE_EXT_FOR_EACH(part, kSummaryBlocks) {
-    const Window window = WindowOf(unit * kSummaryBlocks + part, t.numel);
-    x[part] = window.valid > 0 ? window.Load<T>(t.x) : Values<T>{};
-  }
+  LoadBlocks(x, t.x, unit * kSummaryBlocks, t.numel);
   const int valid = Min<int64_t>(t.numel - unit * kSummaryBlocks * kBlock, kSummaryBlocks * kBlock);
   const auto for_each = [&](auto visit) {
     PADDLE_EXT_FOR_EACH(part, kSummaryBlocks) {

@@ -1,5 +1,5 @@
 // A warp works on a block of 256 elements. Each lane holds four in a row from each half of it, so
-// that a float32 half is one 16-byte load a lane. No kernel uses shared memory or a barrier.
+// that a float32 half is one 16-byte load a lane.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -14,6 +14,7 @@
 namespace paddle_ext::gpu {
 
 inline constexpr int kWarp = 32, kPerLane = kBlock / kWarp;
+inline constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 
 template <typename T>
 struct Values {
@@ -33,6 +34,14 @@ PADDLE_EXT_DEVICE T FromLaneAt(int distance, T x) {
   return __shfl_xor_sync(0xFFFFFFFFu, x, distance);
 }
 
+template <typename T>
+PADDLE_EXT_DEVICE T FromLane(int lane, T x) {
+  return __shfl_sync(0xFFFFFFFFu, x, lane);
+}
+
+// The shuffle tells the compiler that all lanes agree, so what follows from it is computed once.
+PADDLE_EXT_DEVICE int Warp() { return FromLane(0, static_cast<int>(threadIdx.x / kWarp)); }
+
 // Every lane gets the same bits.
 template <typename T, typename Combine>
 PADDLE_EXT_DEVICE T AcrossLanes(T x, Combine combine) {
@@ -43,6 +52,33 @@ PADDLE_EXT_DEVICE T AcrossLanes(T x, Combine combine) {
 template <typename T>
 PADDLE_EXT_DEVICE T WarpSum(T x) {
   return AcrossLanes(x, [](T a, T b) { return a + b; });
+}
+
+// Every thread of a thread block gives an x. The first `width` threads get, in a fixed order, the
+// sum over the threads that are a multiple of `width` from them. Only whole groups of `width`
+// count. A kernel may call it once.
+template <typename T>
+PADDLE_EXT_DEVICE T SumOverThreads(T x, int width) {
+  __shared__ T parts[kThreads];
+  parts[threadIdx.x] = x;
+  __syncthreads();
+  if (static_cast<int>(threadIdx.x) < width) {
+    for (int first = width; first + width <= kThreads; first += width)
+      x += parts[first + threadIdx.x];
+  }
+  return x;
+}
+
+// data[first] + data[first + stride] + ..., before `end`, with several loads in flight.
+template <typename T>
+PADDLE_EXT_DEVICE T StridedSum(const T* data, int64_t first, int64_t stride, int64_t end) {
+  T sum = 0;
+  for (int64_t at = first; at < end; at += kPerLane * stride) {
+    Values<T> x;
+    PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] = at + i * stride < end ? data[at + i * stride] : 0;
+    PADDLE_EXT_FOR_EACH(i, kPerLane) sum += x[i];
+  }
+  return sum;
 }
 
 // Magnitudes are compared as integers, so that a NaN is the largest and is never lost.
@@ -124,7 +160,7 @@ struct Window {
 
   template <typename Stored>
   PADDLE_EXT_DEVICE bool IsWide(const Stored* start) const {
-    return valid == kBlock && reinterpret_cast<uintptr_t>(start) % alignof(Four<Stored>) == 0;
+    return valid % 4 == 0 && reinterpret_cast<uintptr_t>(start) % alignof(Four<Stored>) == 0;
   }
 
   template <typename T, typename Stored, typename Convert>
@@ -133,7 +169,9 @@ struct Window {
     Values<T> x;
     if (IsWide(start)) {
       PADDLE_EXT_FOR_EACH(half, 2) {
-        const Four<Stored> four = *reinterpret_cast<const Four<Stored>*>(start + IndexOf(4 * half));
+        const int at = IndexOf(4 * half);
+        Four<Stored> four{};
+        if (at < valid) four = *reinterpret_cast<const Four<Stored>*>(start + at);
         PADDLE_EXT_FOR_EACH(i, 4) x[4 * half + i] = convert(four.at[i]);
       }
     } else {
@@ -150,7 +188,8 @@ struct Window {
       PADDLE_EXT_FOR_EACH(half, 2) {
         Four<Stored> four;
         PADDLE_EXT_FOR_EACH(i, 4) four.at[i] = static_cast<Stored>(convert(x[4 * half + i]));
-        *reinterpret_cast<Four<Stored>*>(start + IndexOf(4 * half)) = four;
+        const int at = IndexOf(4 * half);
+        if (at < valid) *reinterpret_cast<Four<Stored>*>(start + at) = four;
       }
     } else {
       PADDLE_EXT_FOR_EACH(i, kPerLane) {
@@ -162,6 +201,21 @@ struct Window {
 
 PADDLE_EXT_DEVICE Window WindowOf(int64_t block, int64_t numel) {
   return {block * kBlock, static_cast<int>(Min<int64_t>(numel - block * kBlock, kBlock))};
+}
+
+// Consecutive blocks, with zeros past the tensor's end. One block would leave a warp that only
+// reads too little in flight.
+template <typename T, int kCount>
+PADDLE_EXT_DEVICE void LoadBlocks(Values<T> (&blocks)[kCount], Array array, int64_t first,
+                                  int64_t numel) {
+  const auto load = [&](auto data) {
+    PADDLE_EXT_FOR_EACH(part, kCount) {
+      const int64_t offset = (first + part) * kBlock;
+      const Window window{offset, static_cast<int>(Clamped<int64_t>(numel - offset, 0, kBlock))};
+      blocks[part] = window.template Load<T>(data);
+    }
+  };
+  array.dtype == kDTypeOf<T> ? load(static_cast<const T*>(array.data)) : load(array);
 }
 
 }  // namespace paddle_ext::gpu

@@ -133,7 +133,10 @@ class Job:
         """The norms, and with a type the gradients."""
         device = self.device
         states = [
-            {"norm": device.zeros(1), "squares": device.zeros(2, "float64")}
+            {
+                "norm": device.zeros(1),
+                "squares": device.zeros(-(-blocks_of(shape) // 32), "float64"),
+            }
             | ({"grad": device.zeros(shape, dtype)} if dtype else {})
             for shape in self.shapes
         ]
@@ -238,16 +241,30 @@ def test_every_type_and_alignment(device, types, rule):
     Job(device, "binary", rule, 1, types, [(2, 256), (3, 100), (0,)]).train_and_check(2)
 
 
-def test_sums_over_several_pieces_and_chunks(device):
-    job = Job(device, "binary", "adamw", 1, shapes=[(70, 256)])
-    (grad,) = job.grads(0, 0)
-    grad[::5] = 0
-    (words,) = job.measure([grad], 0)
+# Several pieces and chunks, of rows that fill blocks, straddle them, or share them.
+MATRICES = [(70, 256), (66, 516), (65, 301), (130, 129), (200, 100), (2100, 8), (5500, 3), (900, 1)]
+
+
+@pytest.mark.parametrize("shape", MATRICES, ids=str)
+def test_units_and_sketches(device, shape):
+    job = Job(device, "binary", "adamw", 3, shapes=[shape])
+    grad, up, down, rows, columns = randoms(0, [shape] * 3 + [(shape[0], 1), shape[1:]], "float32")
+    grad = reference.rounded(grad * np.exp(2 * rows + columns), "float32")
+    for x in (grad, up, down):
+        x[::5] = 0
+    # The tensor starts at slot 1, so rank 2 owns blocks 1, 4, 7 and so on.
+    blocks, held = reference.blocks(down), np.zeros(-(-blocks_of(shape) // 3) * 256)
+    held[: blocks[1::3].size] = blocks[1::3].ravel()
+    job.up[2][0], job.owned[2][0]["residual"] = device.put(up), device.put(held)
+    (words,) = job.measure([grad], 2)
+
     sums = (words[:64].astype(np.uint32) << 16).view(np.float32)
     assert_close([sums], [reference.sketch(grad, SEED, 0)], 2**-7)
-    codes = words[64:].view("u1").astype(np.uint32)
+    codes = words[64:].view("u1").astype(np.uint32)[: sum(shape)]
     units = np.where(codes, ((codes << 22) + (63 << 23)).view(np.float32), 0)
-    assert_close([units], [reference.row_and_column_units(grad**2)], 0)
+    is_held = np.arange(grad.size).reshape(shape) // 256 % 3 == 1
+    squares = (grad + up) ** 2 + 3 * is_held * down**2
+    assert_close([units], [reference.row_and_column_units(squares)], 0)
 
 
 @pytest.mark.parametrize("rule", ["adamw", "masks"])
@@ -300,6 +317,21 @@ def test_a_packet_from_either_device_decodes_to_the_same_bits_on_both(
         assert 0.3 < np.std(decoded[0].astype(float) / magnitude) < 1.5
     # The sums behind a scale run in another order, so its last bit may differ.
     assert np.sum(packets[""] != packets["host_"]) <= 1
+
+
+@pytest.mark.parametrize("shape", [(35, 516), (6000, 3), (2200, 8)], ids=str)
+def test_decoding_several_chunks_gives_the_cpus_bits_and_their_norm(device, shape):
+    results, sent = [], None
+    for op, side in (("host_decode", Emulated(device.launchers)), ("decode", device)):
+        job = Job(side, "4-bit", "adamw", 3, shapes=[shape])
+        codes = np.random.default_rng(0).integers(120, 136, sum(shape))
+        job.spans[0]["codes"] = side.put(codes * (np.arange(sum(shape)) % 7 != 2), "uint8")
+        sent = job.encode(job.grads(0, 0), 0, "host_encode") if sent is None else sent
+        (norm,), (grad,) = job.decode(job.arrival(sent, UP), "float32", op=op)
+        results.append(grad)
+    assert results[0].tobytes() == results[1].tobytes()
+    assert norm.item() == pytest.approx(np.linalg.norm(grad.astype(float)), 1e-6)
+    assert norm.item() > 10
 
 
 def test_a_decoded_float16_gradient_stays_finite(device):

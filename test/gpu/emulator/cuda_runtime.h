@@ -1,6 +1,6 @@
-// Just enough of CUDA to run the kernels' own source on a CPU, where there is no GPU. A warp's
-// lanes are coroutines, and each runs until its next shuffle. This checks the logic, not the
-// hardware.
+// Just enough of CUDA to run the kernels' own source on a CPU, where there is no GPU. A thread
+// block's threads are coroutines, and each runs until its next shuffle or barrier. This checks the
+// logic, not the hardware.
 #pragma once
 
 #include <ucontext.h>
@@ -11,12 +11,14 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #define __global__
 #define __device__
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
+#define __shared__ static
 // An old toolkit, whose small tables make a test cross from one launch to the next sooner.
 #define CUDART_VERSION 11080
 #define __CUDA_ARCH_LIST__ 700
@@ -35,40 +37,48 @@ inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 
 namespace emulator {
 
-constexpr unsigned kLanes = 32;
-inline ucontext_t host, lanes[kLanes];
-inline unsigned lane_count, shuffles[kLanes];
+constexpr unsigned kLanes = 32, kMostThreads = 256;
+inline ucontext_t host, threads[kMostThreads];
+inline unsigned thread_count, shuffles[kMostThreads], barriers[kMostThreads];
 inline std::function<void()> kernel;
 
 inline void Require(bool condition, const char* fault) {
   if (!condition) std::fprintf(stderr, "emulator: %s\n", fault), std::abort();
 }
 
-// Lets the other lanes run up to the same point.
-inline void Meet() {
-  const unsigned lane = threadIdx.x % kLanes, next = (lane + 1) % kLanes;
-  Require(lane_count == kLanes && ++shuffles[lane] == shuffles[0], "a warp diverged at a shuffle");
-  threadIdx.x += next - lane;
-  swapcontext(&lanes[lane], &lanes[next]);
+inline void SwitchTo(unsigned next) {
+  swapcontext(&threads[std::exchange(threadIdx.x, next)], &threads[next]);
 }
 
-inline void RunLane() {
+inline bool FollowsFirstLane() {
+  return shuffles[threadIdx.x] == shuffles[threadIdx.x / kLanes * kLanes];
+}
+
+// Lets the other lanes run up to the same point.
+inline void Meet() {
+  ++shuffles[threadIdx.x];
+  Require(thread_count >= kLanes && FollowsFirstLane(), "a warp diverged at a shuffle");
+  SwitchTo(threadIdx.x / kLanes * kLanes + (threadIdx.x + 1) % kLanes);
+}
+
+inline void RunThread() {
   kernel();
-  Require(shuffles[threadIdx.x % kLanes] == shuffles[0], "a lane left before a shuffle");
+  Require(FollowsFirstLane(), "a lane left before a shuffle");
+  Require(barriers[threadIdx.x] == barriers[0], "a thread left before a barrier");
   ++threadIdx.x;
 }
 
-inline void RunWarp(unsigned first_thread, unsigned count) {
-  alignas(64) static char stacks[kLanes][1 << 16];
-  lane_count = count, threadIdx.x = first_thread;
-  for (unsigned lane = 0; lane < count; ++lane) {
-    shuffles[lane] = 0;
-    getcontext(&lanes[lane]);
-    lanes[lane].uc_stack = {stacks[lane], 0, sizeof(stacks[lane])};
-    lanes[lane].uc_link = lane + 1 < count ? &lanes[lane + 1] : &host;
-    makecontext(&lanes[lane], RunLane, 0);
+inline void RunThreadBlock(unsigned count) {
+  alignas(64) static char stacks[kMostThreads][1 << 16];
+  thread_count = count, threadIdx.x = 0;
+  for (unsigned thread = 0; thread < count; ++thread) {
+    shuffles[thread] = barriers[thread] = 0;
+    getcontext(&threads[thread]);
+    threads[thread].uc_stack = {stacks[thread], 0, sizeof(stacks[thread])};
+    threads[thread].uc_link = thread + 1 < count ? &threads[thread + 1] : &host;
+    makecontext(&threads[thread], RunThread, 0);
   }
-  swapcontext(&host, &lanes[0]);
+  swapcontext(&host, &threads[0]);
 }
 
 }  // namespace emulator
@@ -96,14 +106,33 @@ T atomicCAS(T* target, T expected, T x) {
 
 inline void __syncwarp() { emulator::Meet(); }
 
+inline void __syncthreads() {
+  using namespace emulator;
+  Require(FollowsFirstLane() && ++barriers[threadIdx.x] == barriers[0],
+          "threads diverged at a barrier");
+  SwitchTo((threadIdx.x + 1) % thread_count);
+}
+
 template <typename T>
-T __shfl_xor_sync(unsigned, T x, int distance) {
+T __shfl_sync(unsigned, T x, int source) {
   // A lane reads one round's values only after earlier lanes have written the next one's.
   static T values[2][emulator::kLanes];
-  const unsigned lane = threadIdx.x % emulator::kLanes, round = emulator::shuffles[lane] % 2;
-  values[round][lane] = x;
+  const unsigned round = emulator::shuffles[threadIdx.x] % 2;
+  values[round][threadIdx.x % emulator::kLanes] = x;
   emulator::Meet();
-  return values[round][lane ^ distance];
+  return values[round][source];
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned mask, T x, int distance) {
+  return __shfl_sync(mask, x, threadIdx.x % emulator::kLanes ^ distance);
+}
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return picked;
 }
 
 // The last thread block goes first, since a kernel may rely on no order.
@@ -112,10 +141,6 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 blocks, dim3 threads
                              size_t, cudaStream_t) {
   emulator::Require(blocks.x > 0 && sizeof(Argument) <= 4096, "the launch is invalid");
   emulator::kernel = [&] { kernel(*static_cast<Argument*>(arguments[0])); };
-  for (blockIdx.x = blocks.x; blockIdx.x-- > 0;) {
-    for (unsigned first = 0; first < threads.x; first += emulator::kLanes) {
-      emulator::RunWarp(first, std::min(threads.x - first, emulator::kLanes));
-    }
-  }
+  for (blockIdx.x = blocks.x; blockIdx.x-- > 0;) emulator::RunThreadBlock(threads.x);
   return cudaSuccess;
 }
