@@ -85,6 +85,21 @@ def test_a_bad_data_file_is_named(tmp_path, spoil, message):
         main(["train", "--data", str(tmp_path)])
 
 
+@pytest.mark.parametrize(
+    ("part", "side", "message"),
+    [
+        ("t10k", 12, "training images of 10 x 28 and test images of 12 x 12"),
+        ("t10k", 0, "no pixels"),
+        ("train", 12, "all of one shade"),
+    ],
+)
+def test_unfit_images_are_refused_before_training(tmp_path, part, side, message):
+    raw = bytes([0, 0, 8, 3]) + np.array([200, side, side], ">u4").tobytes() + bytes(200 * side**2)
+    (write_idx(tmp_path) / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(raw))
+    with pytest.raises(SystemExit, match=message):
+        main(["train", "--data", str(tmp_path), "--model", "mlp"])
+
+
 def test_doctor_shows_what_is_in_use():
     report = command("doctor", PADDLE_EXT_ISA="Baseline", OMP_NUM_THREADS="2").stdout
     for line in (r"Paddle +3\.", "instruction set +baseline", "threads +2", "devices +cpu"):

@@ -118,6 +118,33 @@ def test_a_folder_with_no_dump_is_named(compare, tmp_path):
         compare(tmp_path / "nothing")
 
 
+@pytest.mark.parametrize(
+    ("checksum", "agree"), [("00AB00AB", True), ("11111111", False), ("", False)]
+)
+def test_without_directions_only_equal_bits_show_that_runs_agree(
+    compare, tmp_path, checksum, agree
+):
+    for run, cell in (("a", "00ab00ab"), ("b", checksum)):
+        (tmp_path / run / "rank0").mkdir(parents=True)
+        (tmp_path / run / "rank0/grad_summary_7.csv").write_text(
+            f"param_name,MD5,max,min,norm,shape\nw,{cell},1,-1,2,[4]"
+        )
+    output = compare(tmp_path / "b", tmp_path / "a")
+    assert ("do not part" in output) == agree
+    assert ("directions of 1 gradients could not be compared" in output) != agree
+
+
+def test_a_lost_file_of_directions_is_counted(compare, tmp_path):
+    (dump(tmp_path / "b") / "rank1/step2/a.weight.npy").unlink()
+    assert "directions of 1 gradients could not be compared" in compare(tmp_path / "b")
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(dump(tmp_path / "a").parent))
+    main(["grad-compare", "~/a", "~/a", "--output=~/out"])
+    assert (tmp_path / "out/rank0/similarities.csv").exists()
+
+
 def test_level_zero_dumps_show_where_bits_first_differ(compare, tmp_path):
     for run, checksum in (("a", "00ab00ab"), ("b", "00ab00ac")):
         (tmp_path / run / "rank0").mkdir(parents=True)

@@ -66,4 +66,15 @@ extern "C" int paddle_ext_call(int64_t op_index, const int64_t* words, int64_t h
   }
 }
 
+// Turns a contiguous Python tensor, in place, into a view of itself from the element `first` on.
+extern "C" void paddle_ext_narrow(paddle::Tensor* tensor, int64_t first, const int64_t* shape,
+                                  int64_t rank) {
+  auto view =
+      std::make_shared<phi::DenseTensor>(*static_cast<phi::DenseTensor*>(tensor->impl().get()));
+  phi::DenseTensorMeta meta(view->dtype(), phi::DDim(shape, rank));
+  meta.offset = view->meta().offset + first * phi::SizeOf(view->dtype());
+  view->set_meta(meta);
+  tensor->set_impl(std::move(view));
+}
+
 extern "C" const char* paddle_ext_last_error() { return paddle_ext::glue::last_error.c_str(); }

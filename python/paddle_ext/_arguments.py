@@ -2,6 +2,8 @@
 
 import math
 import numbers
+import os
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -42,6 +44,11 @@ def boolean(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, but is {value!r}.")
     return bool(value)
+
+
+def path(value: str | os.PathLike[str]) -> Path:
+    """No shell expands the `~` in a string, in a config file or in `--data=~/x`."""
+    return Path(os.path.expanduser(value))
 
 
 def learning_rate(value: Any) -> Any:

@@ -3,6 +3,8 @@
 import ctypes
 import itertools
 import os
+import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,7 @@ def _load() -> ctypes.CDLL:
     library.paddle_ext_release_group.restype = None
     library.paddle_ext_call.argtypes = (ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
     library.paddle_ext_share.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
+    library.paddle_ext_narrow.argtypes = (ctypes.c_void_p, ctypes.c_int64) * 2
     library.paddle_ext_last_error.restype = ctypes.c_char_p
     return library
 
@@ -96,6 +99,11 @@ def shared_tensor(address: int) -> Any:
     tensor = paddle.to_tensor(0, place=paddle.CPUPlace())
     _library.paddle_ext_share(id(tensor) + object.__basicsize__, address)
     return tensor
+
+
+def narrow(tensor: Any, first: int, shape: Sequence[int]) -> None:
+    sizes = struct.pack(f"{len(shape)}q", *shape)
+    _library.paddle_ext_narrow(id(tensor) + object.__basicsize__, first, sizes, len(shape))
 
 
 def set_gloo_timeout(group_id: int, seconds: int) -> None:

@@ -1,5 +1,7 @@
 """The contrastive loss in one process. test/collective/ has it on several ranks."""
 
+import ctypes
+
 import numpy as np
 import paddle
 import pytest
@@ -183,3 +185,22 @@ def test_a_wide_tile_folds_to_its_log_sum_exps():
         np.testing.assert_allclose(found.numpy(), wanted, 0, 1e-6)
     with pytest.raises(ValueError, match="column_totals must hold 5 elements"):
         _ops.fold_tile_(logits=paddle.ones([70, 5]), diagonal=0, **totals)
+
+
+def test_repeated_calls_leak_no_memory(dynamic):
+    class Heap(ctypes.Structure):
+        _fields_ = [
+            ("before", ctypes.c_size_t * 7),
+            ("in_use", ctypes.c_size_t),
+            ("after", ctypes.c_size_t * 2),
+        ]
+
+    heap = ctypes.CDLL(None).mallinfo2
+    heap.restype, sizes = Heap, []
+    image = paddle.randn([4, 8])
+    image.stop_gradient = False
+    for _ in range(3):
+        for _ in range(400):
+            contrastive_loss(image, image, 2.0).backward()
+        sizes.append(heap().in_use)
+    assert min(np.diff(sizes)) < 400 * 32

@@ -1,5 +1,6 @@
 """`paddle-ext kpi`, on task folders as users write them."""
 
+import contextlib
 import json
 import os
 import time
@@ -62,6 +63,10 @@ def kpi(capsys):
         (prints(cost=1.0, acc=0.9), True, "-50.00%"),
         (prints(cost=2.21), False, "REGRESSED"),
         (prints(acc=0.44), False, "REGRESSED"),
+        ("printf ' 50%%|##  |' >&2\n" + prints(), True, "+0.00%"),
+        (prints(ms=None) + "\nprintf '\\r9it/skpis\\tms\\t10\\r\\n' >&2", True, "+0.00%"),
+        (prints(ms=None) + "\nprintf 'kpis\\tms\\t1'; printf 5 >&2; echo 0", True, "+0.00%"),
+        ("echo out of disk >&2; exit 1", False, "error output:\nout of disk"),
         (prints(ms=50), True, "worse, not gated"),
         (prints(ms=None), False, "did not report it"),
         (prints(ms="nan"), False, "ms_factor.txt holds a NaN"),
@@ -189,3 +194,13 @@ def test_a_time_that_is_not_gated_is_explained_too(kpi, tmp_path):
     passed, output = kpi(tmp_path)
     assert passed
     assert output.index("tanh: +2 ops") < output.index("exp: -1 ops")
+
+
+@pytest.mark.parametrize("start", ["sleep", "setsid sleep"])
+def test_a_background_child_ends_with_its_job(kpi, tmp_path, start):
+    passed, _ = kpi(task(tmp_path, f"{start} 30 &\necho $! > child\n{prints()}"))
+    assert passed
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((tmp_path / "child").read_text()))
+        time.sleep(0.2)
+        assert child.status() == psutil.STATUS_ZOMBIE

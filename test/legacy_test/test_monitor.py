@@ -327,3 +327,15 @@ def test_the_statistics_op(mode, dtype):
         else paddle.static.Executor().run(feed=feed, fetch_list=[result])[0]
     )
     np.testing.assert_allclose(found, [reference.summary(array, bounds) for array in arrays], 1e-12)
+
+
+def test_a_tilde_is_the_home_folder(dynamic, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "config.json").write_text('{"dump_path": "~/dump"}')
+    model = paddle.nn.Linear(2, 2)
+    optimizer = paddle.optimizer.SGD(parameters=model.parameters())
+    monitor = GradientMonitor.from_config(model, "~/config.json")
+    monitor.attach(optimizer)
+    model(paddle.ones([1, 2])).sum().backward()
+    optimizer.step()
+    assert (tmp_path / "dump/rank0/grad_summary_0.csv").exists()

@@ -133,7 +133,7 @@ def without_autocast() -> Any:
 
 
 def on_device_of(tensor: Tensor) -> Any:
-    """New tensors go there. On any other device, `_slice` would give a copy and not a view."""
+    """New tensors go there."""
     return framework._dygraph_place_guard(_concrete(tensor.place))
 
 

@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import paddle
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
     DygraphShardingOptimizerV2,
 )
 
-from paddle_ext._paddle import fleet, modes
+from paddle_ext._paddle import fleet, modes, views
 from paddle_ext._paddle.modes import Tensor
 
 STAGE_1 = (DygraphShardingOptimizer, DygraphShardingOptimizerV2)
@@ -134,12 +133,6 @@ class Slices:
         for one, grad in zip(slices, modes.gradients(slices), strict=True):
             for part in self.parts()[one.name] if grad is not None else ():
                 shape = list(part.param.shape)
-                part.param.main_grad = _view(grad, part.start, shape)
+                part.param.main_grad = views.elements(grad, part.start, shape)
                 lent.append(part.param)
         return lent
-
-
-def _view(flat: Any, start: int, shape: list[int]) -> paddle.Tensor:
-    view = flat._slice(start, start + math.prod(shape))
-    view.get_tensor()._set_dims(shape)
-    return view

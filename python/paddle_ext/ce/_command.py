@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from paddle_ext import _processes
+from paddle_ext import _arguments, _processes
 from paddle_ext.ce import _report, _task, _verdict
 from paddle_ext.ce._job import PROFILE
 from paddle_ext.ce._task import TaskError
@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "folders",
-        type=Path,
+        type=_arguments.path,
         nargs="*",
         default=[Path("ce")],
         metavar="FOLDER",
@@ -37,30 +37,31 @@ def run(args: argparse.Namespace) -> None:
     for task in tasks:
         print(f"\n== {task.name}", flush=True)
         with tempfile.TemporaryDirectory(prefix="paddle-ext-") as folder:
-            log = Path(folder) / "log"
+            # Apart, since a progress bar could land in the middle of a record.
+            logs = [Path(folder) / name for name in ("output", "error output")]
             try:
-                passed = _evaluate(task, log, args)
+                passed = _evaluate(task, logs, args)
             except TaskError as error:
                 passed = False
                 print(f"FAILED: {error}.")
-                _show_log(log)
+                _show_logs(logs)
         failed += [] if passed else [task.name]
     if failed:
         sys.exit(f"\npaddle-ext: {len(failed)} of {len(tasks)} task(s) failed: {', '.join(failed)}")
     print(f"\n{len(tasks)} task(s) {'updated' if args.update else 'passed'}.")
 
 
-def _evaluate(task: Path, log: Path, args: argparse.Namespace) -> bool:
+def _evaluate(task: Path, logs: list[Path], args: argparse.Namespace) -> bool:
     kpis = _task.tracked(task)
-    _task.run(task, kpis, log, args.timeout)
-    _verdict.collect_printed(task, kpis, log)
+    _task.run(task, kpis, logs, args.timeout)
+    _verdict.collect_printed(task, kpis, logs)
     verdicts = [_verdict.judge(task, kpi, needs_baseline=not args.update) for kpi in kpis]
     print(*_report.table(verdicts), sep="\n")
     if any(one.is_worse for one in verdicts):
         print(*_report.op_changes(task), sep="\n")
     if any(one.current is None for one in verdicts):
         # In `job | python _ce.py`, a crash shows only as missing records.
-        _show_log(log)
+        _show_logs(logs)
         return False
     if not args.update:
         return not any(one.fails for one in verdicts)
@@ -71,9 +72,10 @@ def _evaluate(task: Path, log: Path, args: argparse.Namespace) -> bool:
     return True
 
 
-def _show_log(log: Path) -> None:
-    if log.exists() and (tail := _processes.tail(log, 20)):
-        print(f"The end of its output:\n{tail}")
+def _show_logs(logs: list[Path]) -> None:
+    for log in logs:
+        if log.exists() and (tail := _processes.tail(log, 20)):
+            print(f"The end of its {log.name}:\n{tail}")
 
 
 def _keep(current: Path, baseline: Path) -> None:

@@ -82,7 +82,9 @@ def profile_ops(
         for name, spans in sorted(times.items())
     }
     if path is not None:
-        Path(path).write_text(json.dumps({"format_version": 1, "ops": ops}, indent=1) + "\n")
+        _arguments.path(path).write_text(
+            json.dumps({"format_version": 1, "ops": ops}, indent=1) + "\n"
+        )
     return sum(map(len, times.values())) / steps
 
 

@@ -7,7 +7,7 @@ import os
 import runpy
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,15 +71,15 @@ def tracked(task: Path) -> list[Any]:
     raise TaskError(f"{sources[0].name} has no tracking_kpis")
 
 
-def run(task: Path, kpis: list[Any], log: Path, timeout: float) -> None:
-    """Leaves only this run's factor files in the task's folder."""
+def run(task: Path, kpis: list[Any], logs: Sequence[Path], timeout: float) -> None:
+    """Leaves only this run's factor files in the task's folder. `logs` get stdout and stderr."""
     for name in (PROFILE, *(kpi.out_file for kpi in kpis)):
         (task / name).unlink(missing_ok=True)
     # So that `python` in the script is the one that has this package.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     environment = os.environ | {"ceroot": _ROOT, "PATH": path}
     try:
-        with _processes.started(_command(task), log, environment, task) as process:
+        with _processes.started(_command(task), logs[0], environment, task, logs[1]) as process:
             status = process.wait(timeout)
     except psutil.TimeoutExpired:
         raise TaskError(f"{SCRIPT} was stopped after {timeout:g} s (--timeout)") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,11 +55,13 @@ def values(task: Path, kpi: Any, name: str) -> Array:
     return counted
 
 
-def collect_printed(task: Path, kpis: list[Any], log: Path) -> None:
+def collect_printed(task: Path, kpis: list[Any], logs: list[Path]) -> None:
     """Writes the factor files of a job that only prints its records."""
-    lines = [line.strip().split("\t") for line in log.read_text(errors="replace").splitlines()]
+    text = "\n".join(log.read_text(errors="replace") for log in logs)
+    # A progress bar leaves its line open, so a record may start anywhere.
+    records = re.findall(r"(?m)kpis\t([^\t\n]+)\t([^\t\n]+?)[ \t]*$", text)
     for kpi in kpis:
-        printed = [fields[2] for fields in lines if fields[:-1] == ["kpis", kpi.name]]
+        printed = [value for name, value in records if name == kpi.name]
         if printed and not (task / kpi.out_file).exists():
             try:
                 (task / kpi.out_file).write_text("\n".join(json.dumps([float(x)]) for x in printed))

@@ -189,11 +189,12 @@ class Automatic:
         stats = self._closed + [compression.exchange.stats for compression in self._open]
         if not (sent := sum(one.bytes_sent for one in stats)):
             return f"nothing was compressed: {self._why_not}."
+        steps = sum(one.steps for one in stats)
         skipped = sum(one.skipped_steps for one in stats)
         ratio = sum(one.dense_bytes for one in stats) / sent
         return (
-            f"rank {dist.get_rank()} sent {sent:,} bytes in {sum(one.steps for one in stats):,} "
-            f"exchanges, {ratio:.1f} times fewer than dense. "
+            f"rank {dist.get_rank()} sent {sent:,} bytes in {steps:,} "
+            f"exchange{'s' * (steps != 1)}, {ratio:.1f} times fewer than dense. "
             f"It waited {sum(one.wait_seconds for one in stats):.1f} s, and spent "
             f"{sum(one.codec_seconds for one in stats):.1f} s in the codec."
             + f" Steps skipped for bad gradients: {skipped}."

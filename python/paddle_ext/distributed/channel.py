@@ -13,6 +13,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_ext import _library
+from paddle_ext._paddle import views
 from paddle_ext._paddle.modes import Array, Tensor
 
 # Waits for a collective that has been started, and returns its result.
@@ -121,7 +122,7 @@ class GlooChannel(Channel):
         out, size = paddle.empty_like(tensor), tensor.shape[0] // self.size
 
         def part(whole: Tensor, rank: int) -> Tensor:
-            return whole._slice(rank * size, (rank + 1) * size)
+            return views.rows(whole, rank * size, (rank + 1) * size)
 
         if self.size % 2:
             return self._start(

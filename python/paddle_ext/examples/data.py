@@ -47,6 +47,8 @@ def _idx_pair(folder: Path, part: str) -> tuple[Any, Any]:
             f"{folder} has {len(pixels)} {part} images and {len(labels)} labels; they must be "
             f"equally many, with labels below {CLASSES}."
         )
+    if not pixels.size or (part == "train" and pixels.min() == pixels.max()):
+        raise ValueError(f"{folder} has {part} images with no pixels, or all of one shade.")
     return pixels, labels
 
 

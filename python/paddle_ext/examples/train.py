@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from paddle_ext import _arguments
 from paddle_ext.distributed import launch
 from paddle_ext.examples import data
 
@@ -32,7 +33,12 @@ def _optimizer(text: str) -> str:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", type=Path, metavar="DIR", help="Fashion-MNIST's four idx files (default: digits)")
+    add(
+        "--data",
+        type=_arguments.path,
+        metavar="DIR",
+        help="Fashion-MNIST's four idx files (default: digits)",
+    )
     add("--model", type=str.lower, choices=("resnet8", "resnet20", "mlp"), default="resnet8")
     add("--optimizer", type=_optimizer, choices=OPTIMIZERS, nargs="+", default=OPTIMIZERS)
     add("--ranks", type=_positive(int), default=2, help="processes to start (default: 2)")
@@ -55,6 +61,12 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(
             f"--ranks {args.ranks} with --batch-size {args.batch_size} needs more than the "
             f"{len(train.labels)} training images."
+        )
+    sizes = ["{} x {}".format(*part.pixels.shape[2:]) for part in (train, test)]
+    if args.model == "mlp" and sizes[0] != sizes[1]:
+        raise ValueError(
+            f"--model mlp needs images of one size, but {args.data} has training images of "
+            f"{sizes[0]} and test images of {sizes[1]}."
         )
     if not 0 <= args.seed < 2**31:
         raise ValueError(f"--seed must be from 0 to {2**31 - 1}, but is {args.seed}.")

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from paddle_ext import _arguments
 from paddle_ext.monitor import _similarities
 from paddle_ext.monitor._files import read_summary
 
@@ -23,9 +24,20 @@ _LISTED = 8
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("a", type=Path, metavar="A", help="a dump: the folder that holds rank0, rank1, ...")
-    add("b", type=Path, metavar="B", help="the other one")
-    add("-o", "--output", type=Path, default=Path("grad_compare"), help="default: grad_compare")
+    add(
+        "a",
+        type=_arguments.path,
+        metavar="A",
+        help="a dump: the folder that holds rank0, rank1, ...",
+    )
+    add("b", type=_arguments.path, metavar="B", help="the other one")
+    add(
+        "-o",
+        "--output",
+        type=_arguments.path,
+        default=Path("grad_compare"),
+        help="default: grad_compare",
+    )
     add("--norm-tolerance", type=float, default=0.03, help="a share of the norm (default: 0.03)")
     parser.set_defaults(run=run)
 
@@ -73,6 +85,8 @@ class _Comparison:
     counts: dict[int, _similarities.Counts] = field(default_factory=lambda: defaultdict(dict))
     last_similarity: dict[tuple[int, str], float] = field(default_factory=dict)
     compared: int = 0
+    # Those of them whose directions are unknown, and whose bits are not known to be equal.
+    by_norm_only: int = 0
 
     def add(self, step: int, rank: int, paths: dict[str, Path]) -> None:
         tables = {run: read_summary(path) for run, path in paths.items()}
@@ -94,8 +108,10 @@ class _Comparison:
                 )
                 if reasons:
                     self.firsts.setdefault("The runs first part", f"{where}: {'; '.join(reasons)}")
-                if _checksums_differ(*cells.values()):
+                same_bits = _same_bits(*cells.values())
+                if same_bits is False:
                     self.firsts.setdefault("Their bits first differ", where)
+                self.by_norm_only += not same_bits and any(x is None for x in directions)
             elif len(tables) == 2:
                 (run,) = cells
                 title = f"Parameters of rank {rank} that only {run} has in some step"
@@ -132,8 +148,9 @@ class _Comparison:
         return [f"its directions' similarity is {now:.4f}"] if parted else []
 
 
-def _checksums_differ(a: dict[str, str], b: dict[str, str]) -> bool:
-    return "md5" in a and "md5" in b and a["md5"].lower() != b["md5"].lower()
+def _same_bits(a: dict[str, str], b: dict[str, str]) -> bool | None:
+    """None unless both have a checksum."""
+    return a["md5"].lower() == b["md5"].lower() if a.get("md5") and b.get("md5") else None
 
 
 def _some(items: Iterable[str]) -> str:
@@ -155,7 +172,13 @@ def run(args: argparse.Namespace) -> None:
         print(f"{title}: {_some(items)}.")
     for title, finding in comparison.firsts.items():
         print(f"{title} at {finding}.")
-    if comparison.compared and "The runs first part" not in comparison.firsts:
+    if comparison.by_norm_only:
+        print(
+            f"The directions of {comparison.by_norm_only} gradients could not be compared, only "
+            "their norms and shapes, so the runs may part unseen. L0 dumps hold no directions: "
+            "dump both runs at L1 or L2, and keep their step folders."
+        )
+    elif comparison.compared and "The runs first part" not in comparison.firsts:
         print("The runs do not part.")
     for rank, counts in comparison.counts.items():
         _similarities.write(args.output / f"rank{rank}", counts)

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paddle_ext import _arguments
+
 LEVELS = ("L0", "L1", "L2")
 _COMMON_KEYS = ("task", "dump_path", "rank", "step", "grad_probe")
 _OWN_KEYS = ("grad_level", "param_list", "bounds")
@@ -70,7 +72,9 @@ def checked(
     ) or any(low >= high for low, high in itertools.pairwise(edges)):
         raise ValueError(f"bounds must be finite numbers that rise, but is {bounds!r}.")
     selections = Selection("step", step), Selection("rank", rank)
-    return Config(Path(dump_path).absolute(), grad_level.upper(), names, *selections, edges)
+    return Config(
+        _arguments.path(dump_path).absolute(), grad_level.upper(), names, *selections, edges
+    )
 
 
 def arguments_in(path: Path) -> dict[str, Any]:

@@ -6,13 +6,13 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.utils.hybrid_parallel_util import obtain_optimizer_parameters_list
 
+from paddle_ext import _arguments
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.monitor import _config, _names
@@ -87,7 +87,7 @@ class GradientMonitor:
         cls, model: Any, path: str | os.PathLike[str], *, log_writer: Any = None
     ) -> GradientMonitor:
         """Takes the other arguments from mstt's JSON config."""
-        return cls(model, **_config.arguments_in(Path(path)), log_writer=log_writer)
+        return cls(model, **_config.arguments_in(_arguments.path(path)), log_writer=log_writer)
 
     def attach(self, optimizer: Any) -> GradientMonitor:
         """Follows an optimizer: stock's, ours or Fleet's. In a static program, call it before

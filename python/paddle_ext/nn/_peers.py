@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import modes, views
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed.agreement import first_difference
 from paddle_ext.distributed.channel import open_channel
@@ -92,7 +92,7 @@ class Peers(Alone):
             return gathered
         starts = range(0, self.size * self._most, self._most)
         parts = zip(starts, self._counts, strict=True)
-        return paddle.concat([gathered._slice(start, start + n) for start, n in parts if n])
+        return paddle.concat([views.rows(gathered, start, start + n) for start, n in parts if n])
 
     def deal(self, rows: Tensor) -> Tensor:
         if min(self._counts) < self._most:

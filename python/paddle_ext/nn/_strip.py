@@ -7,6 +7,7 @@ import math
 import paddle
 
 from paddle_ext import _ops
+from paddle_ext._paddle import views
 from paddle_ext._paddle.modes import Tensor
 
 # 16 MB of float32 on a CPU. A GPU needs more work in a tile to hide the cost of launching.
@@ -32,7 +33,7 @@ class Strip:
             paddle.full([x.shape[0]], -math.inf, "float64") for x in (self._image, self._texts)
         )
         for columns in self._columns:
-            text = self._texts._slice(*columns).astype(self._image.dtype)
+            text = views.rows(self._texts, *columns).astype(self._image.dtype)
             for rows in self._rows:
                 _ops.fold_tile_(**self._tile(rows, columns, text, of_rows, of_columns))
         return of_rows, of_columns
@@ -48,7 +49,7 @@ class Strip:
         by_image = paddle.zeros_like(self._image)
         # Backwards, to start with the tile that is still there.
         for columns in reversed(self._columns):
-            stored = self._texts._slice(*columns)
+            stored = views.rows(self._texts, *columns)
             text = stored.astype(self._image.dtype)
             by_text = paddle.zeros_like(text)
             for rows in reversed(self._rows):
@@ -56,9 +57,9 @@ class Strip:
                     **self._tile(rows, columns, text, of_rows, of_columns)
                 )
                 if for_images:
-                    by_image._slice(*rows).add_(paddle.matmul(weights, text))
+                    views.rows(by_image, *rows).add_(paddle.matmul(weights, text))
                 if text_boost:
-                    by_text.add_(paddle.matmul(weights, self._image._slice(*rows), True))
+                    by_text.add_(paddle.matmul(weights, views.rows(self._image, *rows), True))
             if text_boost:
                 by_text = fit_for(by_text.scale_(text_boost), stored)
                 paddle.assign(by_text.astype(stored.dtype), stored)
@@ -68,12 +69,12 @@ class Strip:
         self, rows: Cut, columns: Cut, text: Tensor, of_rows: Tensor, of_columns: Tensor
     ) -> dict[str, Tensor]:
         if self._latest is None or self._latest[:2] != (rows, columns):
-            logits = paddle.matmul(self._scaled._slice(*rows), text, transpose_y=True)
+            logits = paddle.matmul(views.rows(self._scaled, *rows), text, transpose_y=True)
             self._latest = rows, columns, logits
         return {
             "logits": self._latest[2],
-            "row_totals": of_rows._slice(*rows),
-            "column_totals": of_columns._slice(*columns),
+            "row_totals": views.rows(of_rows, *rows),
+            "column_totals": views.rows(of_columns, *columns),
             "diagonal": self._first_pair + rows[0] - columns[0],
         }
 
