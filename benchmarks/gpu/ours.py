@@ -46,8 +46,8 @@ class Model:
             {"param": param, "exact": param if dtype == "float32" else master}
             for param, master in zip(self._random(self._dtype), self._random(), strict=True)
         ]
-        # A master weight is read and written, and its parameter is written.
-        self._weight_bytes = 8 if dtype == "float32" else 10
+        # A parameter is read and written, and so is its master weight.
+        self._weight_bytes = 8 if dtype == "float32" else 12
         self._rate = {"learning_rate": _filled(1, 1e-3), "lr_scale": 1}
         *slots, self._slots = 0, *itertools.accumulate(-(-size // 256) for size in sizes)
         self._plain = _table(numel=sizes, first_slot=slots, step=self._scalars(0, torch.int64))

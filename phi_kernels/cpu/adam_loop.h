@@ -15,7 +15,7 @@ void AdamChunksWith(const AdamTensor<T> t, const AdamStep<T> step, int64_t begin
     const int64_t offset = chunk * kAdamChunk;
     const int size = static_cast<int>(Min(t.numel - offset, kAdamChunk));
     const T* grad = Widen(t.grad, offset, size, scratch[0]);
-    T* weight = Widen(t.weights.exact, offset, size, scratch[1]);
+    T* weight = Widen(t.weights, offset, size, scratch[1]);
     T* first = Widen(t.moment1, offset, size, scratch[2]);
     T* second = Widen(t.moment2, offset, size, scratch[3]);
     T* largest = kAmsgrad ? Widen(t.moment2_max, offset, size, scratch[4]) : second;

@@ -108,7 +108,7 @@ void ApplyBlocks(const Tensor t, const ApplyOptions<T>& options, int64_t begin, 
     const int valid = t.span.Valid(block);
     const Array mean{&decoder.Mean(slot.shard, slot, block, t.weights.exact), DType::kFloat32};
     const T* arrived = Widen(mean, 0, valid, arrived_scratch);
-    T* weight = Widen(t.weights.exact, offset, valid, weight_scratch);
+    T* weight = Widen(t.weights, offset, valid, weight_scratch);
     ForEachRegister<T>(valid, [&](int i, int count) PADDLE_EXT_LAMBDA {
       V w = Load<V>(weight + i, count);
       update(Load<V>(arrived + i, count), rate, w, offset + i, count);

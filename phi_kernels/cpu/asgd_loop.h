@@ -125,7 +125,7 @@ void AsgdChunks(const AsgdTensor<T>& t, const AsgdStep<T>& step, int64_t begin, 
     const int64_t offset = chunk * kAsgdChunk;
     const int size = static_cast<int>(Min(t.numel - offset, kAsgdChunk));
     const T* grad = Widen(t.grad, offset, size, grad_scratch);
-    T* weight = Widen(t.weights.exact, offset, size, weight_scratch);
+    T* weight = Widen(t.weights, offset, size, weight_scratch);
     const bool refresh = step.Refreshes(chunk, t.batch_num);
     if (t.y.dtype == kDTypeOf<T> && !refresh) {
       StepInOnePass(step, size, grad, weight, t.d + offset,

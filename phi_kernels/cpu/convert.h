@@ -110,6 +110,27 @@ void NarrowInto(const T* from, int size, Array array, int64_t offset) {
   }
 }
 
+inline void RefreshMaster(Weights weights, int64_t offset, int size) {
+  float* master = As<float>(weights.exact, offset);
+  const uint16_t* param = As<uint16_t>(weights.param, offset);
+  const auto refresh = [&](auto narrow, auto widen) PADDLE_EXT_LAMBDA {
+    ForEachVector<kLanes>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
+      const Floats x = Load<Floats>(master + i, count);
+      Store(master + i, FreshMaster(x, widen(narrow(x)), widen(Load<Halves>(param + i, count))),
+            count);
+    });
+  };
+  weights.param.dtype == DType::kFloat16 ? refresh(ToFloat16, FromFloat16)
+                                         : refresh(ToBfloat16, FromBfloat16);
+}
+
+// The weights that an update starts from.
+template <typename T>
+PADDLE_EXT_INLINE T* Widen(Weights weights, int64_t offset, int size, T* scratch) {
+  if (weights.HasMaster()) RefreshMaster(weights, offset, size);
+  return Widen(weights.exact, offset, size, scratch);
+}
+
 // Finishes an update of what Widen returned. A master weight was updated in place, so for weights
 // the array is the parameter.
 template <typename T>

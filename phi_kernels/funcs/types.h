@@ -36,7 +36,16 @@ inline constexpr DType kDTypeOf = sizeof(T) == 4 ? DType::kFloat32 : DType::kFlo
 struct Weights {
   Array param;
   Array exact;
+
+  PADDLE_EXT_INLINE bool HasMaster() const { return exact.data != param.data; }
 };
+
+// The model's weight is the truth. A master weight that no longer rounds to it is stale: the weight
+// has been loaded or changed since the last update.
+template <typename V>
+PADDLE_EXT_INLINE V FreshMaster(V master, V rounded_master, V weight) {
+  return rounded_master == weight ? master : weight;
+}
 
 PADDLE_EXT_INLINE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

@@ -15,7 +15,7 @@ PADDLE_EXT_DEVICE void Process(const AdamTensor<T>& t, const AdamOptions<T>& opt
   const Window window = WindowOf(block, t.numel);
   Values<T> m = window.Load<T>(t.moment1), v = window.Load<T>(t.moment2);
   // What may need converting comes last, so that all loads are in flight before the first wait.
-  Values<T> weight = window.Load<T>(t.weights.exact);
+  Values<T> weight = window.Load<T>(t.weights);
   const Values<T> grad = window.Load<T>(t.grad);
   const AdamStep<T> step(t, options);
   if (t.moment2_max.data) {

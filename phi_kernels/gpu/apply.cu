@@ -86,7 +86,7 @@ PADDLE_EXT_DEVICE void Process(const AdamwTensor<T>& t, const AdamwOptions<T>& o
                                int64_t block) {
   const Window window = WindowOf(block, t.span.numel);
   Values<T> m = window.Load(t.moment1), v = window.Load(t.moment2);
-  Values<T> weight = window.Load<T>(t.weights.exact);
+  Values<T> weight = window.Load<T>(t.weights);
   const T rate = *options.learning_rate * options.lr_scale;
   const CorrectedAdam<T> step = options.StepOf(t);
   const Floats grad = Arrived(t.span, options, block);
@@ -110,7 +110,7 @@ template <typename T>
 PADDLE_EXT_DEVICE void Process(const MomentumTensor<T>& t, const MomentumOptions<T>& options,
                                int64_t block) {
   const Window window = WindowOf(block, t.span.numel);
-  Values<T> velocity = window.Load(t.velocity), weight = window.Load<T>(t.weights.exact);
+  Values<T> velocity = window.Load(t.velocity), weight = window.Load<T>(t.weights);
   const T rate = *options.learning_rate * options.lr_scale;
   const Floats grad = Arrived(t.span, options, block);
   const MomentumRule<T> rule = options.RuleOf(t);
@@ -123,7 +123,7 @@ template <typename T>
 PADDLE_EXT_DEVICE void Process(const DescentTensor& t, const DescentOptions<T>& options,
                                int64_t block) {
   const Window window = WindowOf(block, t.span.numel);
-  Values<T> weight = window.Load<T>(t.weights.exact);
+  Values<T> weight = window.Load<T>(t.weights);
   const T rate = *options.learning_rate * options.lr_scale;
   const Floats direction = Arrived(t.span, options, block);
   PADDLE_EXT_FOR_EACH(i, kPerLane)

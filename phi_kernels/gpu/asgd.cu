@@ -65,7 +65,7 @@ template <typename T>
 PADDLE_EXT_DEVICE void Process(const AsgdTensor<T>& t, const AsgdOptions<T>& options,
                                int64_t block) {
   const Window window = WindowOf(block, t.numel);
-  Values<T> sum = window.Load(t.d), weight = window.Load<T>(t.weights.exact);
+  Values<T> sum = window.Load(t.d), weight = window.Load<T>(t.weights);
   Values<T> entering = window.Load<T>(t.grad);
   const AsgdStep<T> step = PlanAsgdStep(t, options);
   if (!IsInRange(t, step)) return;

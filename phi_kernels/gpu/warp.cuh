@@ -125,6 +125,23 @@ struct Window {
     }
   }
 
+  // The weights that an update starts from.
+  template <typename T>
+  PADDLE_EXT_DEVICE Values<T> Load(Weights weights) const {
+    if (sizeof(T) == 8 || !weights.HasMaster()) return Load<T>(weights.param);
+    Values<T> master = Load(static_cast<const T*>(weights.exact.data));
+    const Values<T> weight = Load<T>(weights.param);
+    PADDLE_EXT_FOR_EACH(i, kPerLane) {
+      const float x = master[i];
+      const float rounded =
+          weights.param.dtype == DType::kFloat16
+              ? __half2float(__float2half_rn(x))
+              : BitCast<float>(RoundToBfloat16(BitCast<uint32_t>(x)) & 0xFFFF0000u);
+      master[i] = FreshMaster<T>(x, rounded, weight[i]);
+    }
+    return master;
+  }
+
   // Rounds to the nearest stored value. For int8, the values must already be in its range.
   template <typename T>
   PADDLE_EXT_DEVICE void Store(Array array, const Values<T>& x) const {
@@ -148,7 +165,7 @@ struct Window {
 
   template <typename T>
   PADDLE_EXT_DEVICE void Store(Weights weights, const Values<T>& x) const {
-    if (weights.exact.data != weights.param.data) Store(static_cast<T*>(weights.exact.data), x);
+    if (weights.HasMaster()) Store(static_cast<T*>(weights.exact.data), x);
     Store(weights.param, x);
   }
 

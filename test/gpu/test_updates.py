@@ -126,6 +126,18 @@ def test_adam(device, types, amsgrad):
     model.check(expected)
 
 
+@pytest.mark.parametrize("types", [one for one in TYPES if one[2]], ids=str)
+def test_a_master_that_no_longer_rounds_to_its_weight_starts_from_the_weight(device, types):
+    model = Model(device, types).with_adam()
+    expected = []
+    for tensor, x in zip(model.tensors, model.start, strict=True):
+        is_stale, close = np.arange(x.size).reshape(x.shape) % 3 == 0, x * (1 + 2**-14)
+        tensor["weights"]["exact"] = device.put(np.where(is_stale, x + 1, close))
+        expected.append(reference.Adam(np.where(is_stale, x, close), **BETAS))
+    follow(expected, model.step("adam", 0, **BETAS))
+    model.check(expected, 1e-6)
+
+
 def test_thousands_of_tensors(device):
     model = Model(device, shapes=[(i % 7 * 50,) for i in range(2101)]).with_adam()
     expected = [reference.Adam(x, **BETAS) for x in model.start]

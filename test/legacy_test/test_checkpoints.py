@@ -1,5 +1,6 @@
 """Checkpoints of one process: exact resumes, stock's files, and refusals."""
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +21,7 @@ from flows import (
     snapshot,
     value,
 )
-from paddle_ext.optimizer import ASGD, BinarySGD
+from paddle_ext.optimizer import ASGD, BinarySGD, _matching
 from reference import SHAPES, assert_close, randoms, stored
 
 
@@ -175,7 +176,7 @@ def test_a_half_checkpoint_has_stocks_types(dynamic):
 
 def test_stocks_half_history_loads_under_master_weights(dynamic):
     replay = Replay(
-        lambda params: ASGD(0.5, 2, params, multi_precision=True), [np.ones(2)], "float16"
+        lambda params: ASGD(0.5, 2, params, multi_precision=True), [np.array([10, 20])], "float16"
     )
     owner = "old_fp32_master_0"
     replay.optimizer.set_state_dict(
@@ -205,7 +206,8 @@ def test_stock_state_in_order_of_first_gradient_finds_its_parameters(dynamic):
 
     state = train(paddle.optimizer.ASGD, build(), [2, 1, 1, 0, 0, 0]).state_dict()
     ours = train(ASGD, build(), [3])
-    ours.set_state_dict(state)
+    with pytest.warns(UserWarning, match="no state for 2 of the 8"):
+        ours.set_state_dict(state)
     counts = [m.item() for key, m in ours.state_dict().items() if key.endswith("w_0_m_0")]
     assert counts == [3, 2, 1, 0]
 
@@ -299,3 +301,107 @@ def test_a_later_format_is_refused(dynamic):
     optimizer, state = trained(BinarySGD)
     state["paddle_ext_layout_0"][0] = 2
     assert_refused(optimizer, state, "format version 1")
+
+
+def test_an_empty_checkpoint_loads_only_where_it_erases_nothing(kind, mode):
+    assert_refused(trained(kind[0])[0], {}, "no state")
+    with in_mode(mode):
+        fresh = Replay(lambda params: kind[0](0.1, parameters=params), randoms(50)).optimizer
+        before = snapshot(fresh.state_dict())
+        fresh.set_state_dict({})
+        np.testing.assert_equal(snapshot(fresh.state_dict()), before)
+
+
+@pytest.mark.parametrize("saved", [{"last_epoch": 7, "last_lr": 0.5}, None, "text"])
+def test_another_schedulers_state_is_refused_before_anything_loads(kind, dynamic, saved):
+    optimizer, state = trained(kind[0])
+    inner = paddle.optimizer.lr.StepDecay(0.1, 2)
+    optimizer.set_lr_scheduler(paddle.optimizer.lr.LinearWarmup(inner, 3, 0.0, 0.1))
+    assert_refused(optimizer, state | {"LR_Scheduler": saved}, "LinearWarmup")
+
+
+def two_alike(make, order, bias=None):
+    layers = {i: paddle.nn.Linear(4, 4, bias_attr=bias) for i in order}
+    model = paddle.nn.Sequential(layers[0], layers[1])
+    optimizer = make(0.1, parameters=model.parameters())
+    model(paddle.randn([2, 4])).square().sum().backward()
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize("bias", [None, False])
+@pytest.mark.parametrize("same_names", [False, True])
+def test_layers_created_in_another_order_are_not_swapped(kind, dynamic, same_names, bias):
+    state = two_alike(kind[0], (0, 1), bias).state_dict()
+    with in_mode("dynamic") if same_names else contextlib.nullcontext():
+        assert_refused(two_alike(kind[0], (1, 0), bias), state, "another order")
+
+
+@pytest.mark.parametrize("sort_keys", [False, True])
+def test_another_listing_loads_by_name_where_shapes_or_sorted_keys_leave_no_doubt(
+    dynamic, sort_keys
+):
+    shapes = [(2,)] * 12 if sort_keys else SHAPES
+    first = Replay(lambda params: ASGD(0.1, 2, params), randoms(50, shapes))
+    first.step(randoms(0, shapes))
+    state, second = snapshot(first.optimizer.state_dict()), ASGD(0.1, 2, first.params[::-1])
+    second.set_state_dict(dict(sorted(state.items())) if sort_keys else state)
+    np.testing.assert_equal(snapshot(second.state_dict()), state)
+
+
+def test_sorted_keys_are_not_matched_by_position(dynamic):
+    def named(names):
+        params = [paddle.create_parameter([2], "float32", name) for name in names]
+        return ASGD(0.1, 2, params)
+
+    state = dict(sorted(named(["query", "key"]).state_dict().items()))
+    assert_refused(named(["q", "k"]), state, "can't be told apart")
+
+
+@pytest.mark.parametrize("extra", [0, 1000])
+def test_matching_other_names_takes_linear_time(extra):
+    class Counted(dict):
+        looks = 0
+
+        def get(self, name):
+            Counted.looks += 1
+            return super().get(name)
+
+    saved = {f"linear_{i}.w_0": (1 + (i == 1500),) for i in range(2000)}
+    ours = {f"linear_{i}.w_0": (1 + (i == 6500),) for i in range(5000 - extra, 7000 + extra)}
+    matched = _matching._by_number(saved, Counted(ours))
+    assert matched["linear_5007.w_0"] == "linear_7.w_0"
+    assert Counted.looks < 10 * len(ours)
+
+
+def test_a_checkpoint_before_the_first_step_holds_the_loaded_weights(kind, dynamic):
+    replay = Replay(
+        lambda p: kind[0](0.0, parameters=p, multi_precision=True), [np.zeros(3)], "bfloat16"
+    )
+    replay.optimizer.state_dict()
+    assign(replay.params[0], stored(np.ones(3), "bfloat16"))
+    assert_close(
+        map(value, replay.optimizer.state_dict()["master_weights"].values()), [np.ones(3)], 0
+    )
+
+
+def test_saving_while_other_weights_are_in_the_model_changes_no_master(kind, dynamic):
+    def make(params):
+        return kind[0](0.01, parameters=params, multi_precision=True)
+
+    plain, saving = (Replay(make, randoms(50, dtype="bfloat16"), "bfloat16") for _ in range(2))
+    values = run(saving, range(2), "bfloat16")
+    for weights in (randoms(7), values):
+        saving._assign(weights, "bfloat16")
+        saving.optimizer.state_dict()
+    assert_close(run(saving, range(2, 5), "bfloat16"), run(plain, range(5), "bfloat16"), 0)
+
+
+def test_weights_loaded_in_mid_run_are_where_the_next_step_starts(kind, mode):
+    replay = Replay(
+        lambda p: kind[0](0.01, parameters=p, multi_precision=True), [np.zeros(300)], "bfloat16"
+    )
+    replay.step(randoms(0, [(300,)]))
+    assign(replay.params[0], stored(np.full(300, 5.0), "bfloat16"))
+    replay.step(randoms(1, [(300,)]))
+    assert np.abs(replay.values()[0] - 5).max() < 0.2

@@ -123,16 +123,17 @@ def test_every_half_value_converts_exactly(dtype):
         normal * (1 - 3e-4),
         [65520, 1e30, np.nan],
     ):
-        targets = np.asarray(targets, "float32")
+        targets = np.asarray(targets, "float32") + np.float32(0)
         param = paddle.zeros([targets.size], dtype)
+        _ops.encode_(grad=[paddle.to_tensor(0 - targets)], **common)
         _ops.decode_momentum_(
             param=[param],
-            master_param=[paddle.to_tensor(targets)],
+            master_param=[paddle.zeros([targets.size])],
             velocity=[paddle.zeros([targets.size])],
-            learning_rate=paddle.zeros([]),
+            learning_rate=paddle.ones([]),
             reduced=True,
             momentum=0,
-            **common | {"packets": paddle.zeros_like(packets)},
+            **common,
         )
         with np.errstate(over="ignore"):
             np.testing.assert_array_equal(param.numpy(), stored(targets, dtype))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
 import paddle
@@ -35,6 +35,14 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
+def overridden(optimizer: Any, methods: Set[str]) -> set[str]:
+    """Those of the methods that a user's subclass, or the object itself, replaces."""
+    classes = [
+        c for c in type(optimizer).__mro__[:-1] if not c.__module__.startswith(_KNOWN_MODULES)
+    ]
+    return {name for owner in (optimizer, *classes) for name in vars(owner).keys() & methods}
+
+
 def groups(optimizer: Any) -> list[dict[str, Any]]:
     """Empty for an optimizer that was given a plain list of parameters."""
     listed = optimizer._param_groups or []
@@ -56,7 +64,7 @@ def is_linear(optimizer: Any) -> bool:
     return isinstance(optimizer, paddle.optimizer.SGD | paddle.optimizer.Momentum)
 
 
-def _create_accumulators(optimizer: Any, of: list[Tensor], group: Mapping[str, Any]) -> None:
+def create_accumulators(optimizer: Any, of: list[Tensor], group: Mapping[str, Any]) -> None:
     """With the group, whose betas stock starts the powers from."""
     optimizer.helper = optimizer.helper or LayerHelper(type(optimizer).__name__)
     block = paddle.base.framework.default_main_program().global_block()
@@ -76,7 +84,7 @@ def second_moments(
 
     moments = list(map(find, of))
     if missing := [param for param, v in zip(of, moments, strict=True) if v is None]:
-        _create_accumulators(optimizer, missing, group)
+        create_accumulators(optimizer, missing, group)
         moments = list(map(find, of))
     return [
         v
@@ -94,9 +102,10 @@ def keeps_adams_moments(optimizer: Any) -> bool:
     if not isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW):
         return False
     dtypes = {modes.dtype_of(param) for param in params(optimizer) if not param.stop_gradient}
-    makers = {"_create_accumulators", "_add_moments_pows"}
-    subclasses = [c for c in type(optimizer).__mro__ if not c.__module__.startswith(_KNOWN_MODULES)]
-    if not any(makers & vars(subclass).keys() for subclass in subclasses):
+    # Ours keep their state in objects that a shallow copy would share.
+    if hasattr(optimizer, "_state_specs") or not overridden(
+        optimizer, {"_create_accumulators", "_add_moments_pows"}
+    ):
         is_narrow = getattr(optimizer, "_use_lowprecision_moment", False)
         return not (is_narrow and dtypes - {"float32", "float64"})
     probe = copy.copy(optimizer)

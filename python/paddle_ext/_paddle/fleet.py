@@ -30,9 +30,12 @@ def hybrid_configs() -> Any:
     return fleet.fleet._user_defined_strategy.hybrid_configs
 
 
+def is_sharded() -> bool:
+    return topology() is not None and topology().get_sharding_parallel_world_size() > 1
+
+
 def splits_params() -> bool:
-    is_sharded = topology() is not None and topology().get_sharding_parallel_world_size() > 1
-    return is_sharded and bool(hybrid_configs()["sharding_configs"].split_param)
+    return is_sharded() and bool(hybrid_configs()["sharding_configs"].split_param)
 
 
 def data_parallel_group() -> Any:

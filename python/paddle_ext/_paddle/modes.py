@@ -89,7 +89,11 @@ def _append_legacy(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> N
 
 
 def dtype_of(tensor: Tensor | Array) -> str:
-    name = str(tensor.dtype) if isinstance(tensor, np.ndarray) else convert_dtype(tensor.dtype)
+    return dtype_name(tensor.dtype)
+
+
+def dtype_name(dtype: Any) -> str:
+    name = str(dtype) if isinstance(dtype, np.dtype) else convert_dtype(dtype)
     # NumPy has no bfloat16, so Paddle spells it uint16.
     return "bfloat16" if name == "uint16" else name
 
@@ -100,17 +104,17 @@ def program() -> Any:
 
 
 @contextlib.contextmanager
-def optimizer_ops(loss: Tensor | None, startup_program: Any) -> Iterator[list[Any]]:
+def optimizer_ops() -> Iterator[list[Any]]:
     """Marks the ops made inside as the optimizer's, and lists them on leaving."""
     ops: list[Any] = []
     if is_dynamic():
         yield ops
         return
-    main = loss.block.program if is_legacy() and loss is not None else program()
+    main = program()
     block = main.global_block()
     last = block.ops[-1] if len(block.ops) else None
     role = main._optimized_guard([]) if is_legacy() else contextlib.nullcontext()
-    with paddle.static.program_guard(main, startup_program if is_legacy() else None), role:
+    with role:
         yield ops
     ops += block.ops[0 if last is None else block.ops.index(last) + 1 :]
 
@@ -164,7 +168,7 @@ def building(pir_program: Any, startup: Any = None) -> Iterator[None]:
 
 
 def untraced(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Runs as plain Python inside `to_static(full_graph=False)`, whose simulator fails on it."""
+    """Runs as plain Python inside `to_static`, whose simulator and rewriter both fail on it."""
 
     @functools.wraps(method)
     def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -174,7 +178,17 @@ def untraced(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
         finally:
             core.set_eval_frame(tracer)
 
-    return run
+    return paddle.jit.not_to_static(run)
+
+
+def is_converting() -> bool:
+    """Whether `to_static` is building a legacy program, whose parameters are dynamic mode's."""
+    return is_legacy() and paddle.base.dygraph.base.in_to_static_mode()
+
+
+def lasting() -> Any:
+    """Inside `to_static`, state is made at once, so that it outlives each converted program."""
+    return framework.dygraph_guard_if_declarative() if is_converting() else contextlib.nullcontext()
 
 
 def new_state(
@@ -182,8 +196,9 @@ def new_state(
 ) -> Tensor:
     """A tensor that lasts from step to step. It starts as the values, or filled with one."""
     is_one = not isinstance(start, Sequence)
-    if is_dynamic():
-        tensor = paddle.full(shape, start, dtype) if is_one else paddle.to_tensor(start, dtype)
+    if is_dynamic() or is_converting():
+        with lasting():
+            tensor = paddle.full(shape, start, dtype) if is_one else paddle.to_tensor(start, dtype)
         tensor.name = f"{name}_0"
         return tensor
     initializers = paddle.nn.initializer
@@ -302,11 +317,27 @@ def densified(
     if not any(sparse := are_sparse(grads)):
         return grads
     return [
-        paddle.add_n([paddle.zeros(param.shape, param.dtype), grad])
-        if is_sparse and not stays_sparse(param)
-        else grad
+        _dense(param, grad) if is_sparse and not stays_sparse(param) else grad
         for param, grad, is_sparse in zip(params, grads, sparse, strict=True)
     ]
+
+
+def _dense(param: Tensor, grad: Tensor) -> Tensor:
+    if not (is_dynamic() and "16" in dtype_of(grad)):
+        return paddle.add_n([paddle.zeros(param.shape, param.dtype), grad])
+    rows, sums = merged_rows(grad)
+    return paddle.zeros(param.shape, grad.dtype).index_put_((rows,), sums.astype(grad.dtype))
+
+
+def merged_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """In dynamic mode: a sparse half gradient's distinct rows, and each one's sum in float32.
+
+    Paddle's own ops on sparse gradients lack the half types on the CPU.
+    """
+    rows, places = np.unique(np.array(grad.rows(), np.int64), return_inverse=True)
+    values = grad._get_tensor_from_selected_rows().astype("float32")
+    sums = paddle.zeros([len(rows), *values.shape[1:]], "float32")
+    return paddle.to_tensor(rows), sums.index_add_(paddle.to_tensor(places), 0, values)
 
 
 def default_clip() -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.base.layer_helper import LayerHelper
 
-from paddle_ext import _arguments
+from paddle_ext import _arguments, _interrupts
 from paddle_ext._paddle import any_optimizer, modes
 from paddle_ext._paddle.modes import Tensor
 
@@ -66,9 +66,10 @@ class OptimizerBase(paddle.optimizer.Optimizer):
 
     def _take_step(self, params: list[Tensor], grads: list[Tensor]) -> None:
         found_inf, self._found_inf = self._found_inf, None
-        skipped = self._optimize(params, grads, found_inf)
-        if modes.is_dynamic():
-            self._auxiliary_vars["found_inf"] = skipped
+        with _interrupts.held():
+            skipped = self._optimize(params, grads, found_inf)
+            if modes.is_dynamic():
+                self._auxiliary_vars["found_inf"] = skipped
 
     @modes.untraced
     @paddle.no_grad()
@@ -83,7 +84,19 @@ class OptimizerBase(paddle.optimizer.Optimizer):
         present = [grad for grad in grads if grad is not None]
         if len(present) < len(grads):
             params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
-        self._take_step(params, present)
+        if type(self)._apply_optimize is OptimizerBase._apply_optimize:
+            self._take_step(params, present)
+            return
+        # A subclass sees the calls that stock's `step` makes.
+        pairs = list(zip(params, present, strict=True))
+        for index, group in enumerate(any_optimizer.groups(self)):
+            own = set(map(id, group["params"]))
+            given = group | {"params": [pair for pair in pairs if id(pair[0]) in own]}
+            self._apply_optimize(
+                loss=None, startup_program=None, params_grads=given, param_group_idx=index
+            )
+        if not any_optimizer.groups(self):
+            self._apply_optimize(loss=None, startup_program=None, params_grads=pairs)
 
     @modes.untraced
     def backward(
@@ -100,13 +113,20 @@ class OptimizerBase(paddle.optimizer.Optimizer):
         return super().backward(loss, startup_program, parameters, no_grad_set, callbacks)
 
     def apply_gradients(self, params_grads: Pairs) -> list[Any]:
-        return self._apply_optimize(None, None, params_grads)
+        return self._apply(params_grads)
 
-    @modes.untraced
-    @paddle.no_grad()
     def _apply_optimize(
         self, loss: Tensor, startup_program: Any, params_grads: Any, param_group_idx: int = 0
     ) -> list[Any]:
+        if not modes.is_legacy():
+            return self._apply(params_grads)
+        main = modes.program() if loss is None else loss.block.program
+        with paddle.static.program_guard(main, startup_program):
+            return self.apply_gradients(params_grads)
+
+    @modes.untraced
+    @paddle.no_grad()
+    def _apply(self, params_grads: Any) -> list[Any]:
         if isinstance(params_grads, dict):
             # Fleet's wrappers call once for each group, but a step is taken or skipped as a whole.
             self._waiting_groups.append(params_grads.get("params", []))
@@ -115,7 +135,10 @@ class OptimizerBase(paddle.optimizer.Optimizer):
             params_grads = [pair for pairs in self._waiting_groups for pair in pairs]
             self._waiting_groups = []
         pairs = [(p, grad) for p, grad in params_grads if grad is not None and not p.stop_gradient]
-        with modes.optimizer_ops(loss, startup_program) as ops:
+        if modes.is_converting():
+            by_name = {param.name: param for param in any_optimizer.params(self)}
+            pairs = [(by_name[param.name], grad) for param, grad in pairs]
+        with modes.optimizer_ops() as ops:
             if not modes.is_dynamic():
                 self._enter_program()
             self._take_step([param for param, _ in pairs], [grad for _, grad in pairs])
@@ -126,7 +149,8 @@ class OptimizerBase(paddle.optimizer.Optimizer):
             raise RuntimeError(
                 "This optimizer's state is in another program: make a new optimizer."
             )
-        self._program = modes.program()
+        # Each program that `to_static` makes works on the state of dynamic mode.
+        self._program = None if modes.is_converting() else modes.program()
         self.helper = LayerHelper(type(self).__name__)
 
     def _state_is_in_program(self) -> bool:

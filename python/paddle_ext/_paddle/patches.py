@@ -2,11 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 from paddle_ext._paddle import modes
+
+
+class _OnObject:
+    """A plain function would be shared with a deep copy of the object, and act on the original."""
+
+    def __init__(self, call: Callable[..., Any], original: Any) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self._call, self._original = call, original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._original, memo)
 
 
 class Patches:
@@ -19,10 +35,11 @@ class Patches:
         original, applied = getattr(owner, name), self._applied
 
         @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             # If something else has wrapped this since, it must stay, and then just passes calls on.
             return around(original, *args, **kwargs) if applied else original(*args, **kwargs)
 
+        wrapper = call if isinstance(owner, type | types.ModuleType) else _OnObject(call, original)
         applied.append((owner, name, wrapper, vars(owner).get(name)))
         setattr(owner, name, wrapper)
 

@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -101,6 +102,14 @@ class Exchange:
         # The parameters that the ranks have compared, and those of them that the replicas share.
         self._known: set[int] | None = None
         self._shared: list[Tensor] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Exchange:
+        """The copy talks to the same ranks, and compares its own parameters at its first step."""
+        twin = memo[id(self)] = copy.copy(self)
+        for name in ("_state_of", "_source", "counters", "_shared"):
+            setattr(twin, name, copy.deepcopy(getattr(self, name), memo))
+        twin._placements, twin._known = {}, None
+        return twin
 
     def connect(self) -> Peers:
         """Collective, the first time."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import paddle
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import fleet, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.optimizer import OptimizerBase
 from paddle_ext.optimizer._decay import Decay, Group
@@ -49,6 +50,36 @@ class KernelOptimizer(OptimizerBase):
         self._cached_plan: Any = None
         self._groups.meet(self._groups.listed())
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> KernelOptimizer:
+        self._follow_names()
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        fresh = self._not_copied()
+        kept = {name: value for name, value in vars(self).items() if name not in fresh}
+        twin.__dict__.update(copy.deepcopy(kept, memo) | fresh)
+        for param, own in zip(
+            self._groups.known.values(), twin._groups.known.values(), strict=True
+        ):
+            # Paddle's copy of a parameter drops this mark.
+            if fleet.is_local(param):
+                own.no_sync = True
+        twin._groups.decay.note_copies(twin._follow_names())
+        return twin
+
+    def _not_copied(self) -> dict[str, Any]:
+        """What a deep copy starts with, in place of attributes that belong to this object."""
+        return {"_signature": None, "_cached_plan": None, "_learning_rate_map": {}, "helper": None}
+
+    def _follow_names(self) -> dict[str, str]:
+        """State is filed by name, as in stock. Paddle renames a parameter that it copies."""
+        if names := self._groups.follow_names():
+            self._state.rename(names, self._groups.known.values())
+            self._signature = None
+        return names
+
+    def _take_step(self, params: list[Tensor], grads: list[Tensor]) -> None:
+        self._follow_names()
+        super()._take_step(params, grads)
+
     def _check_options(self, group: Group) -> None:
         """Of the update itself. What the group lacks is the optimizer's."""
         raise NotImplementedError
@@ -57,6 +88,7 @@ class KernelOptimizer(OptimizerBase):
         raise NotImplementedError
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._follow_names()
         self._groups.check(param_group)
         self._check_options(param_group)
         self._param_groups.append(self._groups.add(param_group))
@@ -68,8 +100,11 @@ class KernelOptimizer(OptimizerBase):
                 raise TypeError(
                     f"{param.name} is {modes.dtype_of(param)}, but must be one of {_FLOAT_TYPES}."
                 )
-        for param in params:
-            self._state.create(param, self._state_specs(param))
+        # A plan holds the tensors, and those of a parameter that has been cast are replaced.
+        self._signature = None
+        with modes.lasting():
+            for param in params:
+                self._state.create(param, self._state_specs(param))
 
     def _make_plan(self, params: list[Tensor]) -> Any:
         """All that can be worked out once for a set of parameters, whose state exists."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import all_reduce, fleet, modes
+from paddle_ext._paddle import all_reduce, any_optimizer, fleet, modes
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed.agreement import checksum
 from paddle_ext.distributed.exchange import Exchange, Options, Step
@@ -21,6 +21,7 @@ from paddle_ext.distributed.transfer import Stages, Transfer
 from paddle_ext.optimizer import _mean_clip, _resharding
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._decay import Group
+from paddle_ext.optimizer._extensible import STOCK_METHODS
 from paddle_ext.optimizer._groups import Batch
 from paddle_ext.optimizer._resumable import ResumableOptimizer
 from paddle_ext.optimizer._state import StateSpec
@@ -49,6 +50,12 @@ class CompressedOptimizer(ResumableOptimizer):
 
     def __init__(self, *arguments: Any, options: Options, encoding: Encoding, limit: float) -> None:
         """`limit` is the largest gradient that does not skip the step."""
+        if methods := any_optimizer.overridden(self, STOCK_METHODS):
+            raise NotImplementedError(
+                f"{type(self).__name__} overrides {min(methods)}, which a compressed optimizer "
+                "never calls, since it decodes and updates in one op. Subclass a plain optimizer, "
+                "and give it to paddle_ext.distributed.compress."
+            )
         super().__init__(*arguments)
         self._limit = limit
         self._source = _Source(self, encoding)
@@ -57,6 +64,9 @@ class CompressedOptimizer(ResumableOptimizer):
         self._observers: list[Callable[..., Any]] = []
         self._wrappers = fleet.Wrappers(self)
         self._exchange.connect_early()
+
+    def _not_copied(self) -> dict[str, Any]:
+        return super()._not_copied() | {"_observers": []}
 
     def _stages(self, transfer: Transfer, batches: Batches, update: Update) -> Stages:
         """Takes a bucket through the exchange, and updates its parameters."""

@@ -48,6 +48,9 @@ class CoupledDecay:
     def lr_ratio(self, param: Tensor) -> float:
         return 1.0
 
+    def note_copies(self, names: Mapping[str, str]) -> None:
+        """`names` leads from the originals' names to those of their deep copies."""
+
     def signature(self, params: list[Tensor]) -> list[Any]:
         """What these methods depend on, beyond the parameters' own options."""
         return [coefficient(self._optimizer.regularization)]
@@ -61,7 +64,27 @@ class DecoupledDecay:
         self._optimizer, optimizer._weight_decay = optimizer, weight_decay
         optimizer._lr_ratio = _arguments.function("lr_ratio", lr_ratio)
         optimizer._apply_decay_param_fun = _arguments.function("apply_decay_param_fun", decays)
+        # The functions know a parameter by name, and a deep copy of it has another.
+        self._original_names: dict[str, str] = {}
         self.check({})
+
+    def note_copies(self, names: Mapping[str, str]) -> None:
+        self._original_names = {
+            new: self._original_names.get(old, old) for old, new in names.items()
+        }
+
+    def _decays(self, param: Tensor) -> bool:
+        decays = self._optimizer._apply_decay_param_fun
+        return not decays or bool(decays(self._original_names.get(param.name, param.name)))
+
+    def _ratio(self, param: Tensor) -> Any:
+        if (name := param.name) not in self._original_names:
+            return self._optimizer._lr_ratio(param)
+        param.name = self._original_names[name]
+        try:
+            return self._optimizer._lr_ratio(param)
+        finally:
+            param.name = name
 
     def _of(self, group: Group) -> float:
         return _arguments.one_number(
@@ -80,8 +103,7 @@ class DecoupledDecay:
         return getattr(param, "regularizer", None)
 
     def in_kernel(self, param: Tensor, group: Group) -> float:
-        decays = self._optimizer._apply_decay_param_fun
-        if decays and not decays(param.name):
+        if not self._decays(param):
             return 0.0
         return self._of({} if group is self._optimizer._default_dict else group)
 
@@ -89,16 +111,16 @@ class DecoupledDecay:
         return self.regularizer(param, group) is not None
 
     def lr_ratio(self, param: Tensor) -> float:
-        ratio = self._optimizer._lr_ratio(param) if self._optimizer._lr_ratio else 1.0
+        ratio = self._ratio(param) if self._optimizer._lr_ratio else 1.0
         return _arguments.non_negative(f"lr_ratio({param.name})", ratio)
 
     def signature(self, params: list[Tensor]) -> list[Any]:
         ratio, decays = self._optimizer._lr_ratio, self._optimizer._apply_decay_param_fun
         signature: list[Any] = list(map(self._of, any_optimizer.groups(self._optimizer) or [{}]))
         if ratio:
-            signature += map(ratio, params)
+            signature += map(self._ratio, params)
         if decays:
-            signature += [decays(param.name) for param in params]
+            signature += map(self._decays, params)
         return signature
 
 

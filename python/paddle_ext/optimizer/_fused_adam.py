@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from dataclasses import replace
+from itertools import chain
+from typing import Any, ClassVar
 
 import paddle
 
@@ -12,19 +14,21 @@ from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.optimizer._adam_options import NUMBERS, POWERS, numbers, option
 from paddle_ext.optimizer._decay import DecoupledDecay, Group
-from paddle_ext.optimizer._resumable import ResumableOptimizer
-from paddle_ext.optimizer._state import StateSpec, math_type
+from paddle_ext.optimizer._extensible import ExtensibleOptimizer
+from paddle_ext.optimizer._groups import Batch
+from paddle_ext.optimizer._state import HALF_TYPES, StateSpec, math_type
 
 _MOMENTS = ("moment1", "moment2", "moment2_max")
 # Where stock starts a beta's power when that beta is a tensor.
 _STOCKS_STARTS = {"beta1": 0.9, "beta2": 0.999}
 
 
-class FusedAdam(ResumableOptimizer):
+class FusedAdam(ExtensibleOptimizer):
     """Comes before the stock class among the bases."""
 
     _state_names = (*_MOMENTS, *POWERS.values())
     _counter = "beta1_pow_acc"
+    _group_options: ClassVar[tuple[str, ...]] = (*NUMBERS, "lazy_mode")
     _amsgrad: bool
     _use_lowprecision_moment = False
 
@@ -36,8 +40,12 @@ class FusedAdam(ResumableOptimizer):
     def _check_options(self, group: Group) -> None:
         numbers(self, group, [name for name in NUMBERS if name not in self._fed(group)])
 
-    def _is_lazy(self, param: Tensor) -> bool:
-        return bool(option(self, self._groups.of(param), "lazy_mode"))
+    def _stays_sparse(self, param: Tensor) -> bool:
+        """A regularizer's term is dense, and the CPU can't add it to a sparse half gradient."""
+        group = self._groups.of(param)
+        is_half = modes.dtype_of(param) in HALF_TYPES
+        is_dense = is_half and self._groups.decay.regularizer(param, group) is not None
+        return bool(option(self, group, "lazy_mode")) and not is_dense
 
     def _state_specs(self, param: Tensor) -> list[StateSpec]:
         dtype = modes.dtype_of(param) if self._use_lowprecision_moment else math_type(param)
@@ -53,38 +61,31 @@ class FusedAdam(ResumableOptimizer):
         is_power = name in POWERS.values()
         return self._use_lowprecision_moment and is_power and not self._multi_precision
 
-    def _create_accumulators(self, block: Any, parameters: Any) -> None:
-        """Fleet's sharding makes the state ahead of the first step."""
-        self._create_state(parameters["params"] if isinstance(parameters, dict) else parameters)
-
-    def _optimize(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
-        skipped, skip_update = modes.known_now(found_inf)
-        if skipped:
-            return True
-        grads = modes.densified(params, grads, self._is_lazy)
-        learning_rate = self._rate_tensor(self._checked_rates())
+    def _update(
+        self, params: list[Tensor], grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+    ) -> None:
         batches, unfused = self._plan(params)
-        if for_stock := self._left_to_stock(params, grads):
-            batches = self._groups.batches(params, self._state, leave_out=for_stock)
-            unfused = sorted({*unfused, *for_stock.values()})
-        options = [numbers(self, batch.group) for batch in batches]
+        if apart := self._updated_apart(params, grads):
+            batches = self._groups.batches(params, self._state, leave_out=apart)
+            unfused = sorted({*unfused, *apart.values()})
+        # Every group's options are checked before any parameter moves.
+        for batch in batches[1:]:
+            self._check_options(batch.group)
         grads = self._groups.regularized(params, self._groups.clipped(params, grads), unfused)
-        for batch, own_numbers in zip(batches, options, strict=True):
-            _ops.adam_(
-                grad=[grads[position] for position in batch.positions],
-                learning_rate=learning_rate,
-                skip_update=skip_update,
-                decoupled=isinstance(self._groups.decay, DecoupledDecay),
-                **{name.removesuffix("_acc"): own for name, own in batch.state.items()},
-                **batch.arguments(),
-                **own_numbers,
-            )
-        for position in for_stock.values():
-            self._stock_update(params[position], grads[position], learning_rate, skip_update)
-        return False
+        for batch in batches:
+            self._run_kernel(batch, [grads[i] for i in batch.positions], rate, skip_update)
+        for i in apart.values():
+            (batch,) = self._groups.batches([params[i]], self._state)
+            # A coupled decay has joined the gradient by now.
+            batch.weight_decay *= self._is_decoupled
+            self._update_batch(batch, [grads[i]], rate, skip_update)
 
-    def _left_to_stock(self, params: list[Tensor], grads: list[Tensor]) -> dict[str, int]:
-        """Lazy sparse gradients, and betas that a program computes, need stock's own op."""
+    @property
+    def _is_decoupled(self) -> bool:
+        return isinstance(self._groups.decay, DecoupledDecay)
+
+    def _updated_apart(self, params: list[Tensor], grads: list[Tensor]) -> dict[str, int]:
+        """The kernel takes neither lazy sparse gradients nor betas that a program computes."""
         if not any(
             option(self, group, "lazy_mode") or self._fed(group) for group in self._groups.all()
         ):
@@ -96,22 +97,62 @@ class FusedAdam(ResumableOptimizer):
             if sparse[position] or self._fed(self._groups.of(param))
         }
 
-    def _stock_update(
-        self, param: Tensor, grad: Tensor, learning_rate: Tensor, skip_update: Tensor | None
+    def _run_kernel(
+        self, batch: Batch, grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
     ) -> None:
-        rate = paddle.cast(learning_rate, math_type(param)) * self._groups.lr_scale(param)
+        state = batch.state_among(self._state_names)
+        _ops.adam_(
+            grad=grads,
+            learning_rate=rate,
+            skip_update=skip_update,
+            decoupled=self._is_decoupled,
+            **{name.removesuffix("_acc"): own for name, own in state.items()},
+            **batch.arguments(),
+            **numbers(self, batch.group),
+        )
+
+    def _update_batch(
+        self, batch: Batch, grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+    ) -> None:
+        """Of one parameter, whatever its gradient and its betas."""
+        (param,), (grad,), (is_sparse,) = batch.params, grads, modes.are_sparse(grads)
+        if not (is_sparse or self._fed(batch.group)):
+            self._run_kernel(batch, grads, rate, skip_update)
+            return
+        rate = paddle.cast(rate, math_type(param)) * batch.lr_scale
+        # Not by stock's adamw op, which crashes on a sparse gradient on the CPU.
+        if batch.weight_decay:
+            self._decay(param, rate * batch.weight_decay, skip_update)
+        if modes.is_dynamic() and modes.dtype_of(param) in HALF_TYPES:
+            self._update_rows(replace(batch, lr_scale=1.0, weight_decay=0.0), grad, rate)
+            return
+        self._state.refresh_master(param)
         stock: Any = copy.copy(self)
         for name in (*NUMBERS, "lazy_mode"):
-            setattr(stock, f"_{name}", option(self, self._groups.of(param), name))
+            setattr(stock, f"_{name}", option(self, batch.group, name))
         stock._create_param_lr, stock.type = lambda _: rate, "adam"
-        # Not stock's adamw op, which crashes on a sparse gradient on the CPU.
-        is_decoupled = isinstance(self._groups.decay, DecoupledDecay)
-        if is_decoupled and (decay := self._groups.weight_decay(param)):
-            kept = 1 - rate * decay
-            if skip_update is not None:
-                kept += rate * decay * paddle.cast(skip_update, rate.dtype)
-            for weight in (param, self._state.master(param)):
-                if weight is not None:
-                    paddle.assign(weight * paddle.cast(kept, weight.dtype), weight)
         block = paddle.static.default_main_program().global_block()
         paddle.optimizer.Adam._append_optimize_op(stock, block, (param, grad))
+
+    def _decay(self, param: Tensor, share: Tensor, skip_update: Tensor | None) -> None:
+        if skip_update is not None:
+            share = share * (1 - paddle.cast(skip_update, share.dtype))
+        self._state.refresh_master(param)
+        master = self._state.master(param)
+        decayed = paddle.cast(param if master is None else master, share.dtype) * (1 - share)
+        paddle.assign(paddle.cast(decayed, param.dtype), param)
+        if master is not None:
+            paddle.assign(decayed, master)
+
+    def _update_rows(self, batch: Batch, grad: Tensor, rate: Tensor) -> None:
+        """Runs the kernel on copies of the gradient's rows. Stock's op lacks the half types."""
+        rows, sums = modes.merged_rows(grad)
+        moments = batch.state_among(_MOMENTS)
+        wholes = [batch.params, batch.masters, *moments.values()]
+        parts = [[paddle.index_select(x, rows) for x in tensors] for tensors in wholes]
+        state = batch.state | dict(zip(moments, parts[2:], strict=True))
+        self._run_kernel(
+            replace(batch, params=parts[0], masters=parts[1], state=state), [sums], rate, None
+        )
+        for whole, part in zip(chain(*wholes), chain(*parts), strict=True):
+            whole.detach().index_put_((rows,), part)

@@ -11,7 +11,7 @@ import paddle
 from paddle_ext import _arguments
 from paddle_ext._paddle import any_optimizer, fleet, modes
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.optimizer._decay import Decay, Group, coefficient
+from paddle_ext.optimizer._decay import Decay, DecoupledDecay, Group, coefficient
 from paddle_ext.optimizer._state import State
 
 
@@ -27,6 +27,10 @@ class Batch:
     params: list[Tensor] = field(default_factory=list)
     masters: list[Tensor] = field(default_factory=list)
     state: dict[str, list[Tensor]] = field(default_factory=dict)
+
+    def state_among(self, names: Iterable[str]) -> dict[str, Any]:
+        """Without what a subclass has added."""
+        return {name: self.state[name] for name in names if name in self.state}
 
     def arguments(self) -> dict[str, Any]:
         """Those that every update op takes."""
@@ -88,6 +92,19 @@ class Groups:
                 raise ValueError(f"Two parameters are both named {param.name!r}.")
             self.known[param.name] = met[param.name] = param
 
+    def follow_names(self) -> dict[str, str]:
+        """Finds the parameters that have been renamed. Returns their new names by their former."""
+        names = {old: new for old, param in self.known.items() if (new := param.name) != old}
+        if not names:
+            return names
+        known: dict[str, Tensor] = {}
+        for param in self.known.values():
+            if known.setdefault(param.name, param) is not param:
+                raise ValueError(f"Two parameters are both named {param.name!r}.")
+        self.known = known
+        self._group_of = {names.get(old, old): group for old, group in self._group_of.items()}
+        return names
+
     def lr_scale(self, param: Tensor) -> float:
         scale = (getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0)
         scale = _arguments.non_negative(f"The learning_rate of {param.name}", scale)
@@ -130,9 +147,16 @@ class Groups:
             for name, tensor in own.items():
                 batch.state.setdefault(name, []).append(tensor)
             if state.wants_master(param):
-                state.settle_master(param)
                 batch.masters.append(state.master(param))
         return list(batches.values())
+
+    def alone(self, param: Tensor, state: State) -> Batch:
+        """For stock's pass, which sees to the group, the regularizer and the parameter's rate."""
+        decays = isinstance(self.decay, DecoupledDecay)
+        decay = self.decay.in_kernel(param, {}) if decays else 0.0
+        masters = [state.master(param)] if state.wants_master(param) else []
+        own = {name: [tensor] for name, tensor in state.of(param).items()}
+        return Batch({}, self.decay.lr_ratio(param), decay, [0], [param], masters, own)
 
     def unfused(self, params: Sequence[Tensor]) -> list[int]:
         """The positions of parameters whose regularizer is not the kernels' own L2 decay."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import paddle
 
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Array, Tensor
@@ -43,14 +45,20 @@ def converted(array: Array, dtype: str) -> Array:
     return np.where(np.isnan(array), 0x7FC0, rounded).astype(np.uint16)
 
 
+@paddle.no_grad()
+def _is_stale(master: Tensor, param: Tensor) -> Tensor:
+    rounded = paddle.cast(paddle.cast(master, param.dtype), "float32")
+    return paddle.not_equal(rounded, paddle.cast(param, "float32"))
+
+
 class State:
     """Lives in the optimizer's `_accumulators` and `_master_weights`, where Fleet looks for it."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
         self._tensors: dict[str, dict[str, Tensor]] = {}
-        # Master weights made for a checkpoint, whose parameters may be loaded before the next step.
-        self._provisional: set[str] = set()
+        # What a subclass has asked for with `_add_accumulator`, by the parameter's name.
+        self._added: dict[str, dict[str, StateSpec]] = {}
 
     def of(self, param: Tensor) -> dict[str, Tensor]:
         return self._tensors.get(param.name, {})
@@ -66,14 +74,29 @@ class State:
         """The key that stock gives this state in a new process."""
         return f"{self._owner(param)}_{self._label(name)}_0"
 
+    def added_names(self) -> list[str]:
+        return list({name: None for specs in self._added.values() for name in specs})
+
+    def with_added(self, param: Tensor, specs: list[StateSpec]) -> list[StateSpec]:
+        return list(({s.name: s for s in specs} | self._added.get(param.name, {})).values())
+
+    def add(self, param: Tensor, spec: StateSpec) -> Tensor:
+        if spec.name not in self.of(param):
+            self._added.setdefault(param.name, {})[spec.name] = spec
+            self.create(param, [])
+        return self.of(param)[spec.name]
+
     def create(self, param: Tensor, specs: list[StateSpec]) -> None:
         """Adds what is missing, and follows a parameter that has changed its type."""
-        if self.wants_master(param) and self.master(param) is None:
-            self._create_master(param)
-        tensors = self._tensors.setdefault(param.name, {})
-        master = self.master(param)
-        owner = param if master is None else master
-        for spec in specs:
+        masters, accumulators = self._optimizer._master_weights, self._optimizer._accumulators
+        if self.wants_master(param) != (param.name in masters):
+            former = masters.pop(param.name, param)
+            for by_owner in accumulators.values():
+                by_owner.pop(former.name, None)
+            if self.wants_master(param):
+                self._create_master(param)
+        tensors, owner = self._tensors.setdefault(param.name, {}), masters.get(param.name, param)
+        for spec in self.with_added(param, specs):
             label, tensor = self._label(spec.name), tensors.get(spec.name)
             if tensor is None:
                 tensor = modes.new_state(
@@ -82,20 +105,44 @@ class State:
                 self._optimizer._opti_name_list.append(tensor.name)
             elif modes.dtype_of(tensor) != spec.dtype:
                 tensor = tensor.astype(spec.dtype)
-            tensors[spec.name] = self._optimizer._accumulators[label][owner.name] = tensor
+                tensor.name = self.key(param, spec.name)
+            tensors[spec.name] = accumulators[label][owner.name] = tensor
 
-    def settle_master(self, param: Tensor) -> None:
-        """Before an update: a master weight that was neither trained nor loaded is copied anew."""
-        if param.name in self._provisional:
-            self.load_master(param, modes.read(param))
+    def rename(self, names: Mapping[str, str], params: Iterable[Tensor]) -> None:
+        """`names` leads from the former names to those that the parameters have now."""
+        masters, accumulators = self._optimizer._master_weights, self._optimizer._accumulators
+        for table in (masters, self._tensors, self._added):
+            table.update({names[old]: table.pop(old) for old in names if old in table})
+        accumulators.clear()
+        for param in params:
+            if (owner := masters.get(param.name, param)) is not param:
+                owner.name = f"{param.name}_fp32_master_0"
+            for name, tensor in self.of(param).items():
+                tensor.name = self.key(param, name)
+                accumulators[self._label(name)][owner.name] = tensor
+
+    def exported_master(self, param: Tensor) -> Tensor | Array:
+        """A stale one is mended in a copy. The weights may be there only for the moment, such as an
+        average that one rank saves."""
+        master = self.master(param)
+        if isinstance(master, paddle.Tensor) and not (
+            param._is_initialized() and _is_stale(master, param).any()
+        ):
+            return master
+        exact, weight = modes.read(master), converted(modes.read(param), "float32")
+        rounded = converted(converted(exact, modes.dtype_of(param)), "float32")
+        return modes.from_host(np.where(rounded == weight, exact, weight))
+
+    def refresh_master(self, param: Tensor) -> None:
+        """For an update by Paddle's own ops. Our kernels do this as they go."""
+        if (master := self.master(param)) is not None:
+            weight = paddle.cast(param, "float32")
+            paddle.assign(paddle.where(_is_stale(master, param), weight, master), master)
 
     def load_master(self, param: Tensor, value: Array | None) -> None:
         """With no value, the master weight starts again from its parameter."""
         source = modes.read(param) if value is None else value
         modes.write(self.master(param), converted(source, "float32"))
-        self._provisional.discard(param.name)
-        if value is None:
-            self._provisional.add(param.name)
 
     def _create_master(self, param: Tensor) -> None:
         if modes.is_variable(param):
@@ -104,7 +151,6 @@ class State:
         master = param.detach().astype("float32")
         master.name = self._owner(param)
         self._optimizer._master_weights[param.name] = master
-        self._provisional.add(param.name)
 
     def _owner(self, param: Tensor) -> str:
         return f"{param.name}_fp32_master_0" if self.wants_master(param) else param.name

@@ -49,6 +49,8 @@ class AdamW(FusedAdam, paddle.optimizer.AdamW):
         >>> optimizer.step()
     """
 
+    _group_options = (*FusedAdam._group_options, "weight_decay")
+
     def __init__(
         self,
         learning_rate: Any = 0.001,

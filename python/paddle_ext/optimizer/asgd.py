@@ -14,14 +14,15 @@ from paddle_ext._paddle.modes import Tensor
 from paddle_ext.optimizer import _memory
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._decay import CoupledDecay, Group
-from paddle_ext.optimizer._resumable import ResumableOptimizer
+from paddle_ext.optimizer._extensible import ExtensibleOptimizer
+from paddle_ext.optimizer._groups import Batch
 from paddle_ext.optimizer._state import ITEM_SIZES, StateSpec, math_type
 
 _HISTORY_TYPES = ("float32", "bfloat16", "int8")
 _INT8_BLOCK = 256
 
 
-class ASGD(ResumableOptimizer):
+class ASGD(ExtensibleOptimizer):
     r"""Stochastic average gradient (Schmidt, Le Roux and Bach, 2013).
 
     A drop-in for ``paddle.optimizer.ASGD``. It is **not** PyTorch's ``ASGD``, which averages the
@@ -173,24 +174,25 @@ class ASGD(ResumableOptimizer):
         self._check_memory(params)
         super()._create_state(params)
 
-    def _optimize(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
-        skipped, skip_update = modes.known_now(found_inf)
-        if skipped:
-            return True
-        learning_rate = self._rate_tensor(self._checked_rates())
+    def _update(
+        self, params: list[Tensor], grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+    ) -> None:
         batches, unfused = self._plan(params, self._batch_index is None)
-        grads = self._groups.clipped(params, modes.densified(params, grads, lambda _: False))
-        grads = self._groups.regularized(params, grads, unfused)
+        grads = self._groups.regularized(params, self._groups.clipped(params, grads), unfused)
         for batch in batches:
-            _ops.asgd_(
-                grad=[grads[position] for position in batch.positions],
-                learning_rate=learning_rate,
-                batch_index=self._batch_index,
-                skip_update=skip_update,
-                **batch.arguments(),
-                **batch.state,
-            )
-        return False
+            self._update_batch(batch, [grads[i] for i in batch.positions], rate, skip_update)
+
+    def _update_batch(
+        self, batch: Batch, grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+    ) -> None:
+        _ops.asgd_(
+            grad=grads,
+            learning_rate=rate,
+            batch_index=self._batch_index,
+            skip_update=skip_update,
+            **batch.arguments(),
+            **batch.state_among(self._state_names),
+        )
 
 
 def _checked_batch_num(value: Any) -> int:
