@@ -40,7 +40,7 @@ class _Mirror:
     def all_to_all(self, x: Any) -> Any:
         return x.clone
 
-    def gather_json(self, value: Any) -> list[Any]:
+    def gather_json(self, value: Any, call: Any) -> list[Any]:
         return [value] * self._size
 
     def gather_bytes(self, message: Any) -> Any:

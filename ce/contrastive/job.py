@@ -31,9 +31,9 @@ ce.record(
 sent, start_calls = [], GlooChannel._start
 
 
-def counted(channel, calls, out):
+def counted(channel, calls, *others):
     sent.extend(tensor.numpy().nbytes for _, _, tensor in calls)
-    return start_calls(channel, calls, out)
+    return start_calls(channel, calls, *others)
 
 
 GlooChannel._start = counted

@@ -1,4 +1,5 @@
 // What Paddle's Gloo backend can do, but gives Python no way to ask for.
+#include <atomic>
 #include <chrono>
 #include <memory>
 #include <unordered_map>
@@ -68,6 +69,14 @@ phi::DenseTensor BytesOf(const paddle::Tensor& tensor, int part = 0, int parts =
   return {HolderOf(dense), meta};
 }
 
+// For the thread that reports long waits: the group that a program is waiting in, or else -1.
+std::atomic<int64_t> waiting_group{-1}, collectives{0};
+
+struct Waiting {
+  explicit Waiting(int64_t group_id) { ++collectives, waiting_group = group_id; }
+  ~Waiting() { waiting_group = -1; }
+};
+
 // Paddle's own static collectives have no all-to-all on Gloo, and use one group whatever their
 // ring_id. Each call rewrites `turn`, which keeps the calls in one order on every rank.
 void Collective(std::vector<paddle::Tensor>& tensors, paddle::Tensor& /*turn*/,
@@ -76,6 +85,7 @@ void Collective(std::vector<paddle::Tensor>& tensors, paddle::Tensor& /*turn*/,
   const int size = gloo.GetSize();
   PADDLE_EXT_REQUIRE(size == group_size, "This program was built for %d ranks, but there are %d.",
                      group_size, size);
+  const Waiting waiting(group_id);
   if (kind == "broadcast") {
     for (const paddle::Tensor& tensor : tensors) {
       phi::DenseTensor bytes = BytesOf(tensor);
@@ -100,6 +110,9 @@ PD_BUILD_OP(paddle_ext_gloo)
     .Attrs({"kind: std::string", "group_id: int64_t", "group_size: int64_t"})
     .SetInplaceMap({{paddle::Vec("tensors"), paddle::Vec("results")}, {"turn", "next_turn"}})
     .SetKernelFn(PD_KERNEL(Collective));
+
+extern "C" int64_t paddle_ext_waiting_group() { return waiting_group; }
+extern "C" int64_t paddle_ext_collectives() { return collectives; }
 
 // Paddle leaves Gloo's time-out at 30 s, so a rank that validates or saves for longer would end
 // the job. `group_id` must be that of a Gloo group which this process has joined.

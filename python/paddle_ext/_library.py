@@ -46,6 +46,8 @@ def _load() -> ctypes.CDLL:
     library.paddle_ext_call.argtypes = (ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
     library.paddle_ext_share.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
     library.paddle_ext_narrow.argtypes = (ctypes.c_void_p, ctypes.c_int64) * 2
+    library.paddle_ext_waiting_group.restype = ctypes.c_int64
+    library.paddle_ext_collectives.restype = ctypes.c_int64
     library.paddle_ext_last_error.restype = ctypes.c_char_p
     return library
 
@@ -104,6 +106,12 @@ def shared_tensor(address: int) -> Any:
 def narrow(tensor: Any, first: int, shape: Sequence[int]) -> None:
     sizes = struct.pack(f"{len(shape)}q", *shape)
     _library.paddle_ext_narrow(id(tensor) + object.__basicsize__, first, sizes, len(shape))
+
+
+def program_collective() -> tuple[int, int] | None:
+    """The group and the serial number of the Gloo collective that a program is in, if any."""
+    group_id = _library.paddle_ext_waiting_group()
+    return None if group_id < 0 else (group_id, _library.paddle_ext_collectives())
 
 
 def set_gloo_timeout(group_id: int, seconds: int) -> None:

@@ -1,7 +1,12 @@
 """What ranks run for several tests, and the reference for it."""
 
+import contextlib
 import functools
+import os
+import signal
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import paddle
@@ -18,6 +23,37 @@ SHAPES = [(3,), (17, 31), (1,), (7, 256), (0,), (2500,), ()]
 def join():
     if dist.get_world_size() > 1:
         dist.init_parallel_env()
+
+
+@contextlib.contextmanager
+def without_the_launcher(size, script, *arguments):
+    """Which would end the surviving ranks itself."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    endpoints = [f"127.0.0.1:{port + rank}" for rank in range(size)]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PADDLE_TRAINERS_NUM": str(size),
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_DISTRI_BACKEND": "gloo",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank, endpoint in enumerate(endpoints):
+            process = subprocess.Popen(
+                [sys.executable, "-c", script, *arguments],
+                env=environment
+                | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoint},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                # A shell's background job inherits an ignored SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield processes
 
 
 def use_a_store_for_each_group():

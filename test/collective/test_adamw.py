@@ -1,5 +1,7 @@
 """The AdamW forms on real ranks: units, clipping, whole or sharded moments, and checkpoints."""
 
+from unittest import mock
+
 import jobs
 import numpy as np
 import paddle
@@ -10,7 +12,7 @@ from paddle.regularizer import L1Decay
 from test_faults import one_bad_gradient, patchy, patchy_grads
 from test_resume import SHAPES, resume, save
 
-from flows import OPTIMIZERS, Replay, in_mode
+from flows import OPTIMIZERS, Replay, in_mode, snapshot
 from reference import randoms
 
 KIND, SHARDED = "binary_adamw", "sharded_adamw"
@@ -182,24 +184,44 @@ def test_a_job_can_switch_from_stock_adamw(ranks, tmp_path, kind):
 
 def load_the_first_ranks_file(path):
     with in_mode("dynamic"):
-        one, said = jobs.replay(SHARDED, SHAPES), ""
-        try:
+        one = jobs.replay(SHARDED, SHAPES)
+        before = snapshot(one.optimizer.state_dict())
+        with pytest.raises(ValueError, match=r"1/2 of the moments.*consolidated_state_dict\(\)"):
             one.optimizer.set_state_dict(paddle.load(path))
-        except ValueError as error:
-            said = str(error)
-        if dist.get_world_size() > 1:
-            with pytest.raises(ValueError, match="disagree on the step count"):
-                jobs.run(one, [0], SHAPES)
-        return said
+        np.testing.assert_equal(snapshot(one.optimizer.state_dict()), before)
+        jobs.run(one, [0], SHAPES)
 
 
-def test_one_ranks_shard_is_never_trained_on_as_if_it_were_whole(ranks, tmp_path):
+def test_one_ranks_shard_is_refused_on_every_rank(ranks, tmp_path):
     ranks(2).run(save, tmp_path, {"codec": SHARDED})
-    _, second = ranks(2).run(load_the_first_ranks_file, f"{tmp_path}/0.pdopt")
-    (alone,) = ranks(1).run(load_the_first_ranks_file, f"{tmp_path}/0.pdopt")
-    assert "1/2 of the moments" in second
-    assert "consolidated_state_dict()" in second
-    assert "consolidated_state_dict()" in alone
+    for size in (2, 1):
+        ranks(size).run(load_the_first_ranks_file, f"{tmp_path}/0.pdopt")
+
+
+# Paddle's loader sends tensors between the ranks by way of a GPU.
+@mock.patch.object(paddle.Tensor, "cuda", lambda tensor: tensor)
+def shards_through_paddles_save_state_dict(folder):
+    with in_mode("dynamic"):
+        first = jobs.replay(SHARDED, SHAPES[:2])
+        jobs.run(first, range(2), SHAPES[:2])
+        dist.save_state_dict(first.optimizer.state_dict(), str(folder))
+        dist.barrier()
+    with in_mode("dynamic"):
+        second = jobs.replay(SHARDED, SHAPES[:2])
+        dist.load_state_dict(state := second.optimizer.state_dict(), str(folder))
+        # It has loaded in place, and many scripts never call set_state_dict.
+        for go_on in (
+            lambda: jobs.run(second, [2], SHAPES[:2]),
+            lambda: second.optimizer.set_state_dict(state),
+        ) * 2:
+            with pytest.raises(ValueError, match="Save consolidated_state_dict"):
+                go_on()
+        second.optimizer.set_state_dict(first.optimizer.consolidated_state_dict())
+        jobs.run(second, [2], SHAPES[:2])
+
+
+def test_shards_that_paddles_save_state_dict_has_mixed_are_refused_on_every_rank(ranks, tmp_path):
+    ranks(2).run(shards_through_paddles_save_state_dict, tmp_path)
 
 
 def with_an_expert(kind):

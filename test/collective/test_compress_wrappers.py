@@ -1,6 +1,7 @@
 """`compress` under DataParallel, GradScaler, Model.fit and Fleet, and what `close` gives back."""
 
 import contextlib
+import gc
 import threading
 import time
 
@@ -365,14 +366,15 @@ def close_gives_back_everything():
     with in_mode("dynamic"):
         kept.append(model := paddle.DataParallel(start_weights(mlp())))
         optimizer = paddle.optimizer.SGD(0.1, model.parameters())
-        for _ in range(2):
+        for is_second in (False, True):
+            gc.collect()
             # The first round lets Paddle start threads of its own.
             before, functions, attributes = held(), patched(), set(vars(optimizer))
             with compress(model, optimizer, ranks_per_node=2) as exchange:
                 loss_of(model, 0).backward()
                 optimizer.step()
                 optimizer.clear_grad()
-                assert all(now > then for now, then in zip(held(), before, strict=True))
+                assert not is_second or np.greater(held(), before).all()
             exchange.close()
             dist.barrier()
             # A thread that has ended is listed for a moment longer.

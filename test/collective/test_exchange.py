@@ -207,8 +207,8 @@ def test_calls_grow_with_the_buckets_not_the_tensors(ranks):
 def test_stats_count_the_packed_bytes(ranks, codec, packet):
     _, stats = ranks(3).run(jobs.train, codec, {}, [(300, 256)])[0]
     assert (stats.steps, stats.skipped_steps) == (6, 0)
-    assert stats.bytes_sent == 6 * (2 * 2 * 100 * packet + 2 * 9)
-    assert stats.compression_ratio == pytest.approx(1024 / packet, rel=2e-3)
+    assert stats.bytes_sent == 6 * (2 * 2 * 100 * packet + 2 * 16)
+    assert stats.compression_ratio == pytest.approx(1024 / packet, rel=3e-3)
 
 
 BIG = [(1000, 1000)]

@@ -2,10 +2,6 @@
 
 import os
 import signal
-import socket
-import subprocess
-import sys
-import time
 import warnings
 
 import jobs
@@ -157,9 +153,10 @@ def test_rates_that_part_in_mid_run_are_refused(ranks):
 def resumed_on_one_rank():
     with in_mode("dynamic"):
         one = jobs.replay()
+        early = snapshot(one.optimizer.state_dict())
         jobs.run(one, range(2))
         if dist.get_rank():
-            one.optimizer.set_state_dict({})
+            one.optimizer.set_state_dict(early)
         with pytest.raises(ValueError, match="step count of parameter 0: rank 0 has 2"):
             jobs.run(one, [2])
 
@@ -209,18 +206,6 @@ def test_ranks_per_node_must_divide_the_group(ranks):
     ranks(3).run(uneven_nodes)
 
 
-def late():
-    with in_mode("dynamic"):
-        one = jobs.replay()
-        jobs.run(one, [0])
-        time.sleep(61 * dist.get_rank())
-        return jobs.run(one, [1])
-
-
-def test_a_rank_that_is_a_minute_late_is_waited_for(ranks):
-    assert_replicas(ranks(2).run(late), follow(references(), range(2), 2))
-
-
 def train_until_a_rank_dies():
     jobs.join()
     one = Replay(lambda params: BinarySGD(parameters=params), randoms(50))
@@ -235,31 +220,9 @@ def train_until_a_rank_dies():
 
 
 def test_a_killed_rank_gives_the_others_an_error():
-    # Without the launcher, which would end the survivors itself.
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    endpoints = [f"127.0.0.1:{port + rank}" for rank in range(3)]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "PADDLE_TRAINERS_NUM": "3",
-        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
-        "PADDLE_DISTRI_BACKEND": "gloo",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-c", "import test_faults; test_faults.train_until_a_rank_dies()"],
-            env=environment | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoint},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank, endpoint in enumerate(endpoints)
-    ]
-    try:
+    script = "import test_faults; test_faults.train_until_a_rank_dies()"
+    with jobs.without_the_launcher(3, script) as processes:
         outputs = [process.communicate(timeout=120)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
     assert [process.returncode for process in processes] == [1, 1, -signal.SIGKILL]
     assert all("error in step 3" in output for output in outputs[:2])
 

@@ -1,6 +1,8 @@
 """DataParallel, Model.fit and Fleet around the compressed optimizers."""
 
+import gc
 import warnings
+from unittest import mock
 
 import jobs
 import numpy as np
@@ -19,7 +21,7 @@ from paddle.nn.functional import cross_entropy
 from benchmarks import ranks as rank_pool
 from flows import Training, assign, batch, in_mode, mlp, value
 from paddle_ext.distributed.topology import batch_group
-from paddle_ext.optimizer import BinarySGD
+from paddle_ext.optimizer import Adam, BinarySGD
 from reference import clip_loss, pairs, randoms
 from towers import loss_and_gradients
 
@@ -71,6 +73,61 @@ def test_take_over_stops_data_parallels_all_reduce(ranks):
 
 def test_a_user_who_forgets_take_over_is_told_once(ranks):
     assert [told for _, told in ranks(2).run(data_parallel, False)] == [1, 1]
+
+
+def then_a_stock_optimizer(make, made_early):
+    def train(optimizer, steps):
+        for step in steps:
+            backward(model, (step, dist.get_rank()))
+            (optimizer.step if step % 2 else lambda: optimizer.minimize(paddle.ones([])))()
+            optimizer.clear_grad()
+        return [value(param) for param in model.parameters()]
+
+    with in_mode("dynamic"), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*all-reduces")
+        kept.append(model := paddle.DataParallel(start_weights(mlp())))
+        later = made_early and make(0.05, parameters=model.parameters())
+        ours = BinarySGD(0.05, parameters=model.parameters())
+        ours.take_over(model)
+        start = train(ours, range(2))
+        end = train(later or make(0.05, parameters=model.parameters()), range(2, 5))
+        train(ours, [5])
+        backward(model, (6, dist.get_rank()))
+        own = model.parameters()[0].grad.numpy()
+        ours.clear_grad()
+
+        kept.append(model := paddle.DataParallel(mlp()))
+        for param, x in zip(model.parameters(), start, strict=True):
+            assign(param, x.astype("float32"))
+        return end, train(make(0.05, parameters=model.parameters()), range(2, 5)), own
+
+
+@pytest.mark.parametrize("made_early", [False, True])
+@pytest.mark.parametrize("make", [paddle.optimizer.Momentum, paddle.optimizer.AdamW, Adam])
+def test_another_optimizer_gets_the_all_reduce_back(ranks, make, made_early):
+    ends, dense, own = zip(*ranks(2).run(then_a_stock_optimizer, make, made_early), strict=True)
+    assert_replicas(ends, dense[0])
+    # The compressed optimizer has taken over again.
+    assert not np.allclose(*own)
+
+
+def with_a_frozen_heap():
+    with in_mode("dynamic"), mock.patch.object(gc, "get_objects", side_effect=AssertionError):
+        kept.append(model := paddle.DataParallel(start_weights(mlp())))
+        optimizer = BinarySGD(0.05, parameters=model.parameters())
+        gc.freeze()
+        optimizer.take_over(model._layers)
+        gc.unfreeze()
+        for step in range(4):
+            backward(model, (step, dist.get_rank()))
+            optimizer.step()
+            optimizer.clear_grad()
+            optimizer.take_over(model)
+        return [value(param) for param in model.parameters()]
+
+
+def test_take_over_needs_no_look_at_the_heap(ranks):
+    assert_replicas(ranks(2).run(with_a_frozen_heap), ranks(2).run(unwrapped)[0], 0)
 
 
 def accumulate():
@@ -146,11 +203,8 @@ def sharded():
     with in_mode("dynamic"):
         model = mlp()
         optimizer = BinarySGD(parameters=model.parameters())
-        # group_sharded_parallel needs a GPU, so its wrapper is only sketched.
-        wrapper = object.__new__(GroupShardedOptimizerStage2)
-        wrapper._optim = optimizer
         with pytest.raises(NotImplementedError, match="group_sharded_parallel"):
-            optimizer.take_over(model)
+            GroupShardedOptimizerStage2(model.parameters(), optimizer)
 
 
 def init_fleet(**degrees):

@@ -7,7 +7,6 @@ registered, a few of Paddle's functions are wrapped. They leave other parameters
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 import weakref
@@ -64,11 +63,9 @@ class Watcher(Protocol):
 
 _clients: list[Client] = []
 _watchers: list[Watcher] = []
-# The compressed optimizers that have taken over, and the ranks that each averages over.
-_self_averaging: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 _patches = Patches()
 # Callers bind `fused_allreduce_gradients` at import, but it looks this up at each call.
-_FUSED = "_apply_collective_grads_eager"
+FUSED = "_apply_collective_grads_eager"
 
 
 class _Backward:
@@ -91,7 +88,7 @@ def _patch() -> None:
     _patches.wrap(paddle.Tensor, "backward", _backward)
     _patches.wrap(paddle.autograd, "backward", _backward)
     _patches.wrap(paddle.amp.AmpScaler, "scale", _scale)
-    _patches.wrap(hybrid_parallel_util, _FUSED, _fused)
+    _patches.wrap(hybrid_parallel_util, FUSED, _fused)
     _patches.wrap(FusedCommBuffer, "_comm_grads", _start_buffer)
     _patches.wrap(FusedCommBuffer, "scale_grads", _finish_buffer)
     _patches.wrap(stream, "all_reduce", _by_hand)
@@ -129,44 +126,25 @@ def stop_watching(watcher: Watcher) -> None:
     _unpatch()
 
 
-def leave_to(optimizer: Any, ranks: list[int]) -> None:
-    """While the optimizer lives, `fused_allreduce_gradients` passes over its parameters."""
-    _wrap_for_self_averaging()
-    _self_averaging[optimizer] = ranks
-
-
-@functools.cache
-def _wrap_for_self_averaging() -> None:
-    def without_theirs(fused: Any, params: Any, group: Any, size: int, scale: Any = None) -> None:
-        for optimizer, ranks in list(_self_averaging.items()):
-            if ranks == fleet.ranks_of(group) and scale in (None, 1 / len(ranks)):
-                theirs = set(map(id, any_optimizer.params(optimizer)))
-                params = [param for param in params if id(param) not in theirs]
-        if _gradients(params := list(params)):
-            fused(params, group, size, scale)
-
-    Patches().wrap(hybrid_parallel_util, _FUSED, without_theirs)
-
-
 def is_averaged(param: Tensor) -> bool:
     return any(id(param) in client.param_ids for client in _clients)
 
 
-def _params(model: Any) -> dict[int, Tensor]:
+def params_of(model: Any) -> dict[int, Tensor]:
     if model not in _params_of:
         _params_of[model] = {id(param): param for param in model.parameters()}
     return _params_of[model]
 
 
 def _clients_of(model: Any) -> list[Client]:
-    own = _params(model).keys()
+    own = params_of(model).keys()
     return [client for client in _clients if not own.isdisjoint(client.param_ids)]
 
 
 @modes.untraced
 def _expect_backward(model: Any) -> bool:
     """Returns whether any client stands in for the model's reducer."""
-    clients, own = _clients_of(model), _params(model)
+    clients, own = _clients_of(model), params_of(model)
     for client in clients:
         fleet.check_same_group(model, client.ranks)
     # A watcher makes its client after the backward pass: a forward pass may run on one rank alone.
@@ -196,12 +174,12 @@ def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
     models, _Backward.models = _Backward.models.values(), {}
     for (model, synced), watcher in itertools.product(models, _watchers):
         if synced:
-            watcher.before_average(list(_params(model).values()), model.group, model)
+            watcher.before_average(list(params_of(model).values()), model.group, model)
     for client in _clients:
         syncs = [synced for model, synced in models if client in _clients_of(model)]
         client.after_backward(any(syncs) if syncs else None, _loss_scale())
     for model, synced in models:
-        params = (p for p in _params(model).values() if not p.stop_gradient)
+        params = (p for p in params_of(model).values() if not p.stop_gradient)
         others = [p for p in params if not (is_averaged(p) or fleet.is_local(p))]
         if synced and others and (clients := _clients_of(model)):
             clients[0].average_densely(others)
@@ -233,7 +211,7 @@ def _fused(fused: Any, parameters: Any, group: Any, bucket_size: int, scale: Any
             # Fleet's hybrid optimizer calls it after the scaler has unscaled the gradients.
             loss_scale = 1.0 if len(ranks) < dist.get_world_size() else _loss_scale()
             client.all_reduce(set(map(id, ours)), loss_scale)
-            for grad in () if is_mean else _gradients(ours):
+            for grad in () if is_mean else gradients_of(ours):
                 grad.scale_(scale * len(ranks))
             params = [param for param in params if id(param) not in client.param_ids]
         elif ours and is_mean and len(ranks) > 1:
@@ -242,7 +220,7 @@ def _fused(fused: Any, parameters: Any, group: Any, bucket_size: int, scale: Any
                 f"is compressed among {client.ranks}: pass both the same group."
             )
     # Paddle 3.0 raises if there are none.
-    if not (dense := _gradients(params)):
+    if not (dense := gradients_of(params)):
         return
     fused(params, group, bucket_size, scale)
     for client in [client for client in _clients if client.ranks == ranks][:1]:
@@ -250,7 +228,7 @@ def _fused(fused: Any, parameters: Any, group: Any, bucket_size: int, scale: Any
         client.count_dense(2 * size * (len(ranks) - 1) // len(ranks))
 
 
-def _gradients(params: list[Tensor]) -> list[Tensor]:
+def gradients_of(params: list[Tensor]) -> list[Tensor]:
     grads = modes.gradients([param for param in params if not param.stop_gradient])
     return [grad for grad in grads if grad is not None]
 

@@ -119,6 +119,13 @@ def keeps_adams_moments(optimizer: Any) -> bool:
         return all(v is not None for v in second_moments(probe, matrices, {}))
 
 
+def restart_master(optimizer: Any, param: Tensor) -> None:
+    """Where it no longer rounds to its weight, which stock's update would then undo."""
+    master = getattr(optimizer, "_master_weights", {}).get(param.name)
+    if master is not None and master.shape == param.shape:
+        modes.refresh_master(master, param)
+
+
 def beta2(optimizer: Any, group: Mapping[str, Any]) -> float:
     value = group.get("beta2", optimizer._beta2)
     return float(value.item() if isinstance(value, paddle.Tensor) else value)

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import gc
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.distributed import fleet
-from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import HybridParallelOptimizer
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
     GroupShardedOptimizerStage2,
 )
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 
-from paddle_ext._paddle import modes
-
 SHARDERS = (GroupShardedOptimizerStage2, GroupShardedStage3)
-_WRAPPERS = (paddle.DataParallel, HybridParallelOptimizer, *SHARDERS)
 
 
 def topology() -> Any:
@@ -107,93 +100,6 @@ def check_same_group(model: paddle.DataParallel, ranks: list[int]) -> None:
             f"The model averages over the ranks {model.group.ranks}, but the optimizer's "
             f"group is {ranks}: pass both the same group."
         )
-
-
-class Wrappers:
-    """For `take_over`: the wrappers that would all-reduce a compressed optimizer's gradients."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        # Held, because DataParallel's hooks outlive a dropped wrapper and then crash.
-        self._taken_over: list[Any] = []
-        self._hooks: list[Any] = []
-        self._warned = False
-
-    def take_over(self, network: paddle.nn.Layer, connect: Callable[[], Any]) -> list[int] | None:
-        """`connect` gives the exchange's peers. Returns their ranks, if it has stopped anything."""
-        if not modes.is_dynamic():
-            return None
-        ranks = connect().replica_ranks
-        ours = set(map(id, self._optimizer._groups.listed()))
-        trainable = [param for param in network.parameters() if not param.stop_gradient]
-        others = [p.name for p in trainable if id(p) not in ours and not is_local(p)]
-        if others and ours.isdisjoint(map(id, trainable)):
-            raise ValueError(
-                f"model ({type(network).__name__}) has none of this optimizer's parameters."
-            )
-        if ranks is None:
-            return None
-        if others:
-            warnings.warn(
-                f"{len(others)} of the model's parameters ({others[0]}, ...) are not this "
-                "optimizer's. Their gradients are no longer averaged, unless another compressed "
-                "optimizer has them.",
-                stacklevel=3,
-            )
-        self._stop(ranks)
-        self._taken_over.append(network)
-        # Fleet may wrap the optimizer later, and would all-reduce before its first step.
-        for param in trainable[:1]:
-            self._hooks.append(param.register_hook(lambda _: self._stop(ranks)))
-        return ranks
-
-    def review(self, connect: Callable[[], Any]) -> None:
-        """Called at the first step, when every wrapper exists."""
-        ranks = connect().replica_ranks if modes.is_dynamic() else None
-        while self._hooks:
-            self._hooks.pop().remove()
-        if ranks and self._taken_over:
-            self._stop(ranks)
-        elif ranks and (wrappers := self._averaging()) and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{type(wrappers[0]).__name__} still all-reduces the dense gradients, so "
-                f"{type(self._optimizer).__name__} saves no traffic. "
-                "Call optimizer.take_over(model).",
-                stacklevel=2,
-            )
-
-    def _stop(self, ranks: list[int]) -> None:
-        wrappers = self._averaging()
-        models = [wrapper for wrapper in wrappers if isinstance(wrapper, paddle.DataParallel)]
-        for model in models:
-            check_same_group(model, ranks)
-        for wrapper in wrappers:
-            setattr(wrapper, "grad_need_sync" if wrapper in models else "_dp_enable", False)
-        self._taken_over += wrappers
-
-    def _averaging(self) -> list[Any]:
-        """Wrappers leave no mark on what they wrap, so they are looked for among live objects."""
-        ours = set(map(id, self._optimizer._groups.listed()))
-        found = []
-        for candidate in gc.get_objects():
-            if not issubclass(type(candidate), _WRAPPERS):
-                continue
-            if isinstance(candidate, paddle.DataParallel):
-                if candidate.grad_need_sync and ours & set(map(id, candidate.parameters())):
-                    found.append(candidate)
-            elif _innermost(candidate) is self._optimizer:
-                if isinstance(candidate, SHARDERS):
-                    refuse_stages_2_and_3()
-                if candidate._dp_enable:
-                    found.append(candidate)
-        return found
-
-
-def _innermost(wrapper: Any) -> Any:
-    while inner := vars(wrapper).get("_inner_opt") or vars(wrapper).get("_optim"):
-        wrapper = inner
-    return wrapper
 
 
 def refuse_stages_2_and_3() -> None:

@@ -290,6 +290,19 @@ def set_gradient(param: Tensor, grad: Tensor) -> None:
         param._copy_gradient_from(grad)
 
 
+@paddle.no_grad()
+def is_stale(master: Tensor, param: Tensor) -> Tensor:
+    """True where a master weight no longer rounds to its weight."""
+    rounded = paddle.cast(paddle.cast(master, param.dtype), "float32")
+    return paddle.not_equal(rounded, paddle.cast(param, "float32"))
+
+
+@paddle.no_grad()
+def refresh_master(master: Tensor, param: Tensor) -> None:
+    weight = paddle.cast(param, "float32")
+    paddle.assign(paddle.where(is_stale(master, param), weight, master), master)
+
+
 def are_computed(grads: list[Tensor]) -> list[bool]:
     """False for a gradient that is declared, but that nothing here gives a value."""
     if is_dynamic():

@@ -79,8 +79,18 @@ def compress(
         if network.group.nranks < dist.get_world_size():
             options = replace(options, group=group or network.group)
     compression = Compression(network, members, options)
-    compression.open(compression.exchange._exchange.connect().replica_ranks)
+    compression.open(ranks := compression.exchange._exchange.connect().replica_ranks)
+    for member in members if ranks else ():
+        member.optimizer.__deepcopy__ = _refuse_copy
+        compression.exchange._cleanup.callback(delattr, member.optimizer, "__deepcopy__")
     return compression.exchange
+
+
+def _refuse_copy(memo: Any) -> None:
+    raise TypeError(
+        "An optimizer under compress can't be copied: nothing would average the copy's gradients. "
+        "Copy its state_dict(), or close the exchange first and compress the copy."
+    )
 
 
 def _check_members(network: paddle.nn.Layer, members: list[Member]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import paddle
 
-from paddle_ext._paddle import all_reduce, any_optimizer, fleet, sharding
+from paddle_ext._paddle import all_reduce, any_optimizer, fleet, sharding, take_over
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import Patches
 from paddle_ext.distributed._member import Member, fill_gradients
@@ -22,6 +22,7 @@ from paddle_ext.distributed.gradient_exchange import Average, GradientExchange
 from paddle_ext.distributed.layout import DENSE
 from paddle_ext.distributed.placement import Encoding
 from paddle_ext.distributed.stats import Traffic
+from paddle_ext.distributed.waiting import Call
 
 
 class Compression:
@@ -51,6 +52,7 @@ class Compression:
         if ranks is None:
             return
         self.ranks = ranks
+        take_over.forget(self.params())
         cleanup.enter_context(all_reduce.standing_in(self))
         patches = Patches()
         cleanup.callback(patches.remove)
@@ -73,6 +75,10 @@ class Compression:
     def encoding(self, param: Tensor) -> Encoding:
         _, member, is_compressed = self._owners[id(param)]
         return member.encoding if is_compressed else Encoding(DENSE)
+
+    def adopted(self, params: list[Tensor]) -> None:
+        for param in params:
+            any_optimizer.restart_master(self._owners[id(param)][1].optimizer, param)
 
     def facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"the number of optimizers": len(self.members)}
@@ -133,10 +139,14 @@ class Compression:
     def confirm(self, skip: bool) -> bool:
         return self.exchange._exchange.confirm(skip, self._rates())
 
+    def survives(self, error: Exception | None) -> bool:
+        with self.exchange._exchange.counters.timing("exchange"):
+            return self.exchange._exchange.survives(error)
+
     def mean(self, loss: Tensor) -> Tensor:
         replicas = self.exchange._exchange.connect().replicas
         assert replicas
-        losses = replicas.gather_json(loss.item())
+        losses = replicas.gather_json(loss.item(), Call.CLOSURE)
         return paddle.full(loss.shape, math.fsum(losses) / len(losses), loss.dtype)
 
     def _rates(self) -> list[float]:
@@ -181,6 +191,9 @@ class _Dense:
 
     def encoding(self, param: Tensor) -> Encoding:
         return Encoding(DENSE)
+
+    def adopted(self, params: list[Tensor]) -> None:
+        pass
 
     def facts(self) -> dict[str, Any]:
         return {}

@@ -6,7 +6,7 @@ over the next steps, but only in what is linear in `u`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,13 @@ class CorrectedClip:
     def __init__(
         self,
         clip: Any,
+        run_clip: Callable[[Any, Any], Any],
         norm_ratios: Mapping[int, float],
         adam: Any = None,
         group: Mapping[str, Any] | None = None,
     ) -> None:
-        """`adam` is the optimizer, if its v is to be corrected."""
+        """`run_clip` calls the clip. `adam` is the optimizer, if its v is to be corrected."""
+        self._run_clip = run_clip
         self._clip, self._ratios, self._adam, self._group = clip, norm_ratios, adam, group or {}
 
     def __getattr__(self, name: str) -> Any:
@@ -47,7 +49,7 @@ class CorrectedClip:
             undo = 1 / ratios.clip(*_RATIO_RANGE)
             _rescale([grad for _, grad in decoded], 1 / undo)
             try:
-                pairs = self._clip(pairs)
+                pairs = self._run_clip(self._clip, pairs)
             except BaseException:
                 _rescale([grad for _, grad in decoded], undo)
                 raise

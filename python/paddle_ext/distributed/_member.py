@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import paddle
 
+from paddle_ext import _interrupts
 from paddle_ext._paddle import any_optimizer, modes, sharding
 from paddle_ext._paddle.fleet import is_local
 from paddle_ext._paddle.modes import Tensor
@@ -28,7 +29,14 @@ class Averager(Protocol):
     def confirm(self, skip: bool) -> bool:
         """For gradients that were averaged before the step: whether any rank now skips it."""
 
+    def survives(self, error: Exception | None) -> bool:
+        """After a clip: raises this rank's error, and returns False for another rank's."""
+
     def mean(self, loss: Tensor) -> Tensor: ...
+
+
+class _ClipFailedError(Exception):
+    """On another rank. It ends the optimizer's step before the update."""
 
 
 class Member:
@@ -159,14 +167,19 @@ class Member:
             closure = call.args[0] if call.args else call.kwargs.pop("closure")
             call.args = [functools.partial(self._evaluate, closure)]
             return call.proceed()
-        try:
-            if call.begins:
-                self._begin(call.pairs)
-            return None if self._skipped else self._update(call)
-        finally:
-            if call.ends:
-                self._passes_before = self._passes_before[1], max(self._passes, 1)
-                self.average, self._passes, self.has_stepped = None, 0, True
+        with _interrupts.held():
+            try:
+                if call.begins:
+                    self._begin(call.pairs)
+                return None if self._skipped else self._update(call)
+            except _ClipFailedError:
+                # The rank that raised makes no calls for its other groups.
+                self._skipped = True
+                return None
+            finally:
+                if call.ends:
+                    self._passes_before = self._passes_before[1], max(self._passes, 1)
+                    self.average, self._passes, self.has_stepped = None, 0, True
 
     def _begin(self, pairs: Any) -> None:
         self._averaged_at_step = self.average is None
@@ -198,8 +211,11 @@ class Member:
         adam, ratios = self.optimizer if self._corrects_v else None, self.average.norm_ratios
 
         def corrected(clip: Any, group: Mapping[str, Any]) -> Any:
-            is_needed = self._is_noisy and (clip or adam)
-            return CorrectedClip(clip, ratios, adam, group) if is_needed else clip
+            if not (clip or adam):
+                return clip
+            return CorrectedClip(
+                clip, self._clip_together, ratios if self._is_noisy else {}, adam, group
+            )
 
         if isinstance(group := call.pairs, dict):
             own = self.optimizer._param_groups[call.group_index]["params"]
@@ -212,6 +228,17 @@ class Member:
             call.pairs = self._averaged_pairs(call.pairs, self.params())
         with any_optimizer.clips_replaced(self.optimizer, corrected):
             return call.proceed()
+
+    def _clip_together(self, clip: Any, pairs: Any) -> Any:
+        """The replicas would part if one's clip raised, and the others updated."""
+        error = None
+        try:
+            pairs = clip(pairs)
+        except Exception as raised:
+            error = raised
+        if not self._averager.survives(error):
+            raise _ClipFailedError
+        return pairs
 
     def _averaged_pairs(self, pairs: Any, own: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """The given pairs may lack a gradient that only other ranks had, or hold a sparse one."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +12,19 @@ from typing import Any
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 
 from paddle_ext._paddle import direct, modes
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext.distributed.channel import HEADER
 from paddle_ext.distributed.program_channel import ProgramChannel
+from paddle_ext.distributed.stats import Counters, Traffic
 from paddle_ext.distributed.topology import Peers
+from paddle_ext.distributed.waiting import Call
 
-# A vote is the learning rates, these flags, and one bit for each parameter.
-_SKIP, _CHANGED, _FLAGS = 0, 1, 2
+# The flags of a vote.
+_SKIP, _CHANGED = 1, 2
+_owners = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -37,72 +44,114 @@ def checksum(tensor: Tensor | Array) -> int:
 
 
 class Agreement:
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, peers: Peers, counters: Counters) -> None:
+        self._peers, self._counters = peers, counters
         self._replicas = peers.replica_places()
         # The stages of a pipeline have different numbers of these, but their votes are one size.
-        self._bits, self._rates = _FLAGS, 0
+        self._params, self._rates = 0, 0
+        # The same on all voters, and another for each exchange that they have.
+        self._owner = 0
 
-    @property
-    def vote_bytes(self) -> int:
-        """What one vote sends from this rank."""
-        voters = self._peers.voters
-        return (voters.size - 1) * (8 * self._rates + -(-self._bits // 8)) if voters else 0
+    def for_copy(self, counters: Counters) -> Agreement:
+        twin = Agreement(self._peers, counters)
+        twin._params, twin._rates, twin._owner = self._params, self._rates, self._owner
+        return twin
 
     def compare(self, find_facts: Callable[[], Mapping[str, Any]], params: int, rates: int) -> None:
-        """Collective. Raises on every voter if any replicas differ in a fact."""
+        """Collective. Raises on every voter if any replicas differ in a fact, or if `find_facts`
+        raises a ValueError on one."""
         replicas, voters = self._peers.replicas, self._peers.voters
         if voters is None:
             return
-        difference, facts = None, find_facts() if replicas else {}
+        fault = None
+        facts: Mapping[str, Any] = {}
+        try:
+            facts = find_facts() if replicas else {}
+        except ValueError as error:
+            fault = str(error)
+        difference = None
         # Digests first, so that agreeing costs a few bytes a rank however large the model is.
         if replicas and len(set(replicas.gather_json(zlib.crc32(repr(facts).encode())))) > 1:
             difference = first_difference(replicas.gather_json(facts), replicas.group.ranks)
-        reports, param_counts, rate_counts = zip(
-            *voters.gather_json([difference, params, rates]), strict=True
+        own = [fault, difference, params, rates, self._owner or next(_owners)]
+        faults, differences, param_counts, rate_counts, owners = zip(
+            *voters.gather_json(own), strict=True
         )
-        for report in filter(None, reports):
+        for report in filter(None, faults + differences):
             raise ValueError(report)
-        self._bits, self._rates = _FLAGS + max(param_counts), max(rate_counts)
+        self._params, self._rates, self._owner = (
+            max(param_counts),
+            max(rate_counts),
+            owners[0] % 2**16,
+        )
 
     @paddle.no_grad()
-    def adopt_first_replica(self, tensors: Sequence[Tensor]) -> None:
-        """Collective. In dynamic mode, only the tensors that differ somewhere travel."""
+    def adopt_first_replica(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Collective. In dynamic mode, only the tensors that differ travel, and are returned."""
         replicas = self._peers.replicas
         if replicas is None:
-            return
+            return []
         if not modes.is_dynamic():
             ProgramChannel(replicas).broadcast_at_startup(tensors)
-            return
+            return []
         tensors = [tensor for tensor in tensors if tensor._is_initialized()]
-        digests = replicas.gather_json(list(map(checksum, tensors)))
-        for tensor, *copies in zip(tensors, *digests, strict=True):
-            if len(set(copies)) > 1:
-                first = paddle.to_tensor(replicas.broadcast(tensor.numpy()))
-                with direct.contiguous([tensor], write_back=True) as (target,):
-                    paddle.assign(first, target.detach())
+        by_tensor = zip(tensors, *replicas.gather_json(list(map(checksum, tensors))), strict=True)
+        differing = [tensor for tensor, *digests in by_tensor if len(set(digests)) > 1]
+        for tensor in differing:
+            first = paddle.to_tensor(replicas.broadcast(tensor.numpy()))
+            with direct.contiguous([tensor], write_back=True) as (target,):
+                paddle.assign(first, target.detach())
+        return differing
 
-    def vote(self, skip: bool, present: Array | None, rates: Sequence[float] = ()) -> Verdict:
-        """The one control message of a step."""
+    def vote(
+        self, skip: bool, present: Array | None, rates: Sequence[float] = (), call: Call = Call.STEP
+    ) -> Verdict:
+        """Sends a digest, and the rates and `present` themselves only where digests differ."""
         voters = self._peers.voters
         if voters is None:
             return Verdict(skip, present, list(rates))
-        bits, numbers = np.zeros(self._bits, bool), np.zeros(self._rates, "<f8")
-        bits[_SKIP], bits[_CHANGED], numbers[: len(rates)] = skip, present is None, rates
+        bits, numbers = np.zeros(self._params + 1, bool), np.zeros(self._rates, "<f8")
+        numbers[: len(rates)] = rates
         if present is not None:
-            bits[_FLAGS : _FLAGS + present.size] = present
-        messages = voters.gather_bytes(np.concatenate([numbers.view(np.uint8), np.packbits(bits)]))
-        votes = np.unpackbits(messages[:, numbers.nbytes :], axis=1)
-        by_replica = messages[self._replicas, : numbers.nbytes].view("<f8")
+            bits[: present.size] = present
+        message = np.concatenate([numbers.view(np.uint8), np.packbits(bits)])
+        headers = voters.begin(
+            call,
+            owner=self._owner,
+            flags=skip * _SKIP | (present is None) * _CHANGED,
+            replica_set=self._replicas[0],
+            value=int.from_bytes(
+                hashlib.blake2b(message.tobytes(), digest_size=8).digest(), "little"
+            ),
+        )
+        flags = np.bitwise_or.reduce(headers["flags"])
+        if present is None or flags & _CHANGED:
+            return Verdict(bool(flags & _SKIP), None, [])
+        self._count(voters.size, HEADER.itemsize)
+        messages = message[None]
+        if (headers["value"] != headers["value"][headers["replica_set"]]).any():
+            messages = voters.gather_bytes(message)[self._replicas]
+            self._count(voters.size, message.nbytes)
+        by_replica = np.ascontiguousarray(messages[:, : numbers.nbytes]).view("<f8")
         for theirs in by_replica.T.tolist():
             if not math.isclose(min(theirs), max(theirs), rel_tol=1e-9, abs_tol=1e-12):
                 ranks = [voters.group.ranks[place] for place in self._replicas]
                 facts = [{"the learning rate": rate} for rate in theirs]
                 raise ValueError(first_difference(facts, ranks))
-        anywhere: Any = None
-        if present is not None and not votes[:, _CHANGED].any():
-            anywhere = votes[self._replicas, _FLAGS : _FLAGS + present.size].any(axis=0)
-        return Verdict(bool(votes[:, _SKIP].any()), anywhere, by_replica[0].tolist())
+        votes = np.unpackbits(messages[:, numbers.nbytes :], axis=1, count=present.size)
+        anywhere: Any = votes.any(axis=0)
+        return Verdict(bool(flags & _SKIP), anywhere, by_replica[0].tolist())
+
+    def failed_ranks(self, has_failed: bool) -> list[int]:
+        """Collective. The replicas whose clip has raised."""
+        if (replicas := self._peers.replicas) is None:
+            return [dist.get_rank()] * has_failed
+        flags = replicas.begin(Call.CLIP, False, owner=self._owner, flags=has_failed)["flags"]
+        self._count(replicas.size, HEADER.itemsize)
+        return list(itertools.compress(replicas.group.ranks, flags))
+
+    def _count(self, ranks: int, message_bytes: int) -> None:
+        self._counters.add(Traffic(across=(ranks - 1) * message_bytes))
 
     def vote_in_program(self, skip: Tensor) -> Tensor:
         if self._peers.voters is None:

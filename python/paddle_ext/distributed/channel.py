@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import json
+import queue
+import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ import paddle.distributed as dist
 from paddle_ext import _library
 from paddle_ext._paddle import views
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext.distributed import waiting
+from paddle_ext.distributed.waiting import Call
 
 # Waits for a collective that has been started, and returns its result.
 Pending = Callable[[], Tensor]
@@ -24,16 +28,38 @@ TIMEOUT_SECONDS = 30 * 60
 # Gloo's all-gather sends each part as two messages, whose headers outweigh a small part.
 _SMALL_BYTES = 2**14
 
+# The first message of every call. All are one size, since Gloo aborts on sizes that differ. The
+# `owner` tells one optimizer's step from another's, and the last three are the caller's to fill.
+HEADER = np.dtype(
+    [("call", "u1"), ("flags", "u1"), ("owner", "<u2"), ("replica_set", "<u4"), ("value", "<u8")]
+)
+
 
 @functools.cache
-def _gloo_thread() -> ThreadPoolExecutor:
-    """Gloo has no asynchronous calls. One thread keeps them in the same order on every rank."""
-    return ThreadPoolExecutor(1, "paddle_ext_gloo")
+def _gloo_thread() -> tuple[threading.Thread, queue.SimpleQueue[Callable[[], None] | None]]:
+    """Gloo has no asynchronous calls. One thread keeps them in the same order on every rank.
+
+    It is a daemon, unlike an executor's, so that a process can end while it waits for a rank.
+    """
+    tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while task := tasks.get():
+            task()
+            # It holds tensors and a group.
+            del task
+
+    thread = threading.Thread(None, serve, "paddle_ext_gloo", daemon=True)
+    thread.start()
+    return thread, tasks
 
 
-def stop_gloo_thread() -> None:
-    """The next collective starts it again."""
-    _gloo_thread().shutdown()
+def stop_threads() -> None:
+    """The next collective starts them again."""
+    waiting.stop_watchdog()
+    thread, tasks = _gloo_thread()
+    tasks.put(None)
+    thread.join(1)
     _gloo_thread.cache_clear()
 
 
@@ -49,6 +75,7 @@ class Channel:
         self.group = group
         self.size: int = group.nranks
         self.rank: int = group.rank
+        waiting.watch(group)
 
     def all_to_all(self, tensor: Tensor) -> Pending:
         """Rank k gets the k-th part of the first axis from each rank, in rank order."""
@@ -67,31 +94,58 @@ class Channel:
     def _room_to_gather(self, tensor: Tensor) -> Tensor:
         return paddle.empty([self.size * tensor.shape[0], *tensor.shape[1:]], tensor.dtype)
 
-    def gather_bytes(self, message: Array) -> Array:
+    def _run(self, method: str, *arguments: Any, interruptible: bool = False) -> None:
+        """A collective whose result the host needs."""
+        task = getattr(self.group.process_group, method)(*arguments, False)
+
+        def is_done(seconds: float) -> bool:
+            start = time.monotonic()
+            while (
+                not (done := task.is_completed()) and (waited := time.monotonic() - start) < seconds
+            ):
+                time.sleep(waited / 100)
+            return done
+
+        waiting.wait(is_done, self.group.ranks, interruptible)
+        # On NCCL, only `wait` is sure to make the computing stream wait for the collective's.
+        task.wait()
+
+    def gather_bytes(self, message: Array, interruptible: bool = False) -> Array:
         """Every rank's message. The messages must be equally long, and not empty."""
         tensor = paddle.to_tensor(message[None])
         out = self._room_to_gather(tensor)
-        # On NCCL, only `wait` is sure to make the computing stream wait for the collective's.
-        self.group.process_group.all_gather_into_tensor(out, tensor, True).wait()
+        self._run("all_gather_into_tensor", out, tensor, interruptible=interruptible)
         return out.numpy()
 
-    def gather_json(self, value: Any) -> list[Any]:
+    def begin(self, call: Call, interruptible: bool = True, **fields: int) -> Array:
+        """Returns every rank's HEADER. Raises on every rank unless all are in the same call."""
+        waiting.begin(call, self.group.ranks)
+        own = np.zeros(1, HEADER)
+        for name, value in {"call": call, **fields}.items():
+            own[name] = value
+        headers = self.gather_bytes(own.view(np.uint8), interruptible).view(HEADER)[:, 0]
+        places = list(zip(headers["call"].tolist(), headers["owner"].tolist(), strict=True))
+        if len(set(places)) > 1:
+            raise RuntimeError(_different_calls(places, self.group.ranks))
+        return headers
+
+    def gather_json(self, value: Any, call: Call = Call.SETUP) -> list[Any]:
         text = json.dumps(value).encode()
-        sizes = self.gather_bytes(np.array([len(text)], np.int64).view(np.uint8)).view(np.int64)
-        texts = self.gather_bytes(np.frombuffer(text.ljust(sizes.max()), np.uint8))
+        longest = self.begin(call, value=len(text))["value"].max()
+        texts = self.gather_bytes(np.frombuffer(text.ljust(longest), np.uint8))
         return [json.loads(one.tobytes()) for one in texts]
 
     def broadcast(self, array: Array) -> Array:
         """The first rank's array. It travels as bytes, since Gloo lacks some types."""
         tensor = paddle.to_tensor(np.frombuffer(array.tobytes(), np.uint8))
-        self.group.process_group.broadcast(tensor, 0, True).wait()
+        self._run("broadcast", tensor, 0)
         return tensor.numpy().view(array.dtype).reshape(array.shape)
 
     def total(self, array: Array) -> Array:
         if not array.size:
             return array
         tensor = paddle.to_tensor(array)
-        dist.all_reduce(tensor, group=self.group)
+        self._run("all_reduce", tensor, paddle.base.core.ReduceOp.SUM)
         return tensor.numpy()
 
 
@@ -100,24 +154,28 @@ class GlooChannel(Channel):
         super().__init__(group)
         _library.set_gloo_timeout(group.id, TIMEOUT_SECONDS)
 
-    def gather_bytes(self, message: Array) -> Array:
-        if self._is_small(message.nbytes):
-            return self._small_all_gather(paddle.to_tensor(message[None]))().numpy()
-        return super().gather_bytes(message)
+    def _run(self, method: str, *arguments: Any, interruptible: bool = False) -> None:
+        self._start([(method, *arguments)], None, interruptible)()
+
+    def gather_bytes(self, message: Array, interruptible: bool = False) -> Array:
+        if not self._is_small(message.nbytes):
+            return super().gather_bytes(message, interruptible)
+        copies = paddle.to_tensor(np.repeat(message[None], self.size, axis=0))
+        return self._all_to_all(copies, interruptible)().numpy()
 
     def all_gather(self, tensor: Tensor) -> Pending:
         if self._is_small(tensor.size * tensor.element_size()):
-            return self._small_all_gather(tensor)
+            return self.all_to_all(paddle.concat([tensor] * self.size))
         out = self._room_to_gather(tensor)
         return self._start([("all_gather_into_tensor", out, tensor)], out)
 
     def _is_small(self, part_bytes: int) -> bool:
         return self.size > 2 and part_bytes <= _SMALL_BYTES
 
-    def _small_all_gather(self, tensor: Tensor) -> Pending:
-        return self.all_to_all(paddle.concat([tensor] * self.size))
-
     def all_to_all(self, tensor: Tensor) -> Pending:
+        return self._all_to_all(tensor, False)
+
+    def _all_to_all(self, tensor: Tensor, interruptible: bool) -> Pending:
         """Gloo has none. Every rank must make equally many calls, since they are numbered."""
         out, size = paddle.empty_like(tensor), tensor.shape[0] // self.size
 
@@ -128,6 +186,7 @@ class GlooChannel(Channel):
             return self._start(
                 [("scatter_tensor", part(out, root), tensor, root) for root in range(self.size)],
                 out,
+                interruptible,
             )
         calls: list[tuple[Any, ...]] = []
         if self.size == 2:
@@ -136,7 +195,7 @@ class GlooChannel(Channel):
         for peer in _tournament(self.rank, self.size) if self.size > 2 else ():
             pair = [("send", part(tensor, peer), peer), ("recv", part(out, peer), peer)]
             calls += pair if self.rank < peer else reversed(pair)
-        arrived = self._start(calls, out)
+        arrived = self._start(calls, out, interruptible)
 
         def with_own_part() -> Tensor:
             arrived()
@@ -145,12 +204,43 @@ class GlooChannel(Channel):
 
         return with_own_part
 
-    def _start(self, calls: list[tuple[Any, ...]], out: Tensor) -> Pending:
-        def run() -> None:
-            for method, *arguments in calls:
-                getattr(self.group.process_group, method)(*arguments, True)
+    def _start(
+        self, calls: list[tuple[Any, ...]], out: Tensor, interruptible: bool = False
+    ) -> Pending:
+        group, done, errors = self.group, threading.Event(), list[Exception]()
 
-        return _after(_gloo_thread().submit(run).result, out)
+        def run() -> None:
+            try:
+                for method, *arguments in calls:
+                    getattr(group.process_group, method)(*arguments, True)
+            except Exception as error:
+                errors.append(error)
+            done.set()
+
+        def wait() -> None:
+            waiting.wait(done.wait, group.ranks, interruptible)
+            for error in errors:
+                raise waiting.lose(error) from error
+
+        _gloo_thread()[1].put(run)
+        return _after(wait, out)
+
+
+def _different_calls(places: list[tuple[int, int]], ranks: list[int]) -> str:
+    """`places` has each rank's call and its owner."""
+    found: dict[tuple[int, int], list[int]] = {}
+    for place, rank in zip(places, ranks, strict=True):
+        found.setdefault(place, []).append(rank)
+    one_call = len({call for call, _ in found}) == 1
+    said = (
+        f"{waiting.name_ranks(there)} in {Call(call).describe()}"
+        + f" of optimizer {owner}" * one_call
+        for (call, owner), there in found.items()
+    )
+    return (
+        f"The ranks are in different calls: {'; '.join(said)}. Every rank must make these calls in "
+        "the same order, so each needs the same number of batches."
+    )
 
 
 def _after(wait: Callable[[], Any], out: Tensor, *in_flight: Tensor) -> Pending:

@@ -8,8 +8,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -22,13 +24,14 @@ from paddle_ext import _arguments, _ops
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.fleet import is_local
 from paddle_ext._paddle.modes import Array, Tensor
-from paddle_ext.distributed import channel, layout, topology
+from paddle_ext.distributed import channel, layout, topology, waiting
 from paddle_ext.distributed.agreement import Agreement
 from paddle_ext.distributed.layout import DENSE
 from paddle_ext.distributed.placement import LAYOUT, Encoding, Layout, Placement
 from paddle_ext.distributed.plan import Plan
-from paddle_ext.distributed.stats import Counters, Traffic
+from paddle_ext.distributed.stats import Counters
 from paddle_ext.distributed.topology import Peers, Route
+from paddle_ext.distributed.waiting import Call
 
 # Leaves room for a residual hundreds of times the gradient, under the transform's gain of 4096.
 LARGEST_GRADIENT = 1e32
@@ -65,6 +68,9 @@ class Source(Protocol):
 
     def encoding(self, param: Tensor) -> Encoding: ...
 
+    def adopted(self, params: list[Tensor]) -> None:
+        """These have been overwritten with the first replica's."""
+
     def facts(self) -> Mapping[str, Any]:
         """What must be equal on all replicas, beyond the shapes, types and encodings."""
 
@@ -91,9 +97,10 @@ class Exchange:
         state_of: Callable[[Tensor], Mapping[str, Tensor]],
         options: Options,
         rate_count: int = 1,
+        will_close: bool = False,
     ) -> None:
         """A parameter's state is its "step" count and its residuals, or nothing before a step."""
-        self._state_of = state_of
+        self._state_of, self._will_close = state_of, will_close
         self._source, self._options, self._rate_count = source, options, rate_count
         self.counters = Counters()
         self.route = Route()
@@ -109,6 +116,8 @@ class Exchange:
         for name in ("_state_of", "_source", "counters", "_shared"):
             setattr(twin, name, copy.deepcopy(getattr(self, name), memo))
         twin._placements, twin._known = {}, None
+        if self._peers:
+            twin._agreement = self._agreement.for_copy(twin.counters)
         return twin
 
     def connect(self) -> Peers:
@@ -117,21 +126,18 @@ class Exchange:
             self._source.check_job()
             with modes.eagerly():
                 peers = topology.find_peers(self._options.group)
-                self._agreement = Agreement(peers)
+                self._agreement = Agreement(peers, self.counters)
                 self._compare()
-                self.route = topology.find_route(peers.replicas, self._options.ranks_per_node)
+                self.route = topology.find_route(
+                    peers.replicas, self._options.ranks_per_node, shared=not self._will_close
+                )
             self._peers = peers
-            self._agreement.adopt_first_replica(self._shared)
+            self._source.adopted(self._agreement.adopt_first_replica(self._shared))
         return self._peers
 
-    def connect_early(self) -> None:
-        """Where that is possible, so that the first gradients are those of equal weights."""
-        if modes.is_dynamic() and dist.is_initialized():
-            self.connect()
-
     def close(self) -> None:
+        channel.stop_threads()
         self.route.close()
-        channel.stop_gloo_thread()
 
     def compare_again(self) -> None:
         """At the next step, as a loaded checkpoint calls for."""
@@ -141,20 +147,47 @@ class Exchange:
         """Whether the ranks have compared these, and no checkpoint has been loaded since."""
         return self._known is not None and self._known.issuperset(map(id, params))
 
-    def totals(self, parts: Mapping[str, Array]) -> dict[str, Array]:
+    def totals(self, call: Call, parts: Mapping[str, Array]) -> dict[str, Array]:
         """Collective. Sums over the replicas, on the host."""
-        replicas = self.connect().replicas
+        if (replicas := self.connect().replicas) is None:
+            return dict(parts)
         with modes.eagerly():
-            return {
-                name: replicas.total(part) if replicas else part for name, part in parts.items()
-            }
+            sizes = replicas.begin(call, value=sum(part.nbytes for part in parts.values()))["value"]
+            if len(set(sizes)) > 1:
+                raise ValueError(f"The ranks are in {call.describe()} of different optimizers.")
+            return {name: replicas.total(part) for name, part in parts.items()}
 
     def raise_everywhere(self, fault: str | None) -> None:
-        """Collective. Raises the first replica's fault that is not None."""
+        """Collective, while a checkpoint loads. Raises the first fault that any replica has."""
         replicas = self.connect().replicas
         with modes.eagerly():
-            for found in filter(None, replicas.gather_json(fault) if replicas else [fault]):
-                raise ValueError(found)
+            faults = replicas.gather_json(fault, Call.LOAD) if replicas else [fault]
+        for found in filter(None, faults):
+            raise ValueError(found)
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Around the collectives of a step that the ranks have agreed on."""
+        replicas = self.connect().replicas
+        if replicas is None or not modes.is_dynamic():
+            return contextlib.nullcontext()
+        return waiting.together(replicas.group.ranks)
+
+    def survives(self, error: Exception | None) -> bool:
+        """Collective, after a clip. Raises this rank's error, and returns False for another's."""
+        with self.counters.timing("wait"):
+            failed = self._agreement.failed_ranks(error is not None)
+        if failed:
+            self.counters.count_as_skipped()
+        if error is not None:
+            raise error
+        if failed:
+            warnings.warn(
+                f"grad_clip raised an error on {waiting.name_ranks(failed)}, so every rank skips "
+                "this step.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return not failed
 
     def _compare(self) -> None:
         params = self._source.params()
@@ -240,8 +273,7 @@ class Exchange:
         schedule may have their say only then. Returns whether to skip the update."""
         self.connect()
         with self.counters.timing("exchange"), self.counters.timing("wait"):
-            skipped = self._agreement.vote(skip, None, rates).skip
-        self.counters.add(Traffic(across=self._agreement.vote_bytes))
+            skipped = self._agreement.vote(skip, np.zeros(0, bool), rates, Call.CONFIRM).skip
         if skipped:
             self.counters.count_as_skipped()
         return skipped
@@ -259,11 +291,10 @@ class Exchange:
                 verdict = self._agreement.vote(skip, present, rates)
             if verdict.present is not None:
                 self.counters.count(verdict.skip)
-                self.counters.add(Traffic(across=self._agreement.vote_bytes))
                 return verdict.skip, verdict.present, verdict.rates
             # Weights and types may have changed since the start, as well as the parameters.
             self._compare()
-            self._agreement.adopt_first_replica(self._shared)
+            self._source.adopted(self._agreement.adopt_first_replica(self._shared))
             self._known = set(map(id, self._source.params()))
             self._placements.clear()
 
@@ -271,10 +302,13 @@ class Exchange:
         """Which parameters have gradients is settled now; whether to skip, in every run."""
         self._shared = [param for param in self._source.params() if not is_local(param)]
         with modes.eagerly():
-            present = self._agreement.vote(False, self._present(params)).present
+            # Its bytes are not those of a run.
+            agreement = self._agreement.for_copy(Counters())
+            present = agreement.vote(False, self._present(params)).present
         assert present is not None
         skip_update = self._agreement.vote_in_program(unfit)
         self.counters.count_in_program(skip_update)
+        self.route.keep()
         # Kept in the program only so that paddle.static.save writes it beside the residuals.
         modes.new_state(LAYOUT, [len(Layout._fields)], "int32", self.layout())
         return present, skip_update

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddle_ext import _interrupts
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed.exchange import Exchange, Options, Source
@@ -71,7 +72,10 @@ class GradientExchange:
     def _open(cls, source: Source, options: Options, rate_count: int) -> GradientExchange:
         """It connects to the other ranks when it is first used."""
         self = cls.__new__(cls)
-        self._source, self._exchange = source, Exchange(source, self._state_of, options, rate_count)
+        self._source, self._exchange = (
+            source,
+            Exchange(source, self._state_of, options, rate_count, will_close=True),
+        )
         self._states, self._loss_scales, self._plans = {}, {}, {}
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._exchange.close)
@@ -159,14 +163,21 @@ class GradientExchange:
             if grad is not None
         }
         params, grads = [param for param, _ in own.values()], [grad for _, grad in own.values()]
-        with self._exchange.counters.timing("exchange"), modes.without_autocast():
+        with (
+            _interrupts.held(),
+            self._exchange.counters.timing("exchange"),
+            modes.without_autocast(),
+        ):
             grads = modes.densified(params, grads, lambda _: False)
             grads = [grad if grad.is_contiguous() else grad.detach().clone() for grad in grads]
             step = self._exchange.agree(params, grads, found_inf, limit, rates)
-            norms = {} if step.skipped else self._send(step.params, step.grads, sketch, loss_scale)
-        for param, grad in zip(step.params, step.grads, strict=True):
-            if id(param) not in own or grad is not own[id(param)][1]:
-                modes.set_gradient(param, grad)
+            with self._exchange.together():
+                norms = (
+                    {} if step.skipped else self._send(step.params, step.grads, sketch, loss_scale)
+                )
+            for param, grad in zip(step.params, step.grads, strict=True):
+                if id(param) not in own or grad is not own[id(param)][1]:
+                    modes.set_gradient(param, grad)
         return Average(step.params, step.skipped, norms)
 
     def _send(

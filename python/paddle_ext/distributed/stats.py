@@ -98,9 +98,10 @@ class Counters:
             )
 
     def count_as_skipped(self) -> None:
-        """The last step, which was counted as taken."""
-        self._steps, self._run_of_skips = self._steps - 1, self._run_before_step
-        self.count(True)
+        """The last step, if it was counted as taken."""
+        if not self._run_of_skips:
+            self._steps, self._run_of_skips = self._steps - 1, self._run_before_step
+            self.count(True)
 
     def count_in_program(self, skip: Tensor) -> None:
         self._in_program = modes.new_state(COUNTERS, [3], "int64")

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import socket
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import paddle.distributed as dist
-from paddle.base import core
 from paddle.distributed import collective
 from paddle.distributed.communication.group import Group
 
-from paddle_ext import _library
 from paddle_ext._paddle import fleet
-from paddle_ext.distributed.channel import TIMEOUT_SECONDS, Channel, GlooChannel, open_channel
+from paddle_ext.distributed import subgroups
+from paddle_ext.distributed.channel import Channel, open_channel
 from paddle_ext.distributed.layout import Shards
-
-# Far above the ids that Paddle hands out, whose count must stay equal on all ranks.
-_group_ids = itertools.count(1 << 20)
-# By the id of the group that it serves.
-_stores: dict[int, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -65,12 +57,15 @@ class Route:
 
     def close(self) -> None:
         """Ends the groups that `find_route` has made."""
-        for channel in (self.across, self.within):
-            if channel and channel.group.id in _stores:
-                group_id, on_gloo = channel.group.id, isinstance(channel, GlooChannel)
-                channel.group = None
-                _library.release_group(group_id, on_gloo)
-                del _stores[group_id]
+        for channel in (self.across, self.within) if self.within else ():
+            subgroups.close(channel)
+
+    def keep(self) -> None:
+        """For a program, which names its groups by id and may outlive its optimizer."""
+        _in_programs.add(self)
+
+
+_in_programs: set[Route] = set()
 
 
 @dataclass(frozen=True)
@@ -128,8 +123,9 @@ def find_peers(group: Any) -> Peers:
     )
 
 
-def find_route(replicas: Channel | None, ranks_per_node: int | None) -> Route:
-    """Collective, and the replicas must already agree on `ranks_per_node`."""
+def find_route(replicas: Channel | None, ranks_per_node: int | None, shared: bool = True) -> Route:
+    """Collective, and the replicas must already agree on `ranks_per_node`. Unless its groups are
+    `shared`, the route must be closed."""
     if replicas is None:
         return Route()
     host = dist.ParallelEnv().current_endpoint.rpartition(":")[0]
@@ -155,29 +151,5 @@ def find_route(replicas: Channel | None, ranks_per_node: int | None) -> Route:
         return Route(replicas)
     local_rank = members[node].index(replicas.rank)
     counterparts = [ranks[local_rank] for ranks in members.values()]
-    within = _subgroup(replicas, members[node], host)
-    return Route(_subgroup(replicas, counterparts, host), within)
-
-
-def _subgroup(parent: Channel, members: list[int], host: str) -> Channel:
-    """Paddle's new_group needs every rank of the job, and on Gloo reads stale addresses from the
-    shared store. A store for each group has neither fault."""
-    with socket.socket() as probe:
-        probe.bind((host, 0))
-        address = probe.getsockname()
-    rank, group_id = members.index(parent.rank), next(_group_ids)
-    # The leader listens first, since a refused client sleeps for 3 s. No store waits for others.
-    if rank == 0:
-        _stores[group_id] = core.TCPStore(*address, True, 1, TIMEOUT_SECONDS)
-    address = parent.gather_json(address)[members[0]]
-    if rank > 0:
-        _stores[group_id] = core.TCPStore(*address, False, 1, TIMEOUT_SECONDS)
-    name = f"paddle_ext_{group_id}"
-    process_group = collective._new_process_group_impl(
-        parent.group.backend.lower(), _stores[group_id], rank, len(members), name, None, group_id
-    )
-    ranks = [parent.group.ranks[member] for member in members]
-    channel = open_channel(Group(rank, group_id, ranks, process_group, name))
-    # NCCL makes its communicator at the first collective, and a program looks for one that exists.
-    channel.gather_json(None)
-    return channel
+    within = subgroups.join(replicas, members[node], host, shared)
+    return Route(subgroups.join(replicas, counterparts, host, shared), within)

@@ -13,6 +13,7 @@ from paddle_ext._paddle import modes, views
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed.agreement import first_difference
 from paddle_ext.distributed.channel import open_channel
+from paddle_ext.distributed.waiting import Call
 
 # A saved program holds a place in this list, so it can only grow at its end.
 WIRE_DTYPES = ("float16", "bfloat16", "float32")
@@ -58,7 +59,9 @@ class Peers(Alone):
         self._channel = open_channel(request.group)
         self._wire = request.wire_dtype or modes.dtype_of(text)
         ranks, fault = request.group.ranks, _fault(image, text, scale)
-        reports = self._channel.gather_json(fault or self._report(image, text, scale, request))
+        reports = self._channel.gather_json(
+            fault or self._report(image, text, scale, request), Call.LOSS
+        )
         for rank, report in zip(ranks, reports, strict=True):
             if isinstance(report, str):
                 raise ValueError(f"On rank {rank}, {report}")

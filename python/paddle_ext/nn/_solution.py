@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 import paddle
 
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed import waiting
 from paddle_ext.nn._peers import Alone, Request, meet
 from paddle_ext.nn._strip import Strip, fit_for
 
@@ -18,7 +21,8 @@ def solve(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list[
     """Collective. The loss, then its slopes by the three inputs, with None for some unwanted."""
     with paddle.no_grad(), modes.on_device_of(image):
         peers = meet(image, text, scale, request)
-        loss, *slopes = _solve(image, text, scale.item(), peers)
+        with waiting.together(request.group.ranks) if request.group else nullcontext():
+            loss, *slopes = _solve(image, text, scale.item(), peers)
         inputs = zip(slopes, (image, text, scale), strict=True)
         return [loss, *(slope if slope is None else fit_for(slope, x) for slope, x in inputs)]
 

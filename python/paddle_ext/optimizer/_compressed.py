@@ -7,9 +7,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import paddle.distributed as dist
+
 from paddle_ext import _arguments
-from paddle_ext._paddle import all_reduce, any_optimizer, fleet, modes
+from paddle_ext._paddle import any_optimizer, fleet, modes
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.take_over import TakeOver
 from paddle_ext.distributed.agreement import checksum
 from paddle_ext.distributed.exchange import Exchange, Options, Step
 from paddle_ext.distributed.layout import DENSE
@@ -18,6 +21,7 @@ from paddle_ext.distributed.plan import Plan
 from paddle_ext.distributed.side_info import SideInfo
 from paddle_ext.distributed.stats import Stats
 from paddle_ext.distributed.transfer import Stages, Transfer
+from paddle_ext.distributed.waiting import Call
 from paddle_ext.optimizer import _mean_clip, _resharding
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._decay import Group
@@ -62,11 +66,19 @@ class CompressedOptimizer(ResumableOptimizer):
         self._exchange = Exchange(self._source, self._state.of, options)
         # Gradient monitors' context managers, which are entered around each exchange.
         self._observers: list[Callable[..., Any]] = []
-        self._wrappers = fleet.Wrappers(self)
-        self._exchange.connect_early()
+        self._take_over = TakeOver(self)
+        # The layout in the last state_dict(), which Paddle's load_state_dict would overwrite.
+        self._lent_layout: Tensor | None = None
+        # Where that is possible, so that the first gradients are those of equal weights.
+        if modes.is_dynamic() and dist.is_initialized():
+            self._take_over.watch(self._replica_group())
+
+    def _replica_group(self) -> Any:
+        replicas = self._exchange.connect().replicas
+        return replicas and replicas.group
 
     def _not_copied(self) -> dict[str, Any]:
-        return super()._not_copied() | {"_observers": []}
+        return super()._not_copied() | {"_observers": [], "_lent_layout": None}
 
     def _stages(self, transfer: Transfer, batches: Batches, update: Update) -> Stages:
         """Takes a bucket through the exchange, and updates its parameters."""
@@ -88,10 +100,12 @@ class CompressedOptimizer(ResumableOptimizer):
     def take_over(self, model: Any) -> Any:
         """Stops a ``DataParallel``, Fleet or ``paddle.Model`` job's own all-reduce.
 
-        Otherwise the dense gradients still travel, and nothing is saved. Returns the model.
+        Otherwise the dense gradients still travel, and nothing is saved. The all-reduce comes back
+        for parameters that another optimizer is given or steps. Returns the model.
         """
-        if ranks := self._wrappers.take_over(fleet.network_of(model), self._exchange.connect):
-            all_reduce.leave_to(self, ranks)
+        network = fleet.network_of(model)
+        if modes.is_dynamic():
+            self._take_over.take(network, self._replica_group())
         return model
 
     # A step.
@@ -125,10 +139,19 @@ class CompressedOptimizer(ResumableOptimizer):
             step = self._agree(params, modes.densified(params, grads, lambda _: False), found_inf)
             if step.skipped:
                 return True
-            plan, by_bucket, unfused = self._plan(step.params, self._needs_sketch())
-            grads, side, factor = _mean_clip.prepare(self._groups, step, plan, unfused)
+            exchange = self._exchange
+            with exchange.together():
+                plan, by_bucket, unfused = self._plan(step.params, self._needs_sketch())
+                clipper = _mean_clip.Clipper(self._groups, keeps_errors=modes.is_dynamic())
+                grads, side, factor = _mean_clip.prepare(clipper, step, plan, unfused)
+            if (
+                modes.is_dynamic()
+                and any(self._groups.clips())
+                and not exchange.survives(clipper.error)
+            ):
+                return True
             update = Update(grads, side, self._rate_tensor(step.rates), factor, step.skip_update)
-            with contextlib.ExitStack() as stack:
+            with exchange.together(), contextlib.ExitStack() as stack:
                 for observer in self._observers:
                     stack.enter_context(observer(self._encoded(step.params, grads)))
                 buckets = zip(plan.transfers, by_bucket, strict=True)
@@ -138,7 +161,12 @@ class CompressedOptimizer(ResumableOptimizer):
     def _agree(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> Step:
         if not self._exchange.knows(params):
             self._groups.meet(params)
-            self._wrappers.review(self._exchange.connect)
+        if modes.is_dynamic():
+            self._take_over.before_step(self._replica_group())
+        if self._has_others_shards():
+            self._exchange.compare_again()
+        else:
+            self._lent_layout = None
         # Before clipping, which can hide an infinity.
         return self._exchange.agree(params, grads, found_inf, self._limit, self._checked_rates())
 
@@ -154,7 +182,20 @@ class CompressedOptimizer(ResumableOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, which resumes bit-exactly on the same rank of a like job."""
-        return super().state_dict() | _resharding.entry(self._exchange.layout())
+        state, layout = super().state_dict(), _resharding.entry(self._exchange.layout())
+        if self._shards_moments() and modes.is_dynamic():
+            if self._lent_layout is None:
+                (self._lent_layout,) = layout.values()
+            layout = dict.fromkeys(layout, self._lent_layout)
+        return state | layout
+
+    def _shards_moments(self) -> bool:
+        return self._source.compressed.sends_direction and self._exchange.route.world_size > 1
+
+    def _has_others_shards(self) -> bool:
+        """Whether another rank's checkpoint was read into the tensors of state_dict()."""
+        lent = self._lent_layout
+        return lent is not None and lent.tolist()[:-1] != list(self._exchange.layout())[:-1]
 
     def consolidated_state_dict(self) -> dict[str, Any]:
         """The state of the whole group, which loads at any world size. Every rank must call it.
@@ -176,7 +217,22 @@ class CompressedOptimizer(ResumableOptimizer):
         parts = _resharding.parts(placement, held)
         # The ranks agree on step counts, but not on which unused state they have made.
         has_stepped = placement.route.across and modes.read(state["step"]).item()
-        return self._exchange.totals(parts) if has_stepped else parts
+        return self._exchange.totals(Call.CONSOLIDATE, parts) if has_stepped else parts
+
+    def _checked(
+        self, state_dict: Mapping[str, Any], params: list[Tensor]
+    ) -> tuple[dict[str, Saved], dict[str, list[StateSpec]]]:
+        """A rank's shard of the moments loads only if every other rank's does."""
+        self._exchange.connect()
+        if not (self._shards_moments() and _resharding.is_one_shard(state_dict)):
+            return super()._checked(state_dict, params)
+        try:
+            checked = super()._checked(state_dict, params)
+        except ValueError as error:
+            self._exchange.raise_everywhere(str(error))
+            raise
+        self._exchange.raise_everywhere(None)
+        return checked
 
     def _specs_to_load(
         self, state_dict: Mapping[str, Any], saved: dict[str, Saved]
@@ -189,6 +245,7 @@ class CompressedOptimizer(ResumableOptimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads a ``state_dict``, a ``consolidated_state_dict`` or the stock twin's state."""
         super().set_state_dict(state_dict)
+        self._lent_layout = None
         self._exchange.compare_again()
 
     load_state_dict = set_state_dict
@@ -211,8 +268,13 @@ class _Source:
             return self.compressed
         return Encoding(DENSE, False, self.compressed.sends_direction)
 
+    def adopted(self, params: list[Tensor]) -> None:
+        """The kernels notice a master weight that has gone stale."""
+
     def facts(self) -> dict[str, Any]:
         optimizer, groups = self._optimizer, self._groups
+        if optimizer._has_others_shards():
+            raise ValueError(_resharding.LACKS_SHARDS)
         facts: dict[str, Any] = {
             "multi_precision": bool(optimizer._multi_precision),
             "shard_moments": self.compressed.sends_direction,

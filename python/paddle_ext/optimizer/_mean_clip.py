@@ -21,24 +21,39 @@ def by_norm(clip: Any) -> Any:
     return clip if hasattr(clip, "clip_norm") else None
 
 
+class Clipper:
+    """Keeps a clip's error for later, since the other ranks go on to the next collective."""
+
+    def __init__(self, groups: Groups, keeps_errors: bool) -> None:
+        self.groups, self._keeps_errors = groups, keeps_errors
+        self.error: Exception | None = None
+
+    def __call__(self, params: list[Tensor], grads: list[Tensor], *choose: Any) -> list[Tensor]:
+        try:
+            return self.groups.clipped(params, grads, *choose)
+        except Exception as error:
+            if not self._keeps_errors:
+                raise
+            self.error = self.error or error
+            return grads
+
+
 def prepare(
-    groups: Groups, step: Step, plan: Plan, unfused: list[int]
+    clipped: Clipper, step: Step, plan: Plan, unfused: list[int]
 ) -> tuple[list[Tensor], SideInfo, Tensor | None]:
     """Collective. Returns the gradients to encode, their side information, and the factors that
     will clip their mean by its norm. Any other clip acts on this rank's own gradients."""
-    params, grads = step.params, step.grads
+    groups, params, grads = clipped.groups, step.params, step.grads
     if not (plan.is_shared and any(map(by_norm, groups.clips()))):
-        grads = groups.regularized(params, groups.clipped(params, grads), unfused)
+        grads = groups.regularized(params, clipped(params, grads), unfused)
         return grads, plan.measure(grads, step.skip_update), None
-    grads = groups.clipped(params, grads, lambda clip: None if by_norm(clip) else clip)
+    grads = clipped(params, grads, lambda clip: None if by_norm(clip) else clip)
     shared = sum(not is_local(param) for param in params)
     # A norm that counted an expert would differ among the replicas, and so would their updates.
-    experts = (
-        groups.clipped(params[shared:], grads[shared:], _local_by_norm) if params[shared:] else []
-    )
+    experts = clipped(params[shared:], grads[shared:], _local_by_norm) if params[shared:] else []
     grads = [*grads[:shared], *experts]
     side = plan.measure(grads, step.skip_update)
-    factors = _factors(groups, params[:shared], side.true_norm)
+    factors = _factors(clipped, params[:shared], side.true_norm)
     if not unfused:
         return grads, side, factors
     # A regularizer's term must join a gradient that has been clipped, and then be measured with it.
@@ -53,8 +68,8 @@ def _local_by_norm(clip: Any) -> Any:
     return _local_by_norm(clip._clip) if hasattr(clip, "_clip") else by_norm(clip)
 
 
-def _factors(groups: Groups, params: list[Tensor], true_norm: Tensor) -> Tensor:
+def _factors(clipped: Clipper, params: list[Tensor], true_norm: Tensor) -> Tensor:
     """The clips are shown one number in place of each gradient: its norm."""
     norms = paddle.clip(true_norm, min=_SMALLEST_NORM)
     stand_ins = list(map(paddle.assign, paddle.split(norms, len(params))))
-    return paddle.concat(groups.clipped(params, stand_ins, by_norm)) / norms
+    return paddle.concat(clipped(params, stand_ins, by_norm)) / norms

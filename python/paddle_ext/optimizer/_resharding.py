@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import warnings
 from collections.abc import Iterable, Mapping
@@ -25,11 +26,18 @@ from paddle_ext.distributed.placement import (
 )
 from paddle_ext.distributed.stats import COUNTERS
 from paddle_ext.distributed.topology import Route
+from paddle_ext.distributed.waiting import Call
 from paddle_ext.optimizer._checkpoint import Saved, as_array
 from paddle_ext.optimizer._state import StateSpec, converted
 
 # An owner's moments, and stock's names for the whole ones. They differ, so stock loads no shard.
 MOMENTS = {"moment1_share": "moment1", "moment2_share": "moment2"}
+_HOW_TO_SAVE = (
+    "With shard_moments=True, Model.save and paddle.distributed.save_state_dict leave out other "
+    "ranks' moments. Save consolidated_state_dict(), which every rank must call, or each rank's "
+    "state_dict() in a file of its own, which loads on the same rank of a like job."
+)
+LACKS_SHARDS = f"Another rank's moments were loaded into this one's state_dict(). {_HOW_TO_SAVE}"
 
 
 def entry(layout: Layout) -> dict[str, Any]:
@@ -40,6 +48,13 @@ def saved_layout(state_dict: Mapping[str, Any]) -> Layout | None:
     """None for stock's checkpoint."""
     keys = (key for key in state_dict if re.fullmatch(rf"{LAYOUT}_\d+", str(key)))
     return next((Layout.read(state_dict, key) for key in keys), None)
+
+
+def is_one_shard(state_dict: Mapping[str, Any]) -> bool:
+    """Whether it has only its rank's part of the moments."""
+    theirs = saved_layout(state_dict)
+    has_shards = any(name in str(key) for key in state_dict for name in MOMENTS)
+    return has_shards and theirs is not None and theirs.world_size > 1
 
 
 def held_apart(placement: Placement) -> list[str]:
@@ -114,9 +129,7 @@ def _fit_shards(entries: list[_Entry], exchange: Exchange, theirs: Layout) -> tu
         fault = (
             f"The checkpoint is one rank's, from a job of {theirs.world_size} ranks "
             f"({theirs.ranks_per_node} a node), with only that rank's 1/{theirs.world_size} of the "
-            "moments; Model.save writes no more. It loads only on the same rank of a like job. "
-            "Save consolidated_state_dict(), which every rank must call, or state_dict() on every "
-            "rank."
+            f"moments. {_HOW_TO_SAVE}"
         )
     if all(one.placement.encoding.sends_direction for one in entries):
         if fault:
@@ -131,7 +144,9 @@ def _fit_shards(entries: list[_Entry], exchange: Exchange, theirs: Layout) -> tu
     for one in entries:
         # The ranks agree on step counts, but not on which unused state they have saved.
         is_spread = one.placement.route.across and one.steps
-        one.convert(exchange.totals if is_spread else lambda parts: parts)
+        one.convert(
+            functools.partial(exchange.totals, Call.LOAD) if is_spread else lambda parts: parts
+        )
     return (DOWN,)
 
 

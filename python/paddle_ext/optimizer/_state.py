@@ -45,12 +45,6 @@ def converted(array: Array, dtype: str) -> Array:
     return np.where(np.isnan(array), 0x7FC0, rounded).astype(np.uint16)
 
 
-@paddle.no_grad()
-def _is_stale(master: Tensor, param: Tensor) -> Tensor:
-    rounded = paddle.cast(paddle.cast(master, param.dtype), "float32")
-    return paddle.not_equal(rounded, paddle.cast(param, "float32"))
-
-
 class State:
     """Lives in the optimizer's `_accumulators` and `_master_weights`, where Fleet looks for it."""
 
@@ -126,7 +120,7 @@ class State:
         average that one rank saves."""
         master = self.master(param)
         if isinstance(master, paddle.Tensor) and not (
-            param._is_initialized() and _is_stale(master, param).any()
+            param._is_initialized() and modes.is_stale(master, param).any()
         ):
             return master
         exact, weight = modes.read(master), converted(modes.read(param), "float32")
@@ -136,8 +130,7 @@ class State:
     def refresh_master(self, param: Tensor) -> None:
         """For an update by Paddle's own ops. Our kernels do this as they go."""
         if (master := self.master(param)) is not None:
-            weight = paddle.cast(param, "float32")
-            paddle.assign(paddle.where(_is_stale(master, param), weight, master), master)
+            modes.refresh_master(master, param)
 
     def load_master(self, param: Tensor, value: Array | None) -> None:
         """With no value, the master weight starts again from its parameter."""

@@ -1,0 +1,88 @@
+"""Makes the groups of a two-level exchange, and ends them.
+
+Paddle's new_group needs every rank of the job, and on Gloo reads stale addresses from the shared
+store. A store for each group has neither fault.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import weakref
+from typing import Any
+
+from paddle.base import core
+from paddle.distributed import collective
+from paddle.distributed.communication.group import Group
+
+from paddle_ext import _library
+from paddle_ext.distributed.channel import TIMEOUT_SECONDS, Channel, open_channel
+
+_PORT_TRIES = 20
+# Far above the ids that Paddle hands out, whose count must stay equal on all ranks.
+_next_id = 1 << 20
+# A group costs sockets and threads, so optimizers share it. It ends when the last one is collected.
+_shared: weakref.WeakValueDictionary[tuple[Any, ...], Group] = weakref.WeakValueDictionary()
+# By the id of the group that it serves.
+_stores: dict[int, Any] = {}
+
+
+def join(parent: Channel, members: list[int], host: str, shared: bool) -> Channel:
+    """Collective among the parent's ranks, each of which names the members of its own group."""
+    global _next_id
+    backend, ranks = parent.group.backend.lower(), [parent.group.ranks[i] for i in members]
+    kept = _shared.get((backend, *ranks)) if shared else None
+    kept_ids, next_ids = zip(*parent.gather_json([kept and kept.id, _next_id]), strict=True)
+    # The collector runs at other times on other ranks, which may have dropped the group already.
+    if kept and len(set(kept_ids)) == 1:
+        return open_channel(kept)
+    rank, group_id = members.index(parent.rank), max(next_ids)
+    _next_id = group_id + 1
+    # The leader listens first, since a refused client sleeps for 3 s. No store waits for others.
+    store, address = _listen(host) if rank == 0 else (None, None)
+    address = parent.gather_json(address)[members[0]]
+    _stores[group_id] = store or core.TCPStore(*address, False, 1, TIMEOUT_SECONDS)
+    name = f"paddle_ext_{group_id}"
+    process_group = collective._new_process_group_impl(
+        backend, _stores[group_id], rank, len(members), name, None, group_id
+    )
+    group = Group(rank, group_id, ranks, process_group, name)
+    weakref.finalize(group, _release, group_id, backend).atexit = False
+    if shared:
+        _shared[(backend, *ranks)] = group
+    channel = open_channel(group)
+    # NCCL makes its communicator at the first collective, and a program looks for one that exists.
+    channel.gather_json(None)
+    return channel
+
+
+def close(channel: Any) -> None:
+    """Of a group that is not shared."""
+    group, channel.group = channel.group, None
+    if group:
+        _release(group.id, group.backend.lower())
+
+
+def _release(group_id: int, backend: str) -> None:
+    if group_id in _stores:
+        _library.release_group(group_id, backend == "gloo")
+        del _stores[group_id]
+
+
+def _free_address(host: str) -> tuple[str, int]:
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        return probe.getsockname()
+
+
+def _listen(host: str) -> tuple[Any, tuple[str, int]]:
+    """A store takes only a port's number, so another process may get to that port first."""
+
+    def listen() -> tuple[Any, tuple[str, int]]:
+        address = _free_address(host)
+        return core.TCPStore(*address, True, 1, TIMEOUT_SECONDS), address
+
+    for _ in range(_PORT_TRIES - 1):
+        with contextlib.suppress(ValueError, RuntimeError):
+            return listen()
+    return listen()
