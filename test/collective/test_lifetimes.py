@@ -16,7 +16,7 @@ from jobs import assert_replicas
 
 from benchmarks import ranks as rank_pool
 from flows import Training, assign, in_mode, value
-from paddle_ext.distributed import compress, subgroups
+from paddle_ext.distributed import compress
 from paddle_ext.optimizer import BinaryAdamW
 from reference import assert_close, stored
 
@@ -100,16 +100,16 @@ def many_two_level_optimizers():
     gc.collect()
     assert held() == start
 
-    with socket.create_server(("127.0.0.1", 0)) as squatter:
-        addresses = iter([squatter.getsockname()] * 2)
-        free = subgroups._free_address
-        with mock.patch.object(
-            subgroups, "_free_address", lambda h: next(addresses, None) or free(h)
-        ):
-            return trained(2).values()
+    def after_a_rival(host, port, is_leader, *others, make=paddle.base.core.TCPStore):
+        with socket.socket() as rival, pytest.raises(OSError, match="in use"):
+            rival.bind((host, port))
+        return make(host, port, is_leader, *others)
+
+    with mock.patch.object(paddle.base.core, "TCPStore", after_a_rival):
+        return trained(2).values()
 
 
-def test_two_level_optimizers_share_their_groups_free_them_and_survive_a_taken_port():
+def test_two_level_optimizers_share_their_groups_free_them_and_hold_their_ports():
     with rank_pool.start(4) as pool:
         results = pool.run(many_two_level_optimizers)
     assert_replicas(results, jobs.follow(jobs.references(ranks_per_node=2), [0], 4))

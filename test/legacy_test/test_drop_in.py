@@ -180,6 +180,22 @@ def test_a_sparse_bfloat16_embedding_trains_as_a_dense_one(kind, dynamic):
 
 
 @needs_paddle_3
+@pytest.mark.parametrize("static_mode", ["pir", "legacy"])
+def test_a_sparse_bfloat16_embedding_in_a_program(static_mode):
+    with in_mode(static_mode):
+        ones = paddle.nn.initializer.Constant(1)
+        table = paddle.create_parameter([3, 2], "bfloat16", default_initializer=ones)
+        rows = paddle.nn.functional.embedding(
+            paddle.static.data("ids", [4], "int64"), table, sparse=True
+        )
+        ours.ASGD(2.0).minimize(paddle.mean(paddle.cast(rows, "float32")))
+        executor = paddle.static.Executor()
+        executor.run(paddle.static.default_startup_program())
+        executor.run(feed={"ids": np.array([1, 2, 1, 1])})
+        assert value(table)[:, 0].tolist() == [1, 0.25, 0.75]
+
+
+@needs_paddle_3
 @pytest.mark.parametrize("base", [ours.Adam, ours.AdamW])
 def test_lazy_mode_in_bfloat16_moves_only_the_rows_that_were_looked_up(dynamic, base):
     (x,), decay = randoms(50, [(6, 4)], "bfloat16"), 0.5 if base is ours.AdamW else None

@@ -336,17 +336,21 @@ def densified(
 
 
 def _dense(param: Tensor, grad: Tensor) -> Tensor:
-    if not (is_dynamic() and "16" in dtype_of(grad)):
-        return paddle.add_n([paddle.zeros(param.shape, param.dtype), grad])
-    rows, sums = merged_rows(grad)
-    return paddle.zeros(param.shape, grad.dtype).index_put_((rows,), sums.astype(grad.dtype))
+    """Paddle's `add_n` takes no sparse half gradient on the CPU."""
+    is_half = "16" in dtype_of(grad)
+    dense = paddle.zeros(param.shape, grad.dtype if is_half else param.dtype)
+    if is_half and is_dynamic():
+        rows, sums = merged_rows(grad)
+        return dense.index_put_((rows,), sums.astype(grad.dtype))
+    if is_half and is_legacy():
+        inputs = {"Param": dense, "Grad": grad, "LearningRate": paddle.full([1], -1, "float32")}
+        LayerHelper("sgd").append_op(type="sgd", inputs=inputs, outputs={"ParamOut": dense})
+        return dense
+    return paddle.add_n([dense, grad])
 
 
 def merged_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
-    """In dynamic mode: a sparse half gradient's distinct rows, and each one's sum in float32.
-
-    Paddle's own ops on sparse gradients lack the half types on the CPU.
-    """
+    """In dynamic mode: a sparse half gradient's distinct rows, and each one's sum in float32."""
     rows, places = np.unique(np.array(grad.rows(), np.int64), return_inverse=True)
     values = grad._get_tensor_from_selected_rows().astype("float32")
     sums = paddle.zeros([len(rows), *values.shape[1:]], "float32")

@@ -176,6 +176,9 @@ class Member:
                 # The rank that raised makes no calls for its other groups.
                 self._skipped = True
                 return None
+            except BaseException:
+                call.ends = True
+                raise
             finally:
                 if call.ends:
                     self._passes_before = self._passes_before[1], max(self._passes, 1)

@@ -6,7 +6,6 @@ store. A store for each group has neither fault.
 
 from __future__ import annotations
 
-import contextlib
 import socket
 import weakref
 from typing import Any
@@ -18,7 +17,6 @@ from paddle.distributed.communication.group import Group
 from paddle_ext import _library
 from paddle_ext.distributed.channel import TIMEOUT_SECONDS, Channel, open_channel
 
-_PORT_TRIES = 20
 # Far above the ids that Paddle hands out, whose count must stay equal on all ranks.
 _next_id = 1 << 20
 # A group costs sockets and threads, so optimizers share it. It ends when the last one is collected.
@@ -69,20 +67,14 @@ def _release(group_id: int, backend: str) -> None:
         del _stores[group_id]
 
 
-def _free_address(host: str) -> tuple[str, int]:
-    with socket.socket() as probe:
-        probe.bind((host, 0))
-        return probe.getsockname()
-
-
 def _listen(host: str) -> tuple[Any, tuple[str, int]]:
-    """A store takes only a port's number, so another process may get to that port first."""
+    """A store takes only a port's number, and aborts the process if another has got there first.
 
-    def listen() -> tuple[Any, tuple[str, int]]:
-        address = _free_address(host)
+    So the port stays reserved, on every address as the store needs it, until the store listens.
+    """
+    with socket.socket() as reservation:
+        reservation.bind(("", 0))
+        # Set after the bind, so that the kernel has picked a port that no socket shares.
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        address = host, reservation.getsockname()[1]
         return core.TCPStore(*address, True, 1, TIMEOUT_SECONDS), address
-
-    for _ in range(_PORT_TRIES - 1):
-        with contextlib.suppress(ValueError, RuntimeError):
-            return listen()
-    return listen()
