@@ -53,7 +53,7 @@ wheel: $(VENV)/.tools
 test-oldest: wheel
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet paddlepaddle==$(OLDEST_PADDLE) scikit-learn hypothesis \
-		'protobuf<6' pytest pytest-xdist dist/*.whl
+		'protobuf<6' pyyaml pytest pytest-xdist dist/*.whl
 	.venv-oldest/bin/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	.venv-oldest/bin/pytest -n 2 --dist loadgroup test/legacy_test \
 		test/collective/test_automatic.py test/collective/test_sharding.py $(ARGS)

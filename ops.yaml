@@ -135,7 +135,7 @@
 - op: encode_
   args: (Tensor[] grad, Tensor[] residual, Tensor[] step, Tensor packets, Tensor side_info,
     Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] columns={},
-    int64_t[] unit_offset={}, int64_t seed=0)
+    int64_t[] unit_offset={}, int64_t seed=0, bool writes_packets=true, bool writes_residual=true)
   output: Tensor(packets_out), Tensor[](residual_out){grad.size()}
   infer_meta:
     func: EncodeInferMeta

@@ -116,7 +116,12 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
         "descent": (_struct(span=_SPAN, weights=_WEIGHTS), _struct(apply=apply, weight_decay=math)),
         "encode": (
             _struct(span=_SPAN, grad=_ARRAY, residual=_POINTER),
-            _struct(packets=_PACKETS, skip_update=_POINTER, seed=_INT),
+            _struct(
+                packets=_PACKETS,
+                skip_update=_POINTER,
+                seed=_INT,
+                **_all("omits_packets omits_residual", np.bool_),
+            ),
         ),
         "reduce": (_struct(span=_SPAN, residual=_POINTER), _struct(**_REDUCE)),
         "moments": (

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "phi_kernels/cpu/simd.h"
-#include "phi_kernels/funcs/codec.h"
+#include "phi_kernels/funcs/exchange.h"
 
 namespace paddle_ext::cpu {
 namespace {
@@ -118,9 +118,8 @@ class BlockSum {
 };
 
 // Fills a packet from z = H D x, transposed, whose lanes then collect the packet's 16-bit words.
-// Returns false where the scale is zero.
 template <int kPlanes>
-PADDLE_EXT_INLINE bool Quantise(const Block& z, float l1, uint8_t* packet) {
+PADDLE_EXT_INLINE void Quantise(const Block& z, float l1, uint8_t* packet) {
   const float normaliser = Normaliser(l1);
   const float threshold = l1 * (kTernaryThreshold / kBlock);
   BlockSum energy, alignment;
@@ -160,7 +159,6 @@ PADDLE_EXT_INLINE bool Quantise(const Block& z, float l1, uint8_t* packet) {
   const uint16_t scale =
       BlockScale(energy.Total(), kPlanes == 1 ? l1 : alignment.Total(), normaliser);
   Store(packet + kPlanes * kPlaneBytes, scale);
-  return scale != 0;
 }
 
 // H times the 8 signs of a byte, for the low and the high byte of a row's word.
@@ -212,34 +210,64 @@ PADDLE_EXT_INLINE void Decode(const uint8_t* packet, const Signs& signs, Write w
   });
 }
 
-// packet = Q(x + residual), and the residual keeps what the packet lost. Both arrays hold a whole
-// block. tick(n) is called for each n below 32, spread over the work, for the caller to prefetch.
-template <int kPlanes, typename Tick>
-PADDLE_EXT_INLINE void EncodeWithFeedback(const float* x, float* residual, const Signs& signs,
-                                          uint8_t* packet, Tick tick) {
+// packet = Q(the block that read(row, strip) gives).
+template <int kPlanes, typename Read>
+PADDLE_EXT_INLINE void Pack(Read read, const Signs& signs, uint8_t* packet) {
   Block z;
   BlockSum l1;
-  Hadamard(
-      [&](int row, int strip) PADDLE_EXT_LAMBDA {
-        const int64_t i = IndexOf(row, strip);
-        const Floats total = Load<Floats>(x + i) + Load<Floats>(residual + i);
-        Store(residual + i, total);
-        if (row < kLanes) tick(strip * kLanes + row);
-        return signs.Apply(total, row, strip);
-      },
-      [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
-        z.rows[row][strip] = v;
-        l1.Add(Abs(v), row, strip);
-      });
-  if (!Quantise<kPlanes>(z, l1.Total(), packet)) {
-    __builtin_memset(residual, 0, sizeof(Block));
-    return;
+  Hadamard([&](int row, int strip)
+               PADDLE_EXT_LAMBDA { return signs.Apply(read(row, strip), row, strip); },
+           [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
+             z.rows[row][strip] = v;
+             l1.Add(Abs(v), row, strip);
+           });
+  Quantise<kPlanes>(z, l1.Total(), packet);
+}
+
+// Gives write(error, row, strip) what the packet has lost of the block that read(row, strip) gives.
+// A block too small for a scale loses nothing, so that no denormal stays in a residual.
+template <int kPlanes, typename Read, typename Write>
+PADDLE_EXT_INLINE void ErrorOf(const uint8_t* packet, const Signs& signs, Read read, Write write) {
+  if (DecodeFactor(packet, kPlanes) == 0) {
+    return ForEachInBlock([&](int row, int strip)
+                              PADDLE_EXT_LAMBDA { write(Floats{}, row, strip); });
   }
   Decode<kPlanes>(packet, signs, [&](Floats sent, int row, int strip) PADDLE_EXT_LAMBDA {
-    const int64_t i = IndexOf(row, strip);
-    Store(residual + i, Load<Floats>(residual + i) - sent);
-    if (row < kLanes) tick(16 + strip * kLanes + row);
+    write(read(row, strip) - sent, row, strip);
   });
+}
+
+// Encodes the block that read(row, strip) gives, and gives write(error, row, strip) what was lost.
+// tick(n) is called for n below 32, spread over the work, for the caller to prefetch.
+template <int kPlanes, typename Read, typename Write, typename Tick>
+PADDLE_EXT_INLINE void EncodeWithFeedback(Read read, Write write, const Signs& signs,
+                                          uint8_t* packet, EncodeHalves halves, Tick tick) {
+  const auto ticking = [&](int first, int row, int strip) PADDLE_EXT_LAMBDA {
+    if (row < kLanes) tick(first + strip * kLanes + row);
+  };
+  if (halves.omits_packets || halves.omits_residual) {
+    const auto read_and_tick = [&](int row, int strip) PADDLE_EXT_LAMBDA {
+      ticking(0, row, strip), ticking(16, row, strip);
+      return read(row, strip);
+    };
+    if (!halves.omits_packets) Pack<kPlanes>(read_and_tick, signs, packet);
+    if (!halves.omits_residual) ErrorOf<kPlanes>(packet, signs, read_and_tick, write);
+    return;
+  }
+  Block owed;
+  Pack<kPlanes>(
+      [&](int row, int strip) PADDLE_EXT_LAMBDA {
+        ticking(0, row, strip);
+        return owed.rows[row][strip] = read(row, strip);
+      },
+      signs, packet);
+  ErrorOf<kPlanes>(
+      packet, signs,
+      [&](int row, int strip) PADDLE_EXT_LAMBDA {
+        ticking(16, row, strip);
+        return owed.rows[row][strip];
+      },
+      write);
 }
 
 // The mean of `count` packets, `stride` bytes apart. They share D, so one transform serves all.

@@ -69,14 +69,14 @@ void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t
       if (valid < kBlock) __builtin_memcpy(residual, t.residual + offset, valid * sizeof(float));
       ZeroPadding(residual, valid);
       units.MoveTo(block);
-      units.Encode<kPlanes>(grad, residual, Signs(key, block), {t.span, block}, to, false,
-                            [&](int tick) PADDLE_EXT_LAMBDA {
-                              if (tick % 2) {
-                                PrefetchPart(t.residual, sizeof(float), offset, tick / 2);
-                              } else {
-                                PrefetchPart(t.grad.data, grad_size, offset, tick / 2);
-                              }
-                            });
+      units.Encode<kPlanes, false>(grad, residual, Signs(key, block), {t.span, block}, to,
+                                   options.halves, [&](int tick) PADDLE_EXT_LAMBDA {
+                                     if (tick % 2) {
+                                       PrefetchPart(t.residual, sizeof(float), offset, tick / 2);
+                                     } else {
+                                       PrefetchPart(t.grad.data, grad_size, offset, tick / 2);
+                                     }
+                                   });
       if (valid < kBlock) __builtin_memcpy(t.residual + offset, residual, valid * sizeof(float));
     }
   }
@@ -102,9 +102,9 @@ PADDLE_EXT_INLINE void DenseMean(const uint8_t* packets, int64_t stride, int64_t
 
 // The unit of work is one block of each shard. rework(mean, offset) may turn a block's mean into
 // something else to send, using the state that lies at `offset` in these shards.
-template <int kPlanes, typename Rework>
+template <int kPlanes, bool kSendsDirection, typename Rework>
 void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t begin, int64_t end,
-                      bool sends_direction, Rework rework) {
+                      Rework rework) {
   const int64_t world = options.world_size, per_shard = t.span.BlocksPerShard(world);
   const int64_t stride = options.SourceStride();
   const uint32_t key_in = RotationKey(options.seed, *t.span.step, Leg::kUp);
@@ -134,10 +134,12 @@ void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t
         __builtin_memcpy(to.bytes, mean.Data(), sizeof(Block));
       } else {
         float* residual = t.residual + offset;
-        units.Encode<kPlanes>(mean.Data(), residual, Signs(key_out, block), rows, to,
-                              sends_direction, [&](int tick) PADDLE_EXT_LAMBDA {
-                                if (tick % 2) PrefetchPart(residual, sizeof(float), 0, tick / 2);
-                              });
+        units.Encode<kPlanes, kSendsDirection>(mean.Data(), residual, Signs(key_out, block), rows,
+                                               to, {}, [&](int tick) PADDLE_EXT_LAMBDA {
+                                                 if (tick % 2)
+                                                   PrefetchPart(residual, sizeof(float), 0,
+                                                                tick / 2);
+                                               });
         ZeroPadding(residual, t.span.Valid(block));
       }
     }
@@ -146,7 +148,7 @@ void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t
 
 void ReduceBlocks(const ReduceTensor& t, const ReduceOptions& options, int64_t begin, int64_t end) {
   WithPlanes(options.packets.codec, [&](auto planes) {
-    ReduceBlocksWith<planes()>(t, options, begin, end, false, [](float*, int64_t) {});
+    ReduceBlocksWith<planes(), false>(t, options, begin, end, [](float*, int64_t) {});
   });
 }
 

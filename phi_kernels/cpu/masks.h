@@ -59,14 +59,21 @@ class BlockRows {
 // EncodeWithFeedback, except that a silent row's residual waits for its next gradient.
 template <int kPlanes, typename Tick>
 PADDLE_EXT_INLINE void EncodeLiveRows(const float* x, float* residual, const Signs& signs,
-                                      const BlockRows& rows, Packet to, Tick tick) {
+                                      const BlockRows& rows, Packet to, EncodeHalves halves,
+                                      Tick tick) {
   Block waiting;
   const bool any_silent = rows.Mark(x, to.mask);
   if (any_silent) {
     rows.Copy(to.mask, residual, waiting.Data());
     rows.Clear(to.mask, residual);
   }
-  EncodeWithFeedback<kPlanes>(x, residual, signs, to.bytes, tick);
+  EncodeWithFeedback<kPlanes>(
+      [&](int row, int strip) PADDLE_EXT_LAMBDA {
+        return Load<Floats>(x + IndexOf(row, strip)) + Load<Floats>(residual + IndexOf(row, strip));
+      },
+      [&](Floats error, int row, int strip)
+          PADDLE_EXT_LAMBDA { Store(residual + IndexOf(row, strip), error); },
+      signs, to.bytes, halves, tick);
   if (any_silent) rows.Copy(to.mask, waiting.Data(), residual);
 }
 

@@ -22,7 +22,7 @@ void MomentsBlocks(const MomentsTensor& t, const MomentsOptions& options, int64_
     }
   };
   WithPlanes(options.packets.codec, [&](auto planes) {
-    ReduceBlocksWith<planes()>(t, options, begin, end, true, advance);
+    ReduceBlocksWith<planes(), true>(t, options, begin, end, advance);
   });
 }
 

@@ -23,6 +23,14 @@ class BlockUnits {
     const auto [codes, columns] = span_.units;
     const int valid = span_.Valid(block);
     int64_t row = block * kBlock / columns, column = block * kBlock % columns;
+    if (columns - column >= kBlock) {
+      const float row_unit = UnitOfCode<float>(uint32_t{codes[row]});
+      const uint8_t* own = codes + rows_ + column;
+      return ForEachInBlock([&](int i, int strip) PADDLE_EXT_LAMBDA {
+        const Ints wide = Extend<uint8_t>(Load<Vector<uint8_t>>(own + IndexOf(i, strip)));
+        units_.rows[i][strip] = row_unit * UnitOfCode<Floats>(BitCast<Bits>(wide));
+      });
+    }
     for (int done = 0; done < valid; ++row, column = 0) {
       const int size = Min<int64_t>(columns - column, valid - done);
       const float row_unit = UnitOfCode<float>(uint32_t{codes[row]});
@@ -41,39 +49,29 @@ class BlockUnits {
                        PADDLE_EXT_LAMBDA { x.rows[row][strip] *= At(row, strip, is_direction); });
   }
 
-  // Fills a packet from x + residual, and leaves in the residual what the packet lost.
-  template <int kPlanes, typename Tick>
+  // Fills a packet from x + residual, and leaves in the residual what the packet lost. Both arrays
+  // hold a whole block.
+  template <int kPlanes, bool kIsDirection, typename Tick>
   PADDLE_EXT_INLINE void Encode(const float* x, float* residual, const Signs& signs,
-                                const BlockRows& rows, Packet to, bool is_direction,
+                                const BlockRows& rows, Packet to, EncodeHalves halves,
                                 Tick tick) const {
-    static constexpr float kZeros[kBlock] = {};
-    Block error;
-    if (*this) Divide(x, residual, is_direction, error);
-    EncodeLiveRows<kPlanes>(*this ? kZeros : x, *this ? error.Data() : residual, signs, rows, to,
-                            tick);
-    if (*this) Restore(error, is_direction, residual);
+    if (!*this) return EncodeLiveRows<kPlanes>(x, residual, signs, rows, to, halves, tick);
+    const auto owed = [&](int row, int strip) PADDLE_EXT_LAMBDA {
+      return Load<Floats>(x + IndexOf(row, strip)) + Load<Floats>(residual + IndexOf(row, strip));
+    };
+    EncodeWithFeedback<kPlanes>(
+        [&](int row, int strip)
+            PADDLE_EXT_LAMBDA { return InUnits(owed(row, strip), At(row, strip, kIsDirection)); },
+        [&](Floats error, int row, int strip) PADDLE_EXT_LAMBDA {
+          Store(residual + IndexOf(row, strip),
+                ResidualFromUnits(error, units_.rows[row][strip], owed(row, strip), kIsDirection));
+        },
+        signs, to.bytes, halves, tick);
   }
 
  private:
   PADDLE_EXT_INLINE Floats At(int row, int strip, bool is_direction) const {
     return is_direction ? DirectionUnit(units_.rows[row][strip]) : units_.rows[row][strip];
-  }
-
-  void Divide(const float* x, float* residual, bool is_direction, Block& quotient) const {
-    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
-      const int64_t i = IndexOf(row, strip);
-      const Floats owed = Load<Floats>(x + i) + Load<Floats>(residual + i);
-      if (is_direction) Store(residual + i, owed);
-      quotient.rows[row][strip] = InUnits(owed, At(row, strip, is_direction));
-    });
-  }
-
-  void Restore(const Block& error, bool is_direction, float* residual) const {
-    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
-      float* at = residual + IndexOf(row, strip);
-      Store(at, ResidualFromUnits(error.rows[row][strip], units_.rows[row][strip], Load<Floats>(at),
-                                  is_direction));
-    });
   }
 
   const Span& span_;

@@ -79,10 +79,18 @@ struct EncodeTensor {
   float* residual;  // [numel]; null for the dense codec
 };
 
+// An encode can be split in two. The first half changes no state, so it may run before it is known
+// that the step will be taken. The second reads the packets, and gives the residual the same bits.
+struct EncodeHalves {
+  bool omits_packets;
+  bool omits_residual;
+};
+
 struct EncodeOptions {
   Packets packets;
   const bool* skip_update;
   int64_t seed;
+  EncodeHalves halves;
 };
 
 struct ReduceTensor {

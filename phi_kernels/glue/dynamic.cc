@@ -1,6 +1,6 @@
 // How dynamic mode reaches an op: by a plain call. Paddle's custom-op interface spends microseconds
 // on each tensor of each list, which for a small model is several times the whole update.
-#include "phi_kernels/funcs/types.h"
+#include "phi_kernels/funcs/codec.h"
 #include "phi_kernels/glue/op.h"
 
 namespace paddle_ext::glue {
@@ -32,26 +32,6 @@ Call Unpack(const Op& op, const int64_t* words, int64_t header_bytes) {
   return call;
 }
 
-bool IsContiguous(const phi::DenseTensorMeta& meta) {
-  int64_t stride = 1;
-  for (int axis = meta.dims.size(); meta.strides.size() == meta.dims.size() && axis-- > 0;) {
-    if (meta.dims[axis] > 1 && meta.strides[axis] != stride) return phi::product(meta.dims) == 0;
-    stride *= meta.dims[axis];
-  }
-  return true;
-}
-
-Status TryRun(const Op& op, const Call& call) {
-  for (const auto& tensors : call.inputs) {
-    for (const paddle::Tensor* tensor : tensors) {
-      const auto* dense = static_cast<const phi::DenseTensor*>(tensor->impl().get());
-      if (dense && tensor->is_dense_tensor() && !IsContiguous(dense->meta())) return kNotContiguous;
-    }
-  }
-  Run(op, call);
-  return kDone;
-}
-
 }  // namespace
 }  // namespace paddle_ext::glue
 
@@ -59,11 +39,23 @@ Status TryRun(const Op& op, const Call& call) {
 extern "C" int paddle_ext_call(int64_t op_index, const int64_t* words, int64_t header_bytes) {
   using namespace paddle_ext::glue;
   try {
-    return TryRun(OpAt(op_index), Unpack(OpAt(op_index), words, header_bytes));
+    const Op& op = OpAt(op_index);
+    return Run(op, Unpack(op, words, header_bytes), true) ? kDone : kNotContiguous;
   } catch (const std::exception& error) {
     last_error = error.what();
     return last_error.find("InvalidArgument") == std::string::npos ? kFailed : kInvalidArgument;
   }
+}
+
+extern "C" uint64_t paddle_ext_digest(const int64_t* addresses, int64_t count,
+                                      int64_t header_bytes) {
+  uint64_t digest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const auto& tensor = *reinterpret_cast<const paddle::Tensor*>(addresses[i] + header_bytes);
+    const int dtype = tensor.impl() ? static_cast<int>(tensor.impl()->dtype()) : 0;
+    digest = paddle_ext::Mix64(digest + std::hash<std::string>()(tensor.name()) + dtype);
+  }
+  return digest;
 }
 
 // Turns a contiguous Python tensor, in place, into a view of itself from the element `first` on.

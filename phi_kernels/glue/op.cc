@@ -41,6 +41,22 @@ bool HoldsData(const phi::DenseTensor& tensor, const phi::Place& place) {
   return (tensor.initialized() && tensor.place() == place) || tensor.numel() == 0;
 }
 
+bool IsContiguous(const phi::DenseTensorMeta& meta) {
+  int64_t stride = 1;
+  for (int axis = meta.dims.size(); meta.strides.size() == meta.dims.size() && axis-- > 0;) {
+    const int64_t size = meta.dims.Get()[axis];
+    if (size > 1 && meta.strides.Get()[axis] != stride) return phi::product(meta.dims) == 0;
+    stride *= size;
+  }
+  return true;
+}
+
+const phi::DenseTensor* DenseOf(const paddle::Tensor& tensor) {
+  static const auto kDense = phi::DenseTensor().type_info();
+  const phi::TensorBase* impl = tensor.impl().get();
+  return impl && impl->type_info() == kDense ? static_cast<const phi::DenseTensor*>(impl) : nullptr;
+}
+
 bool IsWritten(const Op& op, int input) {
   return std::any_of(op.outputs.begin(), op.outputs.end(),
                      [&](const Op::Output& output) { return output.input == input; });
@@ -49,11 +65,11 @@ bool IsWritten(const Op& op, int input) {
 }  // namespace
 
 MetaList MetaListAt(phi::KernelContext& ctx, int index, const char* op, const char* name) {
-  MetaList list{op, name, {}};
   const auto [begin, end] = ctx.InputRangeAt(index);
-  list.items.reserve(end - begin);
-  for (const auto* tensor : ctx.InputsBetween<phi::DenseTensor>(begin, end)) {
-    if (tensor) list.items.push_back({op, name, static_cast<int>(list.size()), &tensor->meta()});
+  const auto tensors = ctx.InputsBetween<phi::DenseTensor>(begin, end);
+  MetaList list{op, name, std::vector<Meta>(tensors[0] ? tensors.size() : 0)};
+  for (int i = 0; i < static_cast<int>(list.size()); ++i) {
+    list.items[i] = {op, name, i, &tensors[i]->meta()};
   }
   return list;
 }
@@ -63,7 +79,7 @@ Meta MetaAt(phi::KernelContext& ctx, int index, const char* op, const char* name
   return {op, name, -1, list ? list[0].meta : nullptr};
 }
 
-void Run(const Op& op, const Call& call) {
+bool Run(const Op& op, const Call& call, bool checks_strides) {
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     PADDLE_EXT_REQUIRE(op.inputs[i].optional || !call.inputs[i].empty(), "%s: %s is required.",
                        op.name, op.inputs[i].name);
@@ -77,18 +93,20 @@ void Run(const Op& op, const Call& call) {
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     const Op::Input& input = op.inputs[i];
     if (call.inputs[i].empty()) tensors[i].push_back(nullptr);
+    tensors[i].reserve(call.inputs[i].size());
     for (const paddle::Tensor* tensor : call.inputs[i]) {
-      PADDLE_EXT_REQUIRE(tensor->impl() && tensor->is_dense_tensor(), "%s: %s must be dense.",
-                         op.name, input.name);
+      const phi::DenseTensor* dense = DenseOf(*tensor);
+      PADDLE_EXT_REQUIRE(dense, "%s: %s must be dense.", op.name, input.name);
+      if (checks_strides && !IsContiguous(dense->meta())) return false;
       // Static AMP hands Adam its flag on the host.
       if (!input.is_list && tensor->initialized() && tensor->numel() == 1 &&
           tensor->place() != place && !IsWritten(op, i)) {
-        tensor = &copies.emplace_back(tensor->copy_to(place, /*blocking=*/true));
+        dense =
+            DenseOf(*(tensor = &copies.emplace_back(tensor->copy_to(place, /*blocking=*/true))));
       }
       if (input.trans_dtype && tensor->dtype() != kernel.InputAt(i).dtype) {
-        tensor = &copies.emplace_back(tensor->cast(kernel.InputAt(i).dtype));
+        dense = DenseOf(copies.emplace_back(tensor->cast(kernel.InputAt(i).dtype)));
       }
-      const auto* dense = static_cast<const phi::DenseTensor*>(tensor->impl().get());
       PADDLE_EXT_REQUIRE(HoldsData(*dense, place),
                          "%s: %s must hold data on %s, like the other tensors.", op.name,
                          input.name, place.DebugString());
@@ -98,14 +116,13 @@ void Run(const Op& op, const Call& call) {
   }
   for (const phi::Attribute& attr : call.attrs) ctx.EmplaceBackAttr(attr);
   for (const auto& output : op.outputs) {
-    paddle::small_vector<phi::TensorBase*> written;
-    for (const auto* tensor : tensors[output.input]) {
-      written.push_back(const_cast<phi::TensorBase*>(tensor));
-    }
-    ctx.EmplaceBackOutputs(std::move(written));
+    const auto& read = tensors[output.input];
+    const auto* first = const_cast<phi::TensorBase* const*>(read.data());
+    ctx.EmplaceBackOutputs(paddle::small_vector<phi::TensorBase*>(first, first + read.size()));
   }
   op.infer_meta(ctx);
   kernel(&ctx);
+  return true;
 }
 
 }  // namespace paddle_ext::glue

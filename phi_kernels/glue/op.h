@@ -49,7 +49,8 @@ const Op& OpAt(int64_t index);
 Meta MetaAt(phi::KernelContext& ctx, int index, const char* op, const char* name);
 MetaList MetaListAt(phi::KernelContext& ctx, int index, const char* op, const char* name);
 
-void Run(const Op& op, const Call& call);
+// Returns false, having changed nothing, if it `checks_strides` and a tensor is not contiguous.
+bool Run(const Op& op, const Call& call, bool checks_strides = false);
 
 // Static programs reach an op as a custom op, in a form for PIR and one for the legacy IR.
 bool RegisterCustomOp(const Op& op, paddle::KernelFunc run);

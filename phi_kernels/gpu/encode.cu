@@ -65,8 +65,9 @@ PADDLE_EXT_DEVICE void Process(const EncodeTensor& t, const EncodeOptions& optio
   const SlotCursor slot(t.span.first_slot + block, options.packets.shards);
   Send(grad, residual, options.packets.codec, RotationKey(options.seed, *t.span.step, Leg::kUp),
        t.span, block, UnitsOf(t.span, block),
-       options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size), false);
-  if (t.residual) window.Store(t.residual, residual);
+       options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size), false,
+       options.halves);
+  if (t.residual && !options.halves.omits_residual) window.Store(t.residual, residual);
 }
 
 template void Launch(Gpu, const std::vector<EncodeTensor>&, const EncodeOptions&);

@@ -112,7 +112,7 @@ PADDLE_EXT_DEVICE Floats DirectionUnits(Floats units) {
 // packet = Q(x + residual), and the residual keeps what the packet lost. A silent row's waits.
 PADDLE_EXT_DEVICE void Send(const Floats& x, Floats& residual, Codec codec, uint32_t key,
                             const Span& span, int64_t block, Floats units, Packet to,
-                            bool is_direction) {
+                            bool is_direction, EncodeHalves halves = {}) {
   if (codec == Codec::kDense) return WholePacket().Store(reinterpret_cast<float*>(to.bytes), x);
   const uint32_t silent = to.mask ? BlockRows(span, block).Mark(x, to.mask) : 0;
   const Signs signs(key, block);
@@ -122,7 +122,10 @@ PADDLE_EXT_DEVICE void Send(const Floats& x, Floats& residual, Codec codec, uint
     owed[i] = silent >> i & 1 ? 0 : x[i] + residual[i];
     if (span.units.codes) owed[i] = InUnits(owed[i], units[i]);
   }
-  const Levels levels = Quantise(Hadamard(signs.Apply(owed)), Planes(codec), to.bytes);
+  const Levels levels = halves.omits_packets
+                            ? Unpack(to.bytes, Planes(codec))
+                            : Quantise(Hadamard(signs.Apply(owed)), Planes(codec), to.bytes);
+  if (halves.omits_residual) return;
   const Floats sent = levels.Decode(signs);
   PADDLE_EXT_FOR_EACH(i, kPerLane) {
     if (silent >> i & 1) continue;

@@ -95,18 +95,19 @@ void SketchNorm(const Context& dev_ctx, const Args& a) {
 }
 
 template <typename Context, typename Args>
-void RunEncode(const Context& dev_ctx, const Args& a, Codec codec) {
+void RunEncode(const Context& dev_ctx, const Args& a, Codec codec, EncodeHalves halves = {}) {
   const auto tensors = Table(a.grad.size(), [&](size_t i) {
     return EncodeTensor{SpanOf(a, i, a.grad[i]->numel()), ArrayOf(*a.grad[i]),
                         Data<float>(a.residual_out, i)};
   });
-  Launch(DeviceOf(dev_ctx), tensors,
-         EncodeOptions{PacketsOf(*a.packets_out, codec), Data<bool>(a.skip_update), a.seed});
+  Launch(
+      DeviceOf(dev_ctx), tensors,
+      EncodeOptions{PacketsOf(*a.packets_out, codec), Data<bool>(a.skip_update), a.seed, halves});
 }
 
 template <typename Context, typename Args>
 void Encode(const Context& dev_ctx, const Args& a) {
-  RunEncode(dev_ctx, a, CodecOf(a.bits));
+  RunEncode(dev_ctx, a, CodecOf(a.bits), {!a.writes_packets, !a.writes_residual});
 }
 
 template <typename Args>

@@ -25,7 +25,7 @@ inline Cpu DeviceOf(const phi::CPUContext&) { return {}; }
 template <typename T>
 T* Data(const phi::DenseTensor& tensor) {
   // Not through its phi::Allocation, whose methods are virtual only from Paddle 3.3 on.
-  return tensor.initialized() ? static_cast<T*>(const_cast<void*>(tensor.data())) : nullptr;
+  return tensor.numel() ? static_cast<T*>(const_cast<void*>(tensor.data())) : nullptr;
 }
 
 template <typename T>

@@ -34,14 +34,25 @@ struct Meta {
   explicit operator bool() const { return meta; }
   DataType dtype() const { return meta->dtype; }
   const phi::DDim& dims() const { return meta->dims; }
-  int64_t numel() const { return phi::product(meta->dims); }
+  // phi::product is a call into another library, for each of thousands of tensors.
+  int64_t numel() const {
+    int64_t product = meta->dims.size() < 0 ? 0 : 1;
+    for (int axis = 0; axis < meta->dims.size(); ++axis) product *= meta->dims.Get()[axis];
+    return product;
+  }
 
   std::string Label() const {
     return std::string(op) + ": " + name + (index < 0 ? "" : "[" + std::to_string(index) + "]");
   }
 
   const Meta& Is(std::initializer_list<DataType> allowed) const {
-    if (std::find(allowed.begin(), allowed.end(), dtype()) != allowed.end()) return *this;
+    for (DataType one : allowed) {
+      if (one == dtype()) return *this;
+    }
+    IsNot(allowed);
+  }
+
+  [[noreturn]] __attribute__((noinline)) void IsNot(std::initializer_list<DataType> allowed) const {
     std::string names;
     for (DataType one : allowed) {
       const std::string spelled = phi::DataTypeToString(one);

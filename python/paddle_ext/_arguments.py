@@ -21,7 +21,10 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 
 def non_negative(name: str, value: Any, *, slack: float = 0.0) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    # The test of an abstract class is slow, and this runs in every step.
+    if type(value) is not float and (
+        isinstance(value, bool) or not isinstance(value, numbers.Real)
+    ):
         raise TypeError(f"{name} must be a number, but is {value!r}.")
     if not -slack <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, but is {value!r}.")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+# Not `signal`, whose conversions to enums take a twentieth of a small model's step.
+import _signal as signal  # type: ignore[import-not-found]
 import contextlib
-import signal
 import threading
 from collections.abc import Iterator
 from typing import Any

@@ -48,6 +48,8 @@ def _load() -> ctypes.CDLL:
     library.paddle_ext_narrow.argtypes = (ctypes.c_void_p, ctypes.c_int64) * 2
     library.paddle_ext_waiting_group.restype = ctypes.c_int64
     library.paddle_ext_collectives.restype = ctypes.c_int64
+    library.paddle_ext_digest.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+    library.paddle_ext_digest.restype = ctypes.c_uint64
     library.paddle_ext_last_error.restype = ctypes.c_char_p
     return library
 
@@ -101,6 +103,10 @@ def shared_tensor(address: int) -> Any:
     tensor = paddle.to_tensor(0, place=paddle.CPUPlace())
     _library.paddle_ext_share(id(tensor) + object.__basicsize__, address)
     return tensor
+
+
+def digest(addresses: bytes) -> int:
+    return int(_library.paddle_ext_digest(addresses, len(addresses) // 8, object.__basicsize__))
 
 
 def narrow(tensor: Any, first: int, shape: Sequence[int]) -> None:

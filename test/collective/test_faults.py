@@ -14,7 +14,7 @@ from jobs import SHAPES, assert_replicas, follow, references
 from benchmarks import ranks as rank_pool
 from flows import Replay, in_mode, snapshot
 from paddle_ext._commands import self_test
-from paddle_ext.distributed.channel import GlooChannel
+from paddle_ext.distributed.channel import GlooChannel, Pending
 from paddle_ext.optimizer import BinarySGD, TernarySGD
 from reference import randoms
 
@@ -230,7 +230,7 @@ def test_a_killed_rank_gives_the_others_an_error():
 def run_self_test(broken):
     with in_mode("dynamic"), pytest.MonkeyPatch.context() as patch:
         if broken:
-            patch.setattr(GlooChannel, "all_to_all", lambda _, tensor: lambda: tensor)
+            patch.setattr(GlooChannel, "all_to_all", lambda _, tensor: Pending(lambda: tensor))
         return dict(self_test.exchange())
 
 

@@ -334,6 +334,33 @@ def test_decoding_several_chunks_gives_the_cpus_bits_and_their_norm(device, shap
     assert norm.item() > 10
 
 
+@pytest.mark.parametrize("op", ["encode", "host_encode"])
+@pytest.mark.parametrize(
+    ("codec", "rule"), [("binary", "momentum"), ("ternary", "adamw"), ("4-bit", "adamw")]
+)
+def test_an_encode_in_two_halves_gives_the_same_bits(device, op, codec, rule):
+    device = Emulated(device.launchers) if op == "host_encode" else device
+    results = []
+    for halves in ([{}], [{"omits_residual": True}, {"omits_packets": True}]):
+        job = Job(device, codec, rule, 2)
+        for span in job.spans:
+            if "codes" in span:
+                span["codes"] = device.put(125 + np.arange(span["codes"].owner[3][0]) % 7, "uint8")
+        before, packets = randoms(1, SHAPES, "float32"), job.packets(2)
+        before[4][0], grads = 0, job.grads(0, 0)
+        grads[4][0] = 1e-40
+        states = [
+            {"grad": device.put(g), "residual": device.put(x)}
+            for g, x in zip(grads, before, strict=True)
+        ]
+        for half in halves:
+            assert_close([device.get(state["residual"]) for state in states], before, 0)
+            device.run(op, job.tensors(states), packets=packets, seed=SEED, **half)
+        written = [packets["data"], *(state["residual"] for state in states)]
+        results.append([device.get(one).tobytes() for one in written])
+    assert results[0] == results[1]
+
+
 def test_a_decoded_float16_gradient_stays_finite(device):
     job = Job(device, "binary", "momentum", 1, shapes=[(300,)])
     sent = job.encode([6e4 * np.sign(*randoms(0, [(300,)]))], 0)

@@ -306,5 +306,8 @@ def test_a_second_interrupt_stops_a_step_that_hangs(dynamic):
 
     replay = Replay(lambda params: ours.AdamW(parameters=params), randoms(50))
     replay.optimizer._grad_clip = clip
+    # A shell's background job inherits an ignored SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         replay.step(randoms(0))
+    signal.signal(signal.SIGINT, before)

@@ -9,12 +9,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import profiler
 
 from paddle_ext import _library
+from paddle_ext._paddle.tensor_list import TensorList
 
 _DONE, _NOT_CONTIGUOUS, _INVALID_ARGUMENT = range(3)
+_PYTHON_OP = profiler.TracerEventType.PythonOp
+_word, _double = struct.Struct("q").pack, struct.Struct("d").pack
+_NONE, _ONE = _word(0), _word(1)
 
 
 @dataclass(frozen=True)
@@ -37,38 +42,46 @@ class OpSpec:
 
 def call(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> None:
     # Our own lists, so that the tensors outlive the call, during which other threads run.
-    lists = [
-        [] if given is None else list(given) if slot.is_list else [given]
-        for slot, given in zip(op.inputs, inputs, strict=True)
+    given = [
+        TensorList.of(one) if slot.is_list and one is not None else one
+        for slot, one in zip(op.inputs, inputs, strict=True)
     ]
-    with profiler.RecordEvent(op.name, profiler.TracerEventType.PythonOp):
-        if _run(op, lists, attrs):
+    with profiler.RecordEvent(op.name, _PYTHON_OP):
+        if _run(op, given, attrs):
             return
         written = {index for _, index in op.outputs}
         with contextlib.ExitStack() as stack:
-            for index, tensors in enumerate(lists):
-                lists[index] = stack.enter_context(contiguous(tensors, index in written))
-            _run(op, lists, attrs)
+            for index, (slot, one) in enumerate(zip(op.inputs, given, strict=True)):
+                if one is not None:
+                    tensors = list(one) if slot.is_list else [one]
+                    copies = stack.enter_context(contiguous(tensors, index in written))
+                    given[index] = TensorList(copies) if slot.is_list else copies[0]
+            _run(op, given, attrs)
 
 
-def _run(op: OpSpec, lists: list[list[Any]], attrs: Sequence[Any]) -> bool:
+def _run(op: OpSpec, inputs: list[Any], attrs: Sequence[Any]) -> bool:
     """Returns False, having changed nothing, if a tensor is not contiguous."""
-    words: list[int] = []
-    for slot, tensors in zip(op.inputs, lists, strict=True):
-        for kind in set(map(type, tensors)):
-            # The library takes the addresses on trust.
-            if paddle.Tensor not in kind.__mro__:
-                raise TypeError(f"{op.name}: {slot.name} must hold tensors, but has a {kind}.")
-        words.append(len(tensors))
-        words += map(id, tensors)
-    for name, value in zip(op.attrs, attrs, strict=True):
-        if isinstance(value, float):
-            if not math.isfinite(value):
-                raise ValueError(f"{op.name}: {name} must be finite, but is {value}.")
-            words += struct.unpack("q", struct.pack("d", value))
+    words: list[bytes] = []
+    for slot, given in zip(op.inputs, inputs, strict=True):
+        if given is None:
+            words.append(_NONE)
+        elif slot.is_list and not given.others:
+            words += _word(len(given.addresses)), given.words
+        elif paddle.Tensor in type(given).__mro__:
+            words += _ONE, _word(id(given))
         else:
-            words += [len(value), *value] if isinstance(value, list) else [value]
-    status, message = _library.call(op.index, struct.pack(f"{len(words)}q", *words))
+            kind = given.others[0] if slot.is_list else type(given)
+            raise TypeError(f"{op.name}: {slot.name} must hold tensors, but has a {kind}.")
+    for name, value in zip(op.attrs, attrs, strict=True):
+        if isinstance(value, int):
+            words.append(_word(value))
+        elif not isinstance(value, float):
+            words += _word(len(value)), np.asarray(value, np.int64).tobytes()
+        elif math.isfinite(value):
+            words.append(_double(value))
+        else:
+            raise ValueError(f"{op.name}: {name} must be finite, but is {value}.")
+    status, message = _library.call(op.index, b"".join(words))
     if status > _NOT_CONTIGUOUS:
         raise (ValueError if status == _INVALID_ARGUMENT else RuntimeError)(message)
     return status == _DONE

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress, repeat
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
@@ -18,6 +20,7 @@ from paddle.base.layer_helper import LayerHelper
 
 from paddle_ext._paddle import direct, versions
 from paddle_ext._paddle.direct import OpSpec
+from paddle_ext._paddle.tensor_list import TensorList
 
 # A paddle.Tensor, a PIR value or a legacy variable.
 Tensor: TypeAlias = Any
@@ -38,17 +41,24 @@ def run_op(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> Any:
     """Runs or appends an op, and returns what later ops should read its outputs from."""
     for slot, given in zip(op.inputs, inputs, strict=True):
         # Paddle aborts the process on an empty list.
-        if (given is None and not slot.optional) or (slot.is_list and given in ([], ())):
+        if (not slot.optional) if given is None else (slot.is_list and not len(given)):
             raise ValueError(f"{op.name}: {slot.name} must hold a tensor, but is {given!r}.")
-    # A program's custom ops can't carry a double, except as text.
-    carried = [repr(value) if isinstance(value, float) else value for value in attrs]
     if is_dynamic():
         direct.call(op, inputs, attrs)
-    elif is_legacy():
-        _append_legacy(op, inputs, carried)
-    else:
+        return tuple([inputs[index] for _, index in op.outputs])
+    inputs = [list(one) if isinstance(one, TensorList) else one for one in inputs]
+    carried = list(map(_carried, attrs))
+    if not is_legacy():
         return _append_pir(op, inputs, carried)
+    _append_legacy(op, inputs, carried)
     return tuple(inputs[index] for _, index in op.outputs)
+
+
+def _carried(attr: Any) -> Any:
+    # A program's custom ops can't carry a double, except as text.
+    if isinstance(attr, float):
+        return repr(attr)
+    return attr if isinstance(attr, int) else list(map(int, attr))
 
 
 def _append_pir(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> tuple[Any, ...]:
@@ -258,13 +268,27 @@ def exported(state: Tensor) -> Tensor | Array:
     return state if isinstance(state, paddle.Tensor) else read(state)
 
 
-def gradients(params: list[Tensor]) -> list[Tensor | None]:
+def attributes(params: Iterable[Tensor]) -> list[dict[str, Any]]:
+    """Each one's `__dict__`. A program's values have none."""
+    return list(map(getattr, params, repeat("__dict__"), repeat({})))
+
+
+def gradients(params: Sequence[Tensor]) -> list[Tensor | None]:
     """In dynamic mode: Fleet's float32 `main_grad` where there is one, else the gradient."""
-    grads = core.eager.get_all_grads(params)
-    for i, param in enumerate(params):
-        if "main_grad" in getattr(param, "__dict__", ()) and param.main_grad is not None:
-            grads[i] = param.main_grad
+    grads = core.eager.get_all_grads(list(params))
+    if any(map(operator.contains, own := attributes(params), repeat("main_grad"))):
+        for i, main_grad in enumerate(map(dict.get, own, repeat("main_grad"))):
+            if main_grad is not None:
+                grads[i] = main_grad
     return grads
+
+
+def with_gradients(params: Iterable[Tensor]) -> tuple[TensorList, TensorList]:
+    """In dynamic mode: the trainable parameters that have a gradient, and those gradients."""
+    trainable = [param for param in params if not param.stop_gradient]
+    grads = gradients(trainable)
+    present = [grad is not None for grad in grads]
+    return TensorList(compress(trainable, present)), TensorList(compress(grads, present))
 
 
 def is_same(a: Tensor, b: Tensor) -> bool:
@@ -303,7 +327,7 @@ def refresh_master(master: Tensor, param: Tensor) -> None:
     paddle.assign(paddle.where(is_stale(master, param), weight, master), master)
 
 
-def are_computed(grads: list[Tensor]) -> list[bool]:
+def are_computed(grads: Sequence[Tensor]) -> list[bool]:
     """False for a gradient that is declared, but that nothing here gives a value."""
     if is_dynamic():
         return [grad._is_initialized() or 0 in grad.shape for grad in grads]
@@ -315,7 +339,7 @@ def are_computed(grads: list[Tensor]) -> list[bool]:
     return [grad.name in written or grad.is_data or grad.persistable for grad in grads]
 
 
-def are_sparse(grads: list[Tensor]) -> list[bool]:
+def are_sparse(grads: Sequence[Tensor]) -> list[bool]:
     if is_dynamic():
         return list(map(paddle.Tensor.is_selected_rows, grads))
     if is_legacy():
@@ -324,8 +348,8 @@ def are_sparse(grads: list[Tensor]) -> list[bool]:
 
 
 def densified(
-    params: list[Tensor], grads: list[Tensor], stays_sparse: Callable[[Tensor], bool]
-) -> list[Tensor]:
+    params: Sequence[Tensor], grads: Sequence[Tensor], stays_sparse: Callable[[Tensor], bool]
+) -> Sequence[Tensor]:
     """Turns the gradients of sparse embeddings into dense ones."""
     if not any(sparse := are_sparse(grads)):
         return grads

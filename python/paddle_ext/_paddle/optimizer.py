@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -29,7 +30,7 @@ class OptimizerBase(paddle.optimizer.Optimizer):
         self._found_inf: Any = None
         self._waiting_groups: list[Pairs] = []
 
-    def _optimize(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
+    def _optimize(self, params: Sequence[Tensor], grads: Sequence[Tensor], found_inf: Any) -> bool:
         """Steps on the parameters that have a gradient. Returns whether it skipped the step."""
         raise NotImplementedError
 
@@ -64,7 +65,7 @@ class OptimizerBase(paddle.optimizer.Optimizer):
         if key == "found_inf":
             self._found_inf = val
 
-    def _take_step(self, params: list[Tensor], grads: list[Tensor]) -> None:
+    def _take_step(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         found_inf, self._found_inf = self._found_inf, None
         with _interrupts.held():
             skipped = self._optimize(params, grads, found_inf)
@@ -79,11 +80,7 @@ class OptimizerBase(paddle.optimizer.Optimizer):
         if not modes.is_dynamic():
             super().step()
             return
-        params = [param for param in any_optimizer.params(self) if not param.stop_gradient]
-        grads = modes.gradients(params)
-        present = [grad for grad in grads if grad is not None]
-        if len(present) < len(grads):
-            params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+        params, present = modes.with_gradients(any_optimizer.params(self))
         if type(self)._apply_optimize is OptimizerBase._apply_optimize:
             self._take_step(params, present)
             return

@@ -8,6 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,18 @@ from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed import waiting
 from paddle_ext.distributed.waiting import Call
 
-# Waits for a collective that has been started, and returns its result.
-Pending = Callable[[], Tensor]
+
+@dataclass(frozen=True)
+class Pending:
+    """A collective that has been started. Calling it waits, and returns the result."""
+
+    result: Callable[[], Tensor]
+    # Whether the call would return at once. On NCCL only the stream ever waits.
+    is_done: Callable[[], bool] = lambda: True
+
+    def __call__(self) -> Tensor:
+        return self.result()
+
 
 # As long as Paddle waits on NCCL.
 TIMEOUT_SECONDS = 30 * 60
@@ -202,7 +213,7 @@ class GlooChannel(Channel):
             paddle.assign(part(tensor, self.rank), part(out, self.rank))
             return out
 
-        return with_own_part
+        return Pending(with_own_part, arrived.is_done)
 
     def _start(
         self, calls: list[tuple[Any, ...]], out: Tensor, interruptible: bool = False
@@ -223,7 +234,7 @@ class GlooChannel(Channel):
                 raise waiting.lose(error) from error
 
         _gloo_thread()[1].put(run)
-        return _after(wait, out)
+        return Pending(_after(wait, out), done.is_set)
 
 
 def _different_calls(places: list[tuple[int, int]], ranks: list[int]) -> str:
@@ -248,7 +259,7 @@ def _after(wait: Callable[[], Any], out: Tensor, *in_flight: Tensor) -> Pending:
         wait()
         return out
 
-    return result
+    return Pending(result)
 
 
 def _tournament(rank: int, size: int) -> list[int]:

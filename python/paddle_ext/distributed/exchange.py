@@ -12,7 +12,7 @@ import contextlib
 import copy
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,12 +24,14 @@ from paddle_ext import _arguments, _ops
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.fleet import is_local
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed import channel, layout, topology, waiting
 from paddle_ext.distributed.agreement import Agreement
 from paddle_ext.distributed.layout import DENSE
 from paddle_ext.distributed.placement import LAYOUT, Encoding, Layout, Placement
 from paddle_ext.distributed.plan import Plan
 from paddle_ext.distributed.stats import Counters
+from paddle_ext.distributed.table import Table
 from paddle_ext.distributed.topology import Peers, Route
 from paddle_ext.distributed.waiting import Call
 
@@ -80,9 +82,9 @@ class Step:
     """What the ranks have agreed on."""
 
     # Those that any replica has a gradient for, and then this rank's local ones.
-    params: list[Tensor]
+    params: TensorList
     # Zeros where this rank has none.
-    grads: list[Tensor]
+    grads: TensorList
     skipped: bool
     # In a program, whether to skip is known only when it runs.
     skip_update: Tensor | None
@@ -107,8 +109,10 @@ class Exchange:
         self._peers: Peers | None = None
         self._placements: dict[int, Placement] = {}
         # The parameters that the ranks have compared, and those of them that the replicas share.
-        self._known: set[int] | None = None
+        self._known: TensorList | None = None
         self._shared: list[Tensor] = []
+        # Where each known one stands among the shared, or else -1.
+        self._shared_places = np.zeros(0, np.int64)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Exchange:
         """The copy talks to the same ranks, and compares its own parameters at its first step."""
@@ -143,9 +147,9 @@ class Exchange:
         """At the next step, as a loaded checkpoint calls for."""
         self._known = None
 
-    def knows(self, params: Iterable[Tensor]) -> bool:
+    def knows(self, params: Sequence[Tensor]) -> bool:
         """Whether the ranks have compared these, and no checkpoint has been loaded since."""
-        return self._known is not None and self._known.issuperset(map(id, params))
+        return self._known is not None and self._known.find(TensorList.of(params)) is not None
 
     def totals(self, call: Call, parts: Mapping[str, Array]) -> dict[str, Array]:
         """Collective. Sums over the replicas, on the host."""
@@ -236,8 +240,8 @@ class Exchange:
 
     def agree(
         self,
-        params: list[Tensor],
-        grads: list[Tensor],
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
         found_inf: Any,
         limit: float,
         rates: Sequence[float],
@@ -249,6 +253,7 @@ class Exchange:
                 "legacy IR has no collectives for it."
             )
         self.connect()
+        params, grads = TensorList.of(params), TensorList.of(grads)
         from_scaler = isinstance(found_inf, modes.TENSOR_TYPES)
         unfit = (
             paddle.assign(paddle.cast(found_inf, "bool"))
@@ -257,15 +262,17 @@ class Exchange:
         )
         if grads:
             (unfit,) = _ops.check_range_(grad=grads, found=unfit, limit=limit)
-        own = dict(zip(map(id, params), grads, strict=True))
         skipped, skip_update, agreed_rates = False, None, list[float]()
         if modes.is_dynamic():
             skipped, present, agreed_rates = self._vote(params, bool(found_inf or unfit), rates)
+            if np.array_equal(self._places(params), present.nonzero()[0]):
+                return Step(params, grads, skipped, None, agreed_rates)
         else:
             present, skip_update = self._vote_in_program(params, unfit)
+        own = dict(zip(map(id, params), grads, strict=True))
         local = {id(param): param for param in params if is_local(param)}
-        params = [*itertools.compress(self._shared, present.tolist()), *local.values()]
-        grads = [own[id(p)] if id(p) in own else modes.zero_gradient(p) for p in params]
+        params = TensorList([*itertools.compress(self._shared, present.tolist()), *local.values()])
+        grads = TensorList(own[id(p)] if id(p) in own else modes.zero_gradient(p) for p in params)
         return Step(params, grads, skipped, skip_update, agreed_rates)
 
     def confirm(self, skip: bool, rates: Sequence[float]) -> bool:
@@ -278,12 +285,23 @@ class Exchange:
             self.counters.count_as_skipped()
         return skipped
 
-    def _present(self, params: list[Tensor]) -> Array:
-        own = set(map(id, params))
-        return np.array([id(param) in own for param in self._shared], bool)
+    def _know(self) -> None:
+        self._known = TensorList(self._source.params())
+        places = {id(param): i for i, param in enumerate(self._shared)}
+        self._shared_places = np.array([places.get(id(p), -1) for p in self._known], np.int64)
+
+    def _places(self, params: TensorList) -> Index:
+        """Of known parameters, among the shared."""
+        assert self._known is not None
+        return self._shared_places[self._known.find(params)]
+
+    def _present(self, params: TensorList) -> Array:
+        present = np.zeros(len(self._shared) + 1, bool)
+        present[self._places(params)] = True
+        return present[:-1]
 
     def _vote(
-        self, params: list[Tensor], skip: bool, rates: Sequence[float]
+        self, params: TensorList, skip: bool, rates: Sequence[float]
     ) -> tuple[bool, Array, list[float]]:
         while True:
             present = self._present(params) if self.knows(params) else None
@@ -295,12 +313,13 @@ class Exchange:
             # Weights and types may have changed since the start, as well as the parameters.
             self._compare()
             self._source.adopted(self._agreement.adopt_first_replica(self._shared))
-            self._known = set(map(id, self._source.params()))
+            self._know()
             self._placements.clear()
 
-    def _vote_in_program(self, params: list[Tensor], unfit: Tensor) -> tuple[Array, Tensor]:
+    def _vote_in_program(self, params: TensorList, unfit: Tensor) -> tuple[Array, Tensor]:
         """Which parameters have gradients is settled now; whether to skip, in every run."""
         self._shared = [param for param in self._source.params() if not is_local(param)]
+        self._know()
         with modes.eagerly():
             # Its bytes are not those of a run.
             agreement = self._agreement.for_copy(Counters())
@@ -313,9 +332,12 @@ class Exchange:
         modes.new_state(LAYOUT, [len(Layout._fields)], "int32", self.layout())
         return present, skip_update
 
-    def plan(self, params: list[Tensor], sketch: bool) -> Plan:
-        """For a step's parameters, whose state must exist. It can be used again."""
+    def table(self, params: Sequence[Tensor]) -> Table:
+        """Of parameters whose state exists."""
         placements, states = list(map(self.placement, params)), list(map(self._state_of, params))
-        sketched = sum(not is_local(param) for param in params) if sketch else 0
+        return Table(placements, states, [not is_local(param) for param in params])
+
+    def plan(self, table: Table, index: Index, sketch: bool) -> Plan:
+        """For a step's parameters. It can be used again."""
         options = self._options
-        return Plan(placements, states, sketched, options.bucket_numel, options.seed, self.counters)
+        return Plan(table, index, sketch, options.bucket_numel, options.seed, self.counters)

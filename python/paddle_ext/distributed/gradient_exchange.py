@@ -14,20 +14,19 @@ import paddle
 from paddle_ext import _interrupts
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed.exchange import Exchange, Options, Source
+from paddle_ext.distributed.pipeline import Stages
 from paddle_ext.distributed.placement import LAYOUT, OTHER_RANKS_RESIDUALS, RESIDUALS, Layout
-from paddle_ext.distributed.plan import Plan
 from paddle_ext.distributed.stats import Stats
-from paddle_ext.distributed.transfer import Stages, Transfer
-
-# Several optimizers may take turns, each with its own set of parameters.
-_PLANS_KEPT = 8
+from paddle_ext.distributed.table import Table
+from paddle_ext.distributed.transfer import Transfer
 
 
 @dataclass(frozen=True)
 class Average:
     # Those that any replica had a gradient for.
-    params: list[Tensor]
+    params: Sequence[Tensor]
     skipped: bool
     # By a parameter's id: the norm of the true mean, and that of the decoded one.
     norms: dict[int, tuple[float, float]]
@@ -63,7 +62,8 @@ class GradientExchange:
     # By a parameter's id: its step count and residuals, and the loss scale that is in those.
     _states: dict[int, dict[str, Tensor]]
     _loss_scales: dict[int, float]
-    _plans: dict[Any, Plan]
+    # The parameters that have state, and their table.
+    _table: tuple[TensorList, Table] | None
 
     def __init__(self) -> None:
         raise TypeError("Call paddle_ext.distributed.compress to make a GradientExchange.")
@@ -76,7 +76,7 @@ class GradientExchange:
             source,
             Exchange(source, self._state_of, options, rate_count, will_close=True),
         )
-        self._states, self._loss_scales, self._plans = {}, {}, {}
+        self._states, self._loss_scales, self._table = {}, {}, None
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._exchange.close)
         return self
@@ -89,7 +89,7 @@ class GradientExchange:
     def close(self) -> None:
         """Brings the dense all-reduce back, and frees the residuals. Every rank must call it."""
         self._cleanup.close()
-        self._states, self._plans = {}, {}
+        self._states, self._table = {}, None
 
     def __enter__(self) -> GradientExchange:
         return self
@@ -132,7 +132,7 @@ class GradientExchange:
                 _load(state_dict, f"{number}.{name}", state[name])
         if states and not is_ours:
             warnings.warn(OTHER_RANKS_RESIDUALS, stacklevel=2)
-        self._states, self._loss_scales, self._plans = states, {}, {}
+        self._states, self._loss_scales, self._table = states, {}, None
         self._exchange.compare_again()
 
     def _state_of(self, param: Tensor) -> dict[str, Tensor]:
@@ -156,34 +156,29 @@ class GradientExchange:
         rates: Sequence[float] = (),
     ) -> Average:
         """Collective. Replaces the parameters' gradients by the decoded mean, unless it skips."""
-        trainable = [param for param in params if not param.stop_gradient]
-        own = {
-            id(param): (param, grad)
-            for param, grad in zip(trainable, modes.gradients(trainable), strict=True)
-            if grad is not None
-        }
-        params, grads = [param for param, _ in own.values()], [grad for _, grad in own.values()]
+        params, own = modes.with_gradients({id(param): param for param in params}.values())
         with (
             _interrupts.held(),
             self._exchange.counters.timing("exchange"),
             modes.without_autocast(),
         ):
-            grads = modes.densified(params, grads, lambda _: False)
-            grads = [grad if grad.is_contiguous() else grad.detach().clone() for grad in grads]
+            grads = _plain(params, own)
             step = self._exchange.agree(params, grads, found_inf, limit, rates)
             with self._exchange.together():
                 norms = (
                     {} if step.skipped else self._send(step.params, step.grads, sketch, loss_scale)
                 )
-            for param, grad in zip(step.params, step.grads, strict=True):
-                if id(param) not in own or grad is not own[id(param)][1]:
-                    modes.set_gradient(param, grad)
+            if step.grads.words != own.words:
+                held = set(map(id, own))
+                for param, grad in zip(step.params, step.grads, strict=True):
+                    if id(grad) not in held:
+                        modes.set_gradient(param, grad)
         return Average(step.params, step.skipped, norms)
 
     def _send(
-        self, params: list[Tensor], grads: list[Tensor], sketch: bool, loss_scale: float
+        self, params: TensorList, grads: TensorList, sketch: bool, loss_scale: float
     ) -> dict[int, tuple[float, float]]:
-        plan = self._plan(params, sketch)
+        plan = self._exchange.plan(*self._rows(params), sketch)
         self._follow(params, loss_scale)
         side = plan.measure(grads, None)
         decoded_norms = []
@@ -199,18 +194,18 @@ class GradientExchange:
         norms = zip(side.true_norm.tolist(), paddle.add_n(decoded_norms).tolist(), strict=True)
         return dict(zip(map(id, params), norms, strict=True))
 
-    def _plan(self, params: list[Tensor], sketch: bool) -> Plan:
-        key = (sketch, *map(id, params))
-        if key not in self._plans:
+    def _rows(self, params: TensorList) -> tuple[Table, Index]:
+        """Makes the state that is missing."""
+        if self._table is None or (index := self._table[0].find(params)) is None:
             for param in params:
                 if id(param) not in self._states:
                     self._states[id(param)] = self._new_state(param)
-            if len(self._plans) == _PLANS_KEPT:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = self._exchange.plan(params, sketch)
-        return self._plans[key]
+            members = TensorList(filter(self._state_of, self._source.params()))
+            self._table = members, self._exchange.table(members)
+            return self._rows(params)
+        return self._table[1], index
 
-    def _follow(self, params: list[Tensor], loss_scale: float) -> None:
+    def _follow(self, params: Sequence[Tensor], loss_scale: float) -> None:
         """A residual is part of a gradient, so it must carry the same loss scale."""
         self._exchange.counters.loss_scale = loss_scale
         for key in map(id, params):
@@ -218,6 +213,14 @@ class GradientExchange:
                 self._loss_scales[key] = loss_scale
                 for name in self._states[key].keys() & set(RESIDUALS):
                     self._states[key][name].scale_(loss_scale / before)
+
+
+def _plain(params: Sequence[Tensor], grads: Sequence[Tensor]) -> TensorList:
+    """Dense and contiguous."""
+    grads = modes.densified(params, grads, lambda _: False)
+    if all(map(paddle.Tensor.is_contiguous, grads)):
+        return TensorList.of(grads)
+    return TensorList(grad if grad.is_contiguous() else grad.detach().clone() for grad in grads)
 
 
 def _load(state_dict: Mapping[str, Any], key: str, tensor: Tensor) -> None:

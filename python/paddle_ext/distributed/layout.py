@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from paddle_ext._paddle.modes import Array
+from paddle_ext._paddle.tensor_list import Index
 
 BLOCK = 256
 # The `bits` of a gradient that is not compressed.
@@ -17,7 +18,6 @@ DENSE = 32
 CODEC_NAMES = {1: "binary", 2: "ternary", 4: "4-bit", DENSE: "dense"}
 # A rank's packets for this many elements take 35 KB, beside which a message's headers are small.
 _WORTH_A_MESSAGE = 2**20
-_BUCKETS_TO_OVERLAP = 4
 
 
 def blocks_of(numel: int) -> int:
@@ -68,33 +68,38 @@ class Shards:
 @dataclass
 class Bucket:
     # Where each tensor stands in the list that was split.
-    positions: list[int] = field(default_factory=list)
-    numels: list[int] = field(default_factory=list)
-    first_slots: list[int] = field(default_factory=list)
-    end_slot: int = 0
-    numel: int = 0
+    positions: Index
+    numels: Index
+    first_slots: Index
+    end_slot: int
+    numel: int
 
     def shard_length(self, world_size: int) -> int:
         # At least one packet, because an empty collective crashes Gloo.
         return max(1, -(-self.end_slot // world_size))
 
 
-def split(
-    numels: Sequence[int], first_shards: Sequence[int], world_size: int, bucket_numel: int
-) -> list[Bucket]:
-    """Groups whole tensors. Each starts in its own shard, so its blocks keep their owners."""
+def bucket_limit(numel: int, world_size: int, bucket_numel: int, parts: int) -> int:
+    """Cuts a model into `parts` that can overlap, unless their messages would be too short."""
+    if world_size == 1:
+        return bucket_numel
+    return min(bucket_numel, max(numel // parts, world_size * _WORTH_A_MESSAGE))
+
+
+def cuts(numels: Index, limit: int) -> Iterator[slice]:
+    """Runs of whole tensors, each with at most `limit` elements unless one tensor has more."""
+    ends, begin, before = numels.cumsum(), 0, 0
+    while begin < len(numels):
+        end = int(ends.searchsorted(max(before + limit, ends[begin]), "right"))
+        yield slice(begin, end)
+        begin, before = end, int(ends[end - 1])
+
+
+def bucket_of(positions: Index, numels: Index, first_shards: Index, world_size: int) -> Bucket:
+    """Each tensor starts in its own shard, so its blocks keep their owners in any bucket."""
+    slots = blocks = (numels + BLOCK - 1) // BLOCK
     if world_size > 1:
-        quarter = max(sum(numels) // _BUCKETS_TO_OVERLAP, world_size * _WORTH_A_MESSAGE)
-        bucket_numel = min(bucket_numel, quarter)
-    buckets: list[Bucket] = []
-    for position, (numel, shard) in enumerate(zip(numels, first_shards, strict=True)):
-        if not buckets or (numel and buckets[-1].numel + numel > bucket_numel):
-            buckets.append(Bucket())
-        bucket = buckets[-1]
-        first_slot = bucket.end_slot + (shard - bucket.end_slot) % world_size
-        bucket.positions.append(position)
-        bucket.numels.append(numel)
-        bucket.first_slots.append(first_slot)
-        bucket.end_slot = first_slot + blocks_of(numel)
-        bucket.numel += numel
-    return buckets
+        ends = np.concatenate([[0], (first_shards + blocks)[:-1]])
+        slots = blocks + (first_shards - ends) % world_size
+    end_slots = slots.cumsum()
+    return Bucket(positions, numels, end_slots - blocks, int(end_slots[-1]), int(numels.sum()))

@@ -2,73 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed import layout
-from paddle_ext.distributed.channel import Pending
-from paddle_ext.distributed.placement import Encoding, Placement
+from paddle_ext.distributed.pipeline import Pipeline, Stages
 from paddle_ext.distributed.side_info import SideInfo, SideInfoLayout
 from paddle_ext.distributed.stats import Counters, Traffic
+from paddle_ext.distributed.table import Table
 from paddle_ext.distributed.topology import Route
-from paddle_ext.distributed.transfer import Stages, Transfer
+from paddle_ext.distributed.transfer import Transfer
+
+# So that one bucket can be encoded while the last one travels.
+_PARTS = 4
 
 
 class Plan:
     def __init__(
         self,
-        placements: Sequence[Placement],
-        states: Sequence[Mapping[str, Tensor]],
-        sketched: int,
-        bucket_numel: int,
+        table: Table,
+        index: Index,
+        sketch: bool,
+        bucket_numel: int | None,
         seed: int,
         counters: Counters,
     ) -> None:
-        """The first `sketched` tensors get a sketch."""
+        """For the table's rows at `index`, with the local tensors last. Without a `bucket_numel`,
+        all that can share a bucket do."""
         self._counters = counters
-        self._side = SideInfoLayout(placements, sketched)
+        route = table.placements[index[0]].route if len(index) else Route()
         # Whether any tensor's mean is over several ranks.
-        self.is_shared = any(placement.route.across for placement in placements)
-        kinds: dict[tuple[Encoding, Route], list[int]] = {}
-        for position, placement in enumerate(placements):
-            kinds.setdefault((placement.encoding, placement.route), []).append(position)
+        self.is_shared = route.across is not None
+        sketched = int(np.count_nonzero(table.is_shared[index])) if sketch else 0
+        self._side = SideInfoLayout(route, table.codes[index], sketched)
         self.transfers: list[Transfer] = []
-        for (_, route), positions in kinds.items():
-            numels = [placements[position].numel for position in positions]
-            shards = [placements[position].first_shard for position in positions]
-            for bucket in layout.split(numels, shards, route.world_size, bucket_numel):
-                bucket.positions = [positions[i] for i in bucket.positions]
-                self.transfers.append(Transfer(bucket, placements, states, self._side, seed))
-        self._traffic = sum((transfer.traffic() for transfer in self.transfers), Traffic())
+        for positions in table.by_kind(index):
+            rows = index[positions]
+            numels, world_size = table.numels[rows], table.placements[rows[0]].route.world_size
+            limit = int(numels.sum())
+            if bucket_numel is not None:
+                limit = layout.bucket_limit(limit, world_size, bucket_numel, _PARTS)
+            for cut in layout.cuts(numels, limit):
+                shards = table.first_shards[rows[cut]]
+                bucket = layout.bucket_of(positions[cut], numels[cut], shards, world_size)
+                self.transfers.append(Transfer(bucket, table, rows[cut], self._side, seed))
+        self.traffic = sum((one.traffic() for one in self.transfers), Traffic())
+        self.side_traffic = self._side.traffic()
 
-    def measure(self, grads: Sequence[Tensor], skip_update: Tensor | None) -> SideInfo:
-        """Collective. Every rank gets the same result."""
+    def measuring(self, grads: TensorList, skip_update: Tensor | None) -> Stages:
+        """Returns the side information, which is the same on every rank."""
         packed = self._side.room()
         if packed is None:
             return SideInfo(None, None)
         for transfer in self.transfers:
             packed = transfer.measure(grads, packed, skip_update)
-        with self._counters.timing("wait"):
-            side_info = self._side.share(packed)
-        self._counters.add(self._side.traffic())
-        self._counters.true_norms = side_info.true_norm
-        return side_info
+        return (yield from self._side.share(packed))
+
+    def measure(self, grads: Sequence[Tensor], skip_update: Tensor | None) -> SideInfo:
+        """Collective."""
+        (side,) = Pipeline(
+            [self.measuring(TensorList.of(grads), skip_update)], self._counters
+        ).finish()
+        self._counters.add(self.side_traffic)
+        if side.packed is not None:
+            self._counters.true_norms = side.true_norm
+        return side
 
     def send(self, stages: Iterable[Stages]) -> None:
-        """Collective. Starts a bucket, then moves each earlier one a stage on, so that work and
-        travel overlap. The order never depends on timing, so all ranks start collectives alike."""
-        waiting = list(stages)[::-1]
-        under_way: list[tuple[Stages, Pending]] = []
-        while waiting or under_way:
-            if waiting:
-                under_way.insert(0, (waiting.pop(), lambda: None))
-            moved = []
-            for bucket, pending in under_way:
-                with self._counters.timing("wait"):
-                    arrived = pending()
-                try:
-                    moved.append((bucket, bucket.send(arrived)))
-                except StopIteration:
-                    continue
-            under_way = moved
-        self._counters.add(self._traffic)
+        """Collective."""
+        Pipeline(list(stages), self._counters).finish()
+        self._counters.add(self.traffic)

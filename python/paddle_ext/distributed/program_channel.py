@@ -25,14 +25,14 @@ class ProgramChannel:
             out = self._gloo("all_gather", tensor, paddle.zeros(shape, tensor.dtype))
         else:
             out = _C_ops.all_gather(tensor, self._id, self.size)
-        return lambda: out
+        return Pending(lambda: out)
 
     def all_to_all(self, tensor: Tensor) -> Pending:
         if self._on_gloo:
             out = self._gloo("all_to_all", tensor, paddle.zeros(tensor.shape, tensor.dtype))
         else:
             out = _C_ops.all_to_all(tensor, self._id)
-        return lambda: out
+        return Pending(lambda: out)
 
     def broadcast_at_startup(self, params: Sequence[Tensor]) -> None:
         """Makes the startup program end with the first rank's values in `params`."""

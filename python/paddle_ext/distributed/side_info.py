@@ -5,15 +5,14 @@ They lie in one tensor of bytes: first the sketches, then each matrix's row and 
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from paddle_ext import _ops
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import Index
 from paddle_ext.distributed.channel import Channel
-from paddle_ext.distributed.placement import Placement
+from paddle_ext.distributed.pipeline import Stages
 from paddle_ext.distributed.program_channel import in_this_mode
 from paddle_ext.distributed.stats import Traffic
 from paddle_ext.distributed.topology import Route
@@ -29,12 +28,11 @@ class SideInfo(NamedTuple):
 
 
 class SideInfoLayout:
-    def __init__(self, placements: Sequence[Placement], sketched: int) -> None:
-        self.sketched = sketched
-        # Local parameters come last, and have neither.
-        self._route = placements[0].route if placements else Route()
-        codes = [p.unit_columns and p.unit_columns + p.numel // p.unit_columns for p in placements]
-        *self.unit_offsets, size = itertools.accumulate(codes, initial=sketched * SKETCH_BYTES)
+    def __init__(self, route: Route, codes: Index, sketched: int) -> None:
+        """`codes` counts each tensor's codes. The first `sketched` tensors get a sketch."""
+        self.sketched, self._route = sketched, route
+        ends = codes.cumsum() + sketched * SKETCH_BYTES
+        self.unit_offsets, size = ends - codes, int(ends[-1]) if len(ends) else 0
         # So that every rank's part is whole 16-bit words.
         self._size = size + -size % (2 * self._route.world_size)
 
@@ -46,16 +44,17 @@ class SideInfoLayout:
         shard = self._size // self._route.world_size
         return Traffic(2 * (nodes - 1) * shard, 2 * (per_node - 1) * nodes * shard)
 
-    def share(self, packed: Tensor) -> SideInfo:
+    def share(self, packed: Tensor) -> Stages:
+        """Returns the `SideInfo`."""
         channels = [channel for channel in (self._route.within, self._route.across) if channel]
-        packed = _all_reduce(packed, self.sketched * SKETCH_BYTES, channels)
+        packed = yield from _all_reduce(packed, self.sketched * SKETCH_BYTES, channels)
         if not self.sketched:
             return SideInfo(packed, None)
         room, ranks = modes.scratch([self.sketched], "float32"), self._route.world_size
         return SideInfo(packed, *_ops.sketch_norm_(side_info=packed, true_norm=room, ranks=ranks))
 
 
-def _all_reduce(packed: Tensor, sketch_bytes: int, channels: list[Channel]) -> Tensor:
+def _all_reduce(packed: Tensor, sketch_bytes: int, channels: list[Channel]) -> Stages:
     """Paddle's own has one operation for a whole tensor, and an order of sums that we can't fix."""
     if not channels:
         return packed
@@ -66,8 +65,9 @@ def _all_reduce(packed: Tensor, sketch_bytes: int, channels: list[Channel]) -> T
         return _ops.combine_(received=received, side_info=room, sketch_bytes=sketch_bytes)[0]
 
     if channel.size == 2 and len(channels) == 1:
-        return combined(channel.all_gather(packed)(), size, sketch_bytes)
+        return combined((yield channel.all_gather(packed)), size, sketch_bytes)
     size //= channel.size
     sketch_bytes -= channel.rank * size
-    part = combined(channel.all_to_all(packed)(), size, sketch_bytes)
-    return channel.all_gather(_all_reduce(part, sketch_bytes, channels[1:]))()
+    part = combined((yield channel.all_to_all(packed)), size, sketch_bytes)
+    part = yield from _all_reduce(part, sketch_bytes, channels[1:])
+    return (yield channel.all_gather(part))

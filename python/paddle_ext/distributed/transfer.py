@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -11,16 +11,16 @@ import paddle
 from paddle_ext import _ops
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed import layout
-from paddle_ext.distributed.channel import Pending
 from paddle_ext.distributed.layout import DENSE, Bucket, Shards
-from paddle_ext.distributed.placement import RESIDUALS, Placement
+from paddle_ext.distributed.pipeline import Stages
+from paddle_ext.distributed.placement import RESIDUALS
 from paddle_ext.distributed.program_channel import in_this_mode
 from paddle_ext.distributed.side_info import SideInfo, SideInfoLayout
 from paddle_ext.distributed.stats import Traffic
+from paddle_ext.distributed.table import Table
 
-# Yields each collective that it starts, and is sent the result.
-Stages = Generator[Pending, Tensor, Any]
 # Stands in for the reduce op. It is given that op's `received`, `packets`, `first_shard` and
 # `world_size`, and returns the packets that it has filled.
 Owner = Callable[..., Stages]
@@ -31,35 +31,31 @@ _CHUNK = 32 * layout.BLOCK
 
 class Transfer:
     def __init__(
-        self,
-        bucket: Bucket,
-        placements: Sequence[Placement],
-        states: Sequence[Mapping[str, Tensor]],
-        side: SideInfoLayout,
-        seed: int,
+        self, bucket: Bucket, table: Table, rows: Index, side: SideInfoLayout, seed: int
     ) -> None:
-        """The lists are the whole step's, into which the bucket's positions lead."""
-        self.bucket, self._seed = bucket, seed
-        first, states = placements[bucket.positions[0]], [states[i] for i in bucket.positions]
+        """`rows` lead into the table, and the bucket's positions into the step's own lists."""
+        self.bucket, self._seed, first = bucket, seed, table.placements[rows[0]]
         self.encoding, self.route = first.encoding, first.route
         self._sketched = side.sketched
-        self.is_sketched = bucket.positions[0] < side.sketched
-        self._steps = [state["step"] for state in states]
+        self.is_sketched = bool(bucket.positions[0] < side.sketched)
+        self._steps = table.state["step"].take(rows)
         self._up, self._down = (
-            [state[name] for state in states] if name in first.residuals() else None
+            table.state[name].take(rows) if name in first.residuals() else None
             for name in RESIDUALS
         )
-        self._columns = [placements[i].unit_columns for i in bucket.positions]
-        self._unit_offsets = [side.unit_offsets[i] for i in bucket.positions]
-        self._places = self.places(range(len(states)))
+        columns = table.columns[rows]
+        self._all_columns = int(columns.sum())
+        self._lists = {"first_slot": bucket.first_slots}
+        if self._all_columns:
+            self._lists |= {"columns": columns, "unit_offset": side.unit_offsets[bucket.positions]}
+        self._places: dict[str, Any] = {**self._lists, "step": self._steps, "seed": seed}
 
-    def places(self, members: Sequence[int]) -> dict[str, Any]:
+    def places(self, members: Index) -> dict[str, Any]:
         """The arguments that tell an op where some of the bucket's tensors lie."""
-        lists: dict[str, list[Any]] = {"first_slot": self.bucket.first_slots, "step": self._steps}
-        if any(self._columns):
-            lists |= {"columns": self._columns, "unit_offset": self._unit_offsets}
-        chosen = {name: [values[i] for i in members] for name, values in lists.items()}
-        return chosen | {"seed": self._seed}
+        if len(members) == len(self._steps):
+            return self._places
+        chosen = {name: values[members] for name, values in self._lists.items()}
+        return {**chosen, "step": self._steps.take(members), "seed": self._seed}
 
     @functools.cached_property
     def arrival(self) -> dict[str, Any]:
@@ -80,14 +76,14 @@ class Transfer:
             dense=2 * (nodes - 1) * 4 * self.bucket.numel // self.route.world_size,
         )
 
-    def measure(self, grads: Sequence[Tensor], packed: Tensor, skip_update: Tensor) -> Tensor:
+    def measure(self, grads: TensorList, packed: Tensor, skip_update: Tensor) -> Tensor:
         """Adds this rank's sketches and units to the side information."""
-        if not (self.is_sketched or any(self._columns)):
+        if not (self.is_sketched or self._all_columns):
             return packed
         # A bound on the partial sums: see MeasureWorkspace in funcs/side_info.h.
-        workspace = self.bucket.numel // 32 + sum(self._columns) + 64 * len(self._steps)
+        workspace = self.bucket.numel // 32 + self._all_columns + 64 * len(self._steps)
         return _ops.measure_(
-            grad=[grads[i] for i in self.bucket.positions],
+            grad=grads.take(self.bucket.positions),
             up_residual=self._up,
             down_residual=None if self.encoding.sends_direction else self._down,
             side_info=packed,
@@ -101,7 +97,7 @@ class Transfer:
         )[0]
 
     def travel(
-        self, grads: Sequence[Tensor], side: SideInfo, skip: Tensor, owner: Owner | None = None
+        self, grads: TensorList, side: SideInfo, skip: Tensor, owner: Owner | None = None
     ) -> Stages:
         """Returns packets that are the same on every rank: the mean gradient's, or what `owner`
         makes of it."""
@@ -109,7 +105,7 @@ class Transfer:
         within, across = (one and in_this_mode(one) for one in (route.within, route.across))
         common = {"side_info": side.packed, "skip_update": skip, **self._places}
 
-        def reduce(received: Tensor, shards: Shards, residual: list[Tensor] | None) -> Tensor:
+        def reduce(received: Tensor, shards: Shards, residual: TensorList | None) -> Tensor:
             arguments = self._reducing(received, shards) | common
             return _ops.reduce_(
                 residual=residual, numel=self.bucket.numels, bits=bits, **arguments
@@ -118,7 +114,7 @@ class Transfer:
         # In two levels, the node's mean is taken densely, and then encoded part by part.
         first = DENSE if within else bits
         packets, _ = _ops.encode_(
-            grad=[grads[i] for i in self.bucket.positions],
+            grad=grads.take(self.bucket.positions),
             residual=None if within else self._up,
             packets=self._room(route.world_size, first),
             bits=first,
@@ -135,11 +131,11 @@ class Transfer:
         return (yield from self._gathered(packets))
 
     def decode(
-        self, packets: Tensor, side: SideInfo, skip: Tensor, grads: Sequence[Tensor] | None
+        self, packets: Tensor, side: SideInfo, skip: Tensor, grads: TensorList | None
     ) -> Tensor | None:
         """Writes the mean into the step's `grads`, if they are given. Returns its norms, in a table
         like the true ones, if the bucket has those."""
-        own = grads and [grads[i] for i in self.bucket.positions]
+        own = grads and grads.take(self.bucket.positions)
         return self._decode(packets, side, skip, grad=own, first_shard=0, **self.arrival)
 
     def mean_norms(self, received: Tensor, side: SideInfo, skip: Tensor) -> Stages:

@@ -126,7 +126,7 @@ class GradientMonitor:
             held = self._held(pairs)
             names.extend(self._names[param.name] for param, _ in held)
             params, grads = [param for param, _ in held], [grad for _, grad in held]
-            return modes.densified(params, grads, lambda _: False)
+            return list(modes.densified(params, grads, lambda _: False))
 
         def wanted(first: int) -> bool:
             if first == 0:

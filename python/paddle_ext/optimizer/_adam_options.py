@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from paddle_ext import _arguments
 from paddle_ext.optimizer._decay import Group
 
@@ -23,6 +21,7 @@ def numbers(optimizer: Any, group: Group, names: Iterable[str] = NUMBERS) -> dic
     """The ops' `beta1`, `beta2` and `epsilon`, checked."""
     found = {name: _arguments.one_number(name, option(optimizer, group, name)) for name in names}
     for name in found.keys() - {"epsilon"}:
-        if np.float32(found[name]) >= 1:
+        # It is 1 in float32 from here on.
+        if found[name] >= 1 - 2**-25:
             raise ValueError(f"{name} must be below 1, but is {found[name]!r}.")
     return found

@@ -6,14 +6,17 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
 from paddle_ext import _arguments
 from paddle_ext._paddle import fleet, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.optimizer import OptimizerBase
+from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.optimizer._decay import Decay, Group
 from paddle_ext.optimizer._groups import Groups
+from paddle_ext.optimizer._roster import Roster
 from paddle_ext.optimizer._state import HALF_TYPES, State, StateSpec
 
 _FLOAT_TYPES = ("float32", "float64", *HALF_TYPES)
@@ -46,8 +49,9 @@ class KernelOptimizer(OptimizerBase):
         super().__init__(learning_rate, parameters, regularizer, grad_clip, name)
         self._multi_precision = multi_precision
         self._state = State(self)
-        self._signature: Any = None
-        self._cached_plan: Any = None
+        self._roster: Roster | None = None
+        # The last step's parameters, and its plan.
+        self._planned: tuple[Any, Any] = None, None
         self._groups.meet(self._groups.listed())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> KernelOptimizer:
@@ -67,16 +71,16 @@ class KernelOptimizer(OptimizerBase):
 
     def _not_copied(self) -> dict[str, Any]:
         """What a deep copy starts with, in place of attributes that belong to this object."""
-        return {"_signature": None, "_cached_plan": None, "_learning_rate_map": {}, "helper": None}
+        return {"_roster": None, "_planned": (None, None), "_learning_rate_map": {}, "helper": None}
 
     def _follow_names(self) -> dict[str, str]:
         """State is filed by name, as in stock. Paddle renames a parameter that it copies."""
         if names := self._groups.follow_names():
             self._state.rename(names, self._groups.known.values())
-            self._signature = None
+            self._roster = None
         return names
 
-    def _take_step(self, params: list[Tensor], grads: list[Tensor]) -> None:
+    def _take_step(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         self._follow_names()
         super()._take_step(params, grads)
 
@@ -100,20 +104,40 @@ class KernelOptimizer(OptimizerBase):
                 raise TypeError(
                     f"{param.name} is {modes.dtype_of(param)}, but must be one of {_FLOAT_TYPES}."
                 )
-        # A plan holds the tensors, and those of a parameter that has been cast are replaced.
-        self._signature = None
+        # The roster holds the tensors, and those of a parameter that has been cast are replaced.
+        self._roster = None
         with modes.lasting():
             for param in params:
                 self._state.create(param, self._state_specs(param))
 
-    def _make_plan(self, params: list[Tensor]) -> Any:
-        """All that can be worked out once for a set of parameters, whose state exists."""
-        return self._groups.batches(params, self._state), self._groups.unfused(params)
+    def _enrol(self, params: Sequence[Tensor], also: Any) -> Roster:
+        """Makes the parameters' state, and a roster that has them."""
+        members = {param.name: param for param in params}
+        self._groups.meet(params)
+        if modes.is_dynamic():
+            known = self._groups.known
+            members = {n: p for n, p in known.items() if n in members or self._state.of(p)}
+        self._create_state(list(members.values()))
+        self._follow_names()
+        return Roster(self._groups, self._state, list(members.values()), also)
 
-    def _plan(self, params: list[Tensor], *also: Any) -> Any:
-        """`_make_plan`, again only when the parameters, their options or `also` have changed."""
-        signature = self._groups.signature(params), also
-        if signature != self._signature:
-            self._create_state(params)
-            self._cached_plan, self._signature = self._make_plan(params), signature
-        return self._cached_plan
+    def _make_plan(self, roster: Roster, index: Index) -> Any:
+        """What a step needs for these of the roster's parameters. It must be quick to make, since
+        a mixture of experts has another set in every step."""
+        return roster, index, roster.batches(index), roster.unfused(index)
+
+    def _plan(self, params: Sequence[Tensor], *also: Any) -> Any:
+        params, roster, also = TensorList.of(params), self._roster, (self._multi_precision, *also)
+        if not modes.is_dynamic():
+            # A program's variable is a new Python object each time.
+            roster = self._enrol(params, also)
+            places = {param.name: i for i, param in enumerate(roster.params)}
+            return self._make_plan(roster, np.array([places[p.name] for p in params], np.int64))
+        if roster is None or not roster.is_current(also) or roster.params.find(params) is None:
+            self._roster = roster = self._enrol(params, also)
+            self._planned = None, None
+        if self._planned[0] != params.words:
+            index = roster.params.find(params)
+            assert index is not None
+            self._planned = params.words, self._make_plan(roster, index)
+        return self._planned[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,17 @@ from paddle_ext import _arguments
 from paddle_ext._paddle import any_optimizer, fleet, modes
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.take_over import TakeOver
+from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed.agreement import checksum
 from paddle_ext.distributed.exchange import Exchange, Options, Step
 from paddle_ext.distributed.layout import DENSE
+from paddle_ext.distributed.pipeline import Stages
 from paddle_ext.distributed.placement import CONSOLIDATED, UP, Encoding
 from paddle_ext.distributed.plan import Plan
 from paddle_ext.distributed.side_info import SideInfo
 from paddle_ext.distributed.stats import Stats
-from paddle_ext.distributed.transfer import Stages, Transfer
+from paddle_ext.distributed.table import Table
+from paddle_ext.distributed.transfer import Transfer
 from paddle_ext.distributed.waiting import Call
 from paddle_ext.optimizer import _mean_clip, _resharding
 from paddle_ext.optimizer._checkpoint import Saved
@@ -28,18 +31,19 @@ from paddle_ext.optimizer._decay import Group
 from paddle_ext.optimizer._extensible import STOCK_METHODS
 from paddle_ext.optimizer._groups import Batch
 from paddle_ext.optimizer._resumable import ResumableOptimizer
+from paddle_ext.optimizer._roster import Roster
 from paddle_ext.optimizer._state import StateSpec
 
 # A bucket's batches, each with the arguments that say where its tensors lie in the bucket and in
 # the step's tables.
-Batches = list[tuple[Batch, dict[str, Any], list[int]]]
+Batches = list[tuple[Batch, dict[str, Any], Index]]
 
 
 @dataclass(frozen=True)
 class Update:
     """What the ops of one step take, whatever their bucket."""
 
-    grads: list[Tensor]
+    grads: TensorList
     side: SideInfo
     learning_rate: Tensor
     # A table like the true norms, or None.
@@ -67,6 +71,8 @@ class CompressedOptimizer(ResumableOptimizer):
         # Gradient monitors' context managers, which are entered around each exchange.
         self._observers: list[Callable[..., Any]] = []
         self._take_over = TakeOver(self)
+        # Of the roster's parameters.
+        self._table: Table | None = None
         # The layout in the last state_dict(), which Paddle's load_state_dict would overwrite.
         self._lent_layout: Tensor | None = None
         # Where that is possible, so that the first gradients are those of equal weights.
@@ -78,7 +84,7 @@ class CompressedOptimizer(ResumableOptimizer):
         return replicas and replicas.group
 
     def _not_copied(self) -> dict[str, Any]:
-        return super()._not_copied() | {"_observers": [], "_lent_layout": None}
+        return super()._not_copied() | {"_observers": [], "_lent_layout": None, "_table": None}
 
     def _stages(self, transfer: Transfer, batches: Batches, update: Update) -> Stages:
         """Takes a bucket through the exchange, and updates its parameters."""
@@ -121,20 +127,23 @@ class CompressedOptimizer(ResumableOptimizer):
         )
         return bool(self._source.compressed.units or clips_mean)
 
-    def _make_plan(self, params: list[Tensor]) -> tuple[Plan, list[Batches], list[int]]:
-        plan, by_bucket = self._exchange.plan(params, self._needs_sketch()), []
+    def _enrol(self, params: Sequence[Tensor], also: Any) -> Roster:
+        roster = super()._enrol(params, also)
+        self._table = self._exchange.table(roster.params)
+        return roster
+
+    def _make_plan(self, roster: Roster, index: Index) -> tuple[Plan, list[Batches], list[int]]:
+        assert self._table
+        plan, by_bucket = self._exchange.plan(self._table, index, self._needs_sketch()), []
         for transfer in plan.transfers:
             positions = transfer.bucket.positions
-            batches = self._groups.batches([params[i] for i in positions], self._state)
+            batches = roster.batches(index[positions])
             by_bucket.append(
-                [
-                    (b, transfer.places(b.positions), [positions[i] for i in b.positions])
-                    for b in batches
-                ]
+                [(b, transfer.places(b.positions), positions[b.positions]) for b in batches]
             )
-        return plan, by_bucket, self._groups.unfused(params)
+        return plan, by_bucket, roster.unfused(index)
 
-    def _optimize(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
+    def _optimize(self, params: Sequence[Tensor], grads: Sequence[Tensor], found_inf: Any) -> bool:
         with self._exchange.counters.timing("exchange"):
             step = self._agree(params, modes.densified(params, grads, lambda _: False), found_inf)
             if step.skipped:
@@ -150,7 +159,9 @@ class CompressedOptimizer(ResumableOptimizer):
                 and not exchange.survives(clipper.error)
             ):
                 return True
-            update = Update(grads, side, self._rate_tensor(step.rates), factor, step.skip_update)
+            update = Update(
+                TensorList.of(grads), side, self._rate_tensor(step.rates), factor, step.skip_update
+            )
             with exchange.together(), contextlib.ExitStack() as stack:
                 for observer in self._observers:
                     stack.enter_context(observer(self._encoded(step.params, grads)))
@@ -158,7 +169,7 @@ class CompressedOptimizer(ResumableOptimizer):
                 plan.send(self._stages(transfer, batches, update) for transfer, batches in buckets)
         return False
 
-    def _agree(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> Step:
+    def _agree(self, params: Sequence[Tensor], grads: Sequence[Tensor], found_inf: Any) -> Step:
         if not self._exchange.knows(params):
             self._groups.meet(params)
         if modes.is_dynamic():
@@ -170,7 +181,7 @@ class CompressedOptimizer(ResumableOptimizer):
         # Before clipping, which can hide an infinity.
         return self._exchange.agree(params, grads, found_inf, self._limit, self._checked_rates())
 
-    def _encoded(self, params: list[Tensor], grads: list[Tensor]) -> list[tuple[Any, ...]]:
+    def _encoded(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[tuple[Any, ...]]:
         """For observers. In two levels a rank encodes part of its node's mean, not its own."""
         return [
             (param, None if self._exchange.route.within else grad, self._state.of(param)[UP])
@@ -220,7 +231,7 @@ class CompressedOptimizer(ResumableOptimizer):
         return self._exchange.totals(Call.CONSOLIDATE, parts) if has_stepped else parts
 
     def _checked(
-        self, state_dict: Mapping[str, Any], params: list[Tensor]
+        self, state_dict: Mapping[str, Any], params: Sequence[Tensor]
     ) -> tuple[dict[str, Saved], dict[str, list[StateSpec]]]:
         """A rank's shard of the moments loads only if every other rank's does."""
         self._exchange.connect()
@@ -268,7 +279,7 @@ class _Source:
             return self.compressed
         return Encoding(DENSE, False, self.compressed.sends_direction)
 
-    def adopted(self, params: list[Tensor]) -> None:
+    def adopted(self, params: Sequence[Tensor]) -> None:
         """The kernels notice a master weight that has gone stale."""
 
     def facts(self) -> dict[str, Any]:

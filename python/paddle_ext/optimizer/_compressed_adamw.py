@@ -12,10 +12,12 @@ import numpy as np
 from paddle_ext import _arguments, _ops
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.tensor_list import Index
 from paddle_ext.distributed.exchange import LARGEST_SQUARED_GRADIENT, Options
 from paddle_ext.distributed.layout import CODEC_NAMES, DENSE
+from paddle_ext.distributed.pipeline import Stages
 from paddle_ext.distributed.placement import DOWN, RESIDUALS, UP, Encoding
-from paddle_ext.distributed.transfer import Stages, Transfer
+from paddle_ext.distributed.transfer import Transfer
 from paddle_ext.optimizer import _resharding
 from paddle_ext.optimizer._adam_options import POWERS, numbers, option
 from paddle_ext.optimizer._checkpoint import Saved, as_array
@@ -133,7 +135,7 @@ class CompressedAdamW(CompressedOptimizer):
                 side_info=side.packed,
                 skip_update=skip,
                 bits=transfer.encoding.bits,
-                numel=[transfer.bucket.numels[i] for i in batch.positions],
+                numel=transfer.bucket.numels[batch.positions],
                 **_corrections(transfer, update, decoded_norm, index),
                 **numbers(self, batch.group),
                 **shard,
@@ -208,7 +210,7 @@ class CompressedAdamW(CompressedOptimizer):
 
 
 def _corrections(
-    transfer: Transfer, update: Update, decoded_norm: Tensor | None, index: list[int]
+    transfer: Transfer, update: Update, decoded_norm: Tensor | None, index: Index
 ) -> dict[str, Any]:
     return {
         "clip_factor": update.clip_factor if transfer.is_sketched else None,

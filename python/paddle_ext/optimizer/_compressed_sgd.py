@@ -8,8 +8,9 @@ from paddle_ext import _arguments, _ops
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed.exchange import LARGEST_GRADIENT, Options
 from paddle_ext.distributed.layout import CODEC_NAMES
+from paddle_ext.distributed.pipeline import Stages
 from paddle_ext.distributed.placement import RESIDUALS, Encoding
-from paddle_ext.distributed.transfer import Stages, Transfer
+from paddle_ext.distributed.transfer import Transfer
 from paddle_ext.optimizer._compressed import Batches, CompressedOptimizer, Update
 from paddle_ext.optimizer._decay import CoupledDecay, Group
 from paddle_ext.optimizer._state import StateSpec, math_type

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paddle.regularizer import L2Decay
@@ -24,7 +24,7 @@ class CoupledDecay:
     def check(self, group: Group) -> None:
         _arguments.regularizer(group.get("weight_decay"))
 
-    def adopt(self, group: Group, params: list[Tensor]) -> Group:
+    def adopt(self, group: Group, params: Sequence[Tensor]) -> Group:
         """Returns the group with its defaults. As in stock, it replaces a ParamAttr's options."""
         group = self._optimizer._default_dict | group
         for param in params:
@@ -51,7 +51,7 @@ class CoupledDecay:
     def note_copies(self, names: Mapping[str, str]) -> None:
         """`names` leads from the originals' names to those of their deep copies."""
 
-    def signature(self, params: list[Tensor]) -> list[Any]:
+    def signature(self, params: Sequence[Tensor]) -> list[Any]:
         """What these methods depend on, beyond the parameters' own options."""
         return [coefficient(self._optimizer.regularization)]
 
@@ -94,7 +94,7 @@ class DecoupledDecay:
     def check(self, group: Group) -> None:
         self._of(group)
 
-    def adopt(self, group: Group, params: list[Tensor]) -> Group:
+    def adopt(self, group: Group, params: Sequence[Tensor]) -> Group:
         return (
             self._optimizer._default_dict | {"weight_decay": self._optimizer._weight_decay} | group
         )
@@ -114,7 +114,7 @@ class DecoupledDecay:
         ratio = self._ratio(param) if self._optimizer._lr_ratio else 1.0
         return _arguments.non_negative(f"lr_ratio({param.name})", ratio)
 
-    def signature(self, params: list[Tensor]) -> list[Any]:
+    def signature(self, params: Sequence[Tensor]) -> list[Any]:
         ratio, decays = self._optimizer._lr_ratio, self._optimizer._apply_decay_param_fun
         signature: list[Any] = list(map(self._of, any_optimizer.groups(self._optimizer) or [{}]))
         if ratio:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import paddle
@@ -47,18 +47,22 @@ class ExtensibleOptimizer(ResumableOptimizer):
         return False
 
     def _update(
-        self, params: list[Tensor], grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        rate: Tensor,
+        skip_update: Tensor | None,
     ) -> None:
         """Clips, regularizes and updates."""
         raise NotImplementedError
 
     def _update_batch(
-        self, batch: Batch, grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+        self, batch: Batch, grads: Sequence[Tensor], rate: Tensor, skip_update: Tensor | None
     ) -> None:
         """From gradients that have been clipped and regularized."""
         raise NotImplementedError
 
-    def _optimize(self, params: list[Tensor], grads: list[Tensor], found_inf: Any) -> bool:
+    def _optimize(self, params: Sequence[Tensor], grads: Sequence[Tensor], found_inf: Any) -> bool:
         skipped, skip_update = modes.known_now(found_inf)
         if skipped:
             return True
@@ -70,7 +74,7 @@ class ExtensibleOptimizer(ResumableOptimizer):
             self._update(params, grads, self._rate_tensor(rates), skip_update)
         return False
 
-    def _update_as_stock(self, params: list[Tensor], grads: list[Tensor]) -> None:
+    def _update_as_stock(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         self._groups.meet(params)
         # A shared weight that is listed twice still takes one step.
         pairs = {
@@ -94,13 +98,13 @@ class ExtensibleOptimizer(ResumableOptimizer):
         finally:
             ExtensibleOptimizer._update_param_group(self, before)
 
-    def _prepare_state(self, params: list[Tensor]) -> None:
+    def _prepare_state(self, params: Sequence[Tensor]) -> None:
         if any_optimizer.overridden(self, _STATE_METHODS) and modes.is_dynamic():
-            any_optimizer.create_accumulators(self, params, {})
+            any_optimizer.create_accumulators(self, list(params), {})
         self._create_state(params)
 
     def _checked(
-        self, state_dict: Mapping[str, Any], params: list[Tensor]
+        self, state_dict: Mapping[str, Any], params: Sequence[Tensor]
     ) -> tuple[dict[str, Saved], dict[str, list[StateSpec]]]:
         # A subclass's own state is known only once it has been made.
         if any_optimizer.overridden(self, _STATE_METHODS):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ import paddle
 from paddle_ext import _ops
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.optimizer._adam_options import NUMBERS, POWERS, numbers, option
 from paddle_ext.optimizer._decay import DecoupledDecay, Group
 from paddle_ext.optimizer._extensible import ExtensibleOptimizer
@@ -62,18 +64,23 @@ class FusedAdam(ExtensibleOptimizer):
         return self._use_lowprecision_moment and is_power and not self._multi_precision
 
     def _update(
-        self, params: list[Tensor], grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        rate: Tensor,
+        skip_update: Tensor | None,
     ) -> None:
-        batches, unfused = self._plan(params)
+        roster, index, batches, unfused = self._plan(params)
         if apart := self._updated_apart(params, grads):
-            batches = self._groups.batches(params, self._state, leave_out=apart)
+            batches = roster.batches(index, leave_out=list(apart.values()))
             unfused = sorted({*unfused, *apart.values()})
         # Every group's options are checked before any parameter moves.
-        for batch in batches[1:]:
-            self._check_options(batch.group)
+        for group in {id(batch.group): batch.group for batch in batches[1:]}.values():
+            self._check_options(group)
         grads = self._groups.regularized(params, self._groups.clipped(params, grads), unfused)
+        grads = TensorList.of(grads)
         for batch in batches:
-            self._run_kernel(batch, [grads[i] for i in batch.positions], rate, skip_update)
+            self._run_kernel(batch, grads.take(batch.positions), rate, skip_update)
         for i in apart.values():
             (batch,) = self._groups.batches([params[i]], self._state)
             # A coupled decay has joined the gradient by now.
@@ -84,7 +91,7 @@ class FusedAdam(ExtensibleOptimizer):
     def _is_decoupled(self) -> bool:
         return isinstance(self._groups.decay, DecoupledDecay)
 
-    def _updated_apart(self, params: list[Tensor], grads: list[Tensor]) -> dict[str, int]:
+    def _updated_apart(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> dict[str, int]:
         """The kernel takes neither lazy sparse gradients nor betas that a program computes."""
         if not any(
             option(self, group, "lazy_mode") or self._fed(group) for group in self._groups.all()
@@ -98,7 +105,7 @@ class FusedAdam(ExtensibleOptimizer):
         }
 
     def _run_kernel(
-        self, batch: Batch, grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+        self, batch: Batch, grads: Sequence[Tensor], rate: Tensor, skip_update: Tensor | None
     ) -> None:
         state = batch.state_among(self._state_names)
         _ops.adam_(
@@ -112,7 +119,7 @@ class FusedAdam(ExtensibleOptimizer):
         )
 
     def _update_batch(
-        self, batch: Batch, grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+        self, batch: Batch, grads: Sequence[Tensor], rate: Tensor, skip_update: Tensor | None
     ) -> None:
         """Of one parameter, whatever its gradient and its betas."""
         (param,), (grad,), (is_sparse,) = batch.params, grads, modes.are_sparse(grads)
@@ -148,11 +155,14 @@ class FusedAdam(ExtensibleOptimizer):
         """Runs the kernel on copies of the gradient's rows. Stock's op lacks the half types."""
         rows, sums = modes.merged_rows(grad)
         moments = batch.state_among(_MOMENTS)
-        wholes = [batch.params, batch.masters, *moments.values()]
-        parts = [[paddle.index_select(x, rows) for x in tensors] for tensors in wholes]
+        wholes = [batch.params, batch.masters or (), *moments.values()]
+        parts = [TensorList(paddle.index_select(x, rows) for x in tensors) for tensors in wholes]
         state = batch.state | dict(zip(moments, parts[2:], strict=True))
         self._run_kernel(
-            replace(batch, params=parts[0], masters=parts[1], state=state), [sums], rate, None
+            replace(batch, params=parts[0], masters=parts[1] or None, state=state),
+            [sums],
+            rate,
+            None,
         )
         for whole, part in zip(chain(*wholes), chain(*parts), strict=True):
             whole.detach().index_put_((rows,), part)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import paddle
 
 from paddle_ext import _arguments
 from paddle_ext._paddle import any_optimizer, fleet, modes
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.optimizer._decay import Decay, DecoupledDecay, Group, coefficient
+from paddle_ext._paddle.tensor_list import Index, TensorList
+from paddle_ext.optimizer._decay import Decay, DecoupledDecay, Group
 from paddle_ext.optimizer._state import State
 
 
@@ -23,10 +25,28 @@ class Batch:
     lr_scale: float
     weight_decay: float
     # Where each parameter stands in the list that was split.
-    positions: list[int] = field(default_factory=list)
-    params: list[Tensor] = field(default_factory=list)
-    masters: list[Tensor] = field(default_factory=list)
-    state: dict[str, list[Tensor]] = field(default_factory=dict)
+    positions: Index
+    params: TensorList
+    masters: TensorList | None
+    state: dict[str, TensorList]
+
+    @classmethod
+    def of(
+        cls,
+        options: tuple[Group, float, float],
+        positions: Iterable[int],
+        params: Sequence[Tensor],
+        state: State,
+    ) -> Batch:
+        states = list(map(state.of, params))
+        lists = {name: TensorList(own[name] for own in states) for name in states[0]}
+        masters = TensorList(map(state.master, params)) if state.wants_master(params[0]) else None
+        return cls(*options, np.fromiter(positions, np.int64), TensorList(params), masters, lists)
+
+    def take(self, members: Index, positions: Index) -> Batch:
+        state = {name: tensors.take(members) for name, tensors in self.state.items()}
+        tensors = self.params.take(members), self.masters and self.masters.take(members), state
+        return Batch(self.group, self.lr_scale, self.weight_decay, positions, *tensors)
 
     def state_among(self, names: Iterable[str]) -> dict[str, Any]:
         """Without what a subclass has added."""
@@ -36,7 +56,7 @@ class Batch:
         """Those that every update op takes."""
         return {
             "param": self.params,
-            "master_param": self.masters or None,
+            "master_param": self.masters,
             "lr_scale": self.lr_scale,
             "weight_decay": self.weight_decay,
         }
@@ -48,6 +68,9 @@ class Groups:
         # Every parameter met so far, by name, in the order that checkpoints use.
         self.known: dict[str, Tensor] = {}
         self._group_of: dict[str, Group] = {}
+        # The known ones as a list, and the digest of their names and types when last looked at.
+        self._known_list: TensorList | None = None
+        self.digest: int | None = None
 
     def listed(self) -> list[Tensor]:
         """The optimizer's parameters now. Fleet's sharding takes other ranks' off the list."""
@@ -90,10 +113,21 @@ class Groups:
             # A program's variable is a new Python object each time.
             if isinstance(param, paddle.Tensor) and met.get(param.name, param) is not param:
                 raise ValueError(f"Two parameters are both named {param.name!r}.")
+            if self.known.get(param.name) is not param:
+                self._known_list = None
             self.known[param.name] = met[param.name] = param
 
     def follow_names(self) -> dict[str, str]:
         """Finds the parameters that have been renamed. Returns their new names by their former."""
+        if self._known_list is None:
+            self._known_list = TensorList(self.known.values())
+        if (digest := self._known_list.digest()) is not None and digest == self.digest:
+            return {}
+        names = self._renamed()
+        self.digest = digest
+        return names
+
+    def _renamed(self) -> dict[str, str]:
         names = {old: new for old, param in self.known.items() if (new := param.name) != old}
         if not names:
             return names
@@ -113,54 +147,23 @@ class Groups:
     def weight_decay(self, param: Tensor) -> float:
         return self.decay.in_kernel(param, self.of(param))
 
-    def signature(self, params: list[Tensor]) -> list[Any]:
-        """All that the batches depend on, in a form that is quick to make and compare."""
-        signature = [self._optimizer._multi_precision, *self.decay.signature(params)]
-        for param in params:
-            options = getattr(param, "__dict__", {})
-            regularizer = options.get("regularizer")
-            signature += (
-                id(param),
-                param.dtype,
-                (options.get("optimize_attr") or options).get("learning_rate"),
-                regularizer and coefficient(regularizer),
-            )
-        return signature
-
-    def batches(
-        self, params: Sequence[Tensor], state: State, leave_out: Iterable[str] = ()
-    ) -> list[Batch]:
+    def batches(self, params: Sequence[Tensor], state: State) -> list[Batch]:
         """Splits parameters, whose state exists, by what an op needs to be alike."""
-        batches: dict[tuple[Any, ...], Batch] = {}
-        seen = set(leave_out)
+        members: dict[tuple[Any, ...], tuple[tuple[Group, float, float], list[int]]] = {}
         for position, param in enumerate(params):
-            # A shared weight that is listed twice still takes one step.
-            if param.name in seen:
-                continue
-            seen.add(param.name)
-            group, own = self.of(param), state.of(param)
-            lr_scale, decay = self.lr_scale(param), self.weight_decay(param)
-            key = (id(group), modes.dtype_of(param), lr_scale, decay, frozenset(own))
-            batch = batches.setdefault(key, Batch(group, lr_scale, decay))
-            batch.positions.append(position)
-            batch.params.append(param)
-            for name, tensor in own.items():
-                batch.state.setdefault(name, []).append(tensor)
-            if state.wants_master(param):
-                batch.masters.append(state.master(param))
-        return list(batches.values())
+            options = self.of(param), self.lr_scale(param), self.weight_decay(param)
+            key = id(options[0]), *options[1:], modes.dtype_of(param), frozenset(state.of(param))
+            members.setdefault(key, (options, []))[1].append(position)
+        return [
+            Batch.of(options, positions, [params[i] for i in positions], state)
+            for options, positions in members.values()
+        ]
 
     def alone(self, param: Tensor, state: State) -> Batch:
         """For stock's pass, which sees to the group, the regularizer and the parameter's rate."""
         decays = isinstance(self.decay, DecoupledDecay)
         decay = self.decay.in_kernel(param, {}) if decays else 0.0
-        masters = [state.master(param)] if state.wants_master(param) else []
-        own = {name: [tensor] for name, tensor in state.of(param).items()}
-        return Batch({}, self.decay.lr_ratio(param), decay, [0], [param], masters, own)
-
-    def unfused(self, params: Sequence[Tensor]) -> list[int]:
-        """The positions of parameters whose regularizer is not the kernels' own L2 decay."""
-        return [i for i, param in enumerate(params) if self.decay.needs_ops(param, self.of(param))]
+        return Batch.of(({}, self.decay.lr_ratio(param), decay), [0], [param], state)
 
     def clips(self) -> list[Any]:
         """Each group's, or None."""
@@ -170,8 +173,11 @@ class Groups:
         ]
 
     def clipped(
-        self, params: list[Tensor], grads: list[Tensor], choose: Callable[[Any], Any] = lambda c: c
-    ) -> list[Tensor]:
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        choose: Callable[[Any], Any] = lambda c: c,
+    ) -> Sequence[Tensor]:
         """Applies `choose(its clip)` to each group's gradients, unless either is None."""
         clips = [clip and choose(clip) for clip in self.clips()]
         if not any(clips):
@@ -185,9 +191,13 @@ class Groups:
                 pairs[param.name] = (param, grad)
         return [pairs[param.name][1] for param in params]
 
-    def regularized(self, params: list[Tensor], grads: list[Tensor], at: list[int]) -> list[Tensor]:
+    def regularized(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], at: list[int]
+    ) -> Sequence[Tensor]:
         """Adds the regularizers' terms at these positions."""
-        grads = list(grads) if at else grads
+        if not at:
+            return grads
+        grads = list(grads)
         for i in at:
             grads[i] = any_optimizer.regularized(self._optimizer, params[i], grads[i])
         return grads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -28,7 +29,9 @@ class Clipper:
         self.groups, self._keeps_errors = groups, keeps_errors
         self.error: Exception | None = None
 
-    def __call__(self, params: list[Tensor], grads: list[Tensor], *choose: Any) -> list[Tensor]:
+    def __call__(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], *choose: Any
+    ) -> Sequence[Tensor]:
         try:
             return self.groups.clipped(params, grads, *choose)
         except Exception as error:
@@ -40,10 +43,11 @@ class Clipper:
 
 def prepare(
     clipped: Clipper, step: Step, plan: Plan, unfused: list[int]
-) -> tuple[list[Tensor], SideInfo, Tensor | None]:
+) -> tuple[Sequence[Tensor], SideInfo, Tensor | None]:
     """Collective. Returns the gradients to encode, their side information, and the factors that
     will clip their mean by its norm. Any other clip acts on this rank's own gradients."""
-    groups, params, grads = clipped.groups, step.params, step.grads
+    groups, params = clipped.groups, step.params
+    grads: Sequence[Tensor] = step.grads
     if not (plan.is_shared and any(map(by_norm, groups.clips()))):
         grads = groups.regularized(params, clipped(params, grads), unfused)
         return grads, plan.measure(grads, step.skip_update), None
@@ -68,7 +72,7 @@ def _local_by_norm(clip: Any) -> Any:
     return _local_by_norm(clip._clip) if hasattr(clip, "_clip") else by_norm(clip)
 
 
-def _factors(clipped: Clipper, params: list[Tensor], true_norm: Tensor) -> Tensor:
+def _factors(clipped: Clipper, params: Sequence[Tensor], true_norm: Tensor) -> Tensor:
     """The clips are shown one number in place of each gradient: its norm."""
     norms = paddle.clip(true_norm, min=_SMALLEST_NORM)
     stand_ins = list(map(paddle.assign, paddle.split(norms, len(params))))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -38,7 +38,7 @@ class ResumableOptimizer(KernelOptimizer):
     def _all_state_names(self) -> list[str]:
         return list(dict.fromkeys([*self._state_names, *self._state.added_names()]))
 
-    def _take_step(self, params: list[Tensor], grads: list[Tensor]) -> None:
+    def _take_step(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         if self._held is not None:
             self._load_tensors(self._held)
             self._held = None
@@ -51,7 +51,7 @@ class ResumableOptimizer(KernelOptimizer):
             wanted = [p for p in listed if self._state.of(p) or not p.stop_gradient]
             self._prepare_state(wanted)
 
-    def _prepare_state(self, params: list[Tensor]) -> None:
+    def _prepare_state(self, params: Sequence[Tensor]) -> None:
         """Outside a step."""
         self._create_state(params)
 
@@ -131,7 +131,7 @@ class ResumableOptimizer(KernelOptimizer):
         return [*self._state.of(param).values(), *([] if master is None else [master])]
 
     def _checked(
-        self, state_dict: Mapping[str, Any], params: list[Tensor]
+        self, state_dict: Mapping[str, Any], params: Sequence[Tensor]
     ) -> tuple[dict[str, _checkpoint.Saved], dict[str, list[StateSpec]]]:
         """Each parameter's entry, and what that holds. Raises unless all of it can be loaded."""
         listed = _checkpoint.read(

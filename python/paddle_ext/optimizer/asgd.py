@@ -11,6 +11,7 @@ import paddle
 from paddle_ext import _arguments, _ops
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.optimizer import _memory
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._decay import CoupledDecay, Group
@@ -175,15 +176,20 @@ class ASGD(ExtensibleOptimizer):
         super()._create_state(params)
 
     def _update(
-        self, params: list[Tensor], grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        rate: Tensor,
+        skip_update: Tensor | None,
     ) -> None:
-        batches, unfused = self._plan(params, self._batch_index is None)
+        *_, batches, unfused = self._plan(params, self._batch_index is None)
         grads = self._groups.regularized(params, self._groups.clipped(params, grads), unfused)
+        grads = TensorList.of(grads)
         for batch in batches:
-            self._update_batch(batch, [grads[i] for i in batch.positions], rate, skip_update)
+            self._update_batch(batch, grads.take(batch.positions), rate, skip_update)
 
     def _update_batch(
-        self, batch: Batch, grads: list[Tensor], rate: Tensor, skip_update: Tensor | None
+        self, batch: Batch, grads: Sequence[Tensor], rate: Tensor, skip_update: Tensor | None
     ) -> None:
         _ops.asgd_(
             grad=grads,

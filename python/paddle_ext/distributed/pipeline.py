@@ -1,0 +1,64 @@
+"""Moves several buckets through their collectives, so that work and travel overlap."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
+
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed.channel import Pending
+from paddle_ext.distributed.stats import Counters
+
+# Yields each collective that it starts, and is sent the result.
+Stages = Generator[Pending, Tensor, Any]
+
+
+class Pipeline:
+    """Starts a bucket, then moves each earlier one a stage on, and so on. That order never depends
+    on timing, so all ranks start their collectives alike."""
+
+    def __init__(self, buckets: Sequence[Stages], counters: Counters) -> None:
+        self._buckets, self._counters = buckets, counters
+        self._results: list[Any] = [None] * len(buckets)
+        # How many buckets may start, for `advance`.
+        self._ready = 0
+        self._moves = self._all_moves()
+        self._can_move: Callable[[], bool] | None = lambda: True
+
+    def advance(self, ready: int) -> None:
+        """Goes as far as it can without waiting, and with only so many buckets started."""
+        self._ready = ready
+        while self._can_move and self._can_move():
+            self._can_move = next(self._moves, None)
+
+    def finish(self) -> list[Any]:
+        """Returns what each bucket's stages return."""
+        for _ in self._moves:
+            pass
+        return self._results
+
+    def _may_start(self, number: int) -> bool:
+        return number < self._ready
+
+    def _all_moves(self) -> Iterator[Callable[[], bool]]:
+        """Yields, before each move, a test of whether it can be made at once."""
+        under_way: list[tuple[int, Pending | None]] = []
+        started = 0
+        while started < len(self._buckets) or under_way:
+            if started < len(self._buckets):
+                yield functools.partial(self._may_start, started)
+                under_way.insert(0, (started, None))
+                started += 1
+            moved: list[tuple[int, Pending | None]] = []
+            for number, pending in under_way:
+                arrived = None
+                if pending:
+                    yield pending.is_done
+                    with self._counters.timing("wait"):
+                        arrived = pending()
+                try:
+                    moved.append((number, self._buckets[number].send(arrived)))
+                except StopIteration as end:
+                    self._results[number] = end.value
+            under_way = moved
