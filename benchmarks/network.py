@@ -1,62 +1,87 @@
-"""ResNet-18's step time between two hosts on a slow link, beside Paddle's and PyTorch's ways."""
+"""Step times between two hosts on links of three speeds, beside Paddle's and PyTorch's ways."""
 
 import argparse
 import statistics
 
-from benchmarks import figures, hosts, ranks, resnet_jobs
-from benchmarks.resnet_jobs import PADDLE_ALONE, TORCH_ALONE
+from benchmarks import figures, hosts, network_jobs, ranks
+from benchmarks.network_jobs import PADDLE_ALONE, RESNET, TORCH_ALONE, TRANSFORMER
 
 DENSE = "Paddle DataParallel"
-CONTENDERS = [
-    *(PADDLE_ALONE, DENSE, "compress, 1 bit", "BinarySGD", "TernarySGD"),
-    *(TORCH_ALONE, "PyTorch DDP", "PyTorch fp16 hook"),
-    *("PyTorch PowerSGD, rank 1", "PyTorch PowerSGD, rank 4"),
-]
-RATES = {"100mbit": "100 Mbit/s", "1gbit": "1 Gbit/s"}
+PADDLE = [PADDLE_ALONE, DENSE, "compress", "compress, no overlap"]
+TORCH = [TORCH_ALONE, "PyTorch DDP", "PyTorch fp16 hook"]
+TORCH += ["PyTorch PowerSGD, rank 1", "PyTorch PowerSGD, rank 4"]
+# Each list takes turns in one pair of processes. All of the Transformers would not fit in memory.
+CONTENDERS = {
+    RESNET: [[*PADDLE, "BinarySGD", "TernarySGD", *TORCH]],
+    TRANSFORMER: [[*PADDLE, "BinaryAdamW"], TORCH],
+}
+UNSHAPED = "unshaped"
+LINKS = {UNSHAPED: "unshaped link", "1gbit": "1 Gbit/s", "100mbit": "100 Mbit/s"}
+# Each step's time, and its time beyond the same framework's one-rank step of that round.
+Times = dict[str, tuple[float, float]]
 
 
-def measure(pool: ranks.Ranks, names: list[str], rounds: int) -> dict[str, tuple[float, float]]:
-    """Each step's time, and its time beyond the same framework's one-rank step of that round."""
+def measure(pool: ranks.Ranks, names: list[str], rounds: int) -> Times:
     times: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
         for name, taken in times.items():
-            steps = 1 if taken and taken[0] > 1500 else 3
-            taken.append(max(pool.run(resnet_jobs.time_steps, name, steps)))
+            # A step that takes many seconds is bound by the link, and hardly varies.
+            if not taken or taken[0] < 3000 or len(taken) < 2:
+                steps = 3 if taken and taken[0] < 600 else 1
+                taken.append(max(pool.run(network_jobs.time_steps, name, steps)))
     results = {}
     for name, taken in times.items():
         alone = times[TORCH_ALONE if name.startswith("PyTorch") else PADDLE_ALONE]
-        beyond = [mine - base for mine, base in zip(taken, alone, strict=True)]
+        beyond = [mine - base for mine, base in zip(taken, alone, strict=False)]
         results[name] = statistics.median(taken), statistics.median(beyond)
     return results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    rounds, results = parser.parse_args().rounds, {}
-    with hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
-        # With large frames the kernel's share of the two cores stays small, as with a real card.
-        for host in pair:
-            host.ip("link", "set", host.interface, "gso_max_segs", "44")
-        pool.run(resnet_jobs.prepare, CONTENDERS, pair[0].address)
-        for rate, label in RATES.items():
+def on_each_link(network: str, links: list[str], rounds: int) -> dict[str, Times]:
+    results: dict[str, Times] = {link: {} for link in LINKS if link in links}
+    for names in CONTENDERS[network]:
+        with hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
+            # Large frames keep the kernel's share of the two cores small, as a real card does.
             for host in pair:
-                host.limit(rate)
-            results[label] = measure(pool, CONTENDERS, rounds)
-    with figures.panels("network", len(results)) as panels:
-        for axes, (label, times) in zip(panels, results.items(), strict=True):
-            print(f"\n{label}")
+                host.ip("link", "set", host.interface, "gso_max_segs", "44")
+            pool.run(network_jobs.prepare, network, names, pair[0].address, timeout=300)
+            for link, times in results.items():
+                for host in pair if link != UNSHAPED else ():
+                    host.limit(link)
+                times |= measure(pool, names, rounds)
+    return results
+
+
+def report(network: str, results: dict[str, Times]) -> None:
+    with figures.panels(f"network_{network.lower()}", len(results)) as panels:
+        for axes, (link, times) in zip(panels, results.items(), strict=True):
+            print(f"\n{network}, {LINKS[link]}")
             beyond = {name: extra for name, (_, extra) in times.items() if "one rank" not in name}
             for name, (took, extra) in times.items():
-                under = f"{beyond[DENSE] / extra:6.1f}× under dense" if name in beyond else ""
-                print(f"  {name:26}{took:8.0f} ms, {extra:6.0f} ms beyond one rank {under}")
+                under = (
+                    f"{beyond[DENSE] / extra:6.1f}× under dense" if beyond.get(name, 0) > 0 else ""
+                )
+                print(
+                    f"  {name:26}{took:8.0f} ms, {extra:6.0f} ms beyond one rank {under}",
+                    flush=True,
+                )
             colours = ["C7" if name.startswith(("Paddle", "PyTorch")) else "C0" for name in beyond]
             axes.bar_label(
                 axes.barh(list(beyond), list(beyond.values()), color=colours), fmt=" %.0f"
             )
-            axes.set(title=label, xlabel="ms beyond a one-rank step")
+            axes.set(title=f"{network}, {LINKS[link]}", xlabel="ms beyond a one-rank step")
             axes.margins(x=0.15)
             axes.invert_yaxis()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--models", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
+    args = parser.parse_args()
+    for network in args.models:
+        report(network, on_each_link(network, args.links, args.rounds))
 
 
 if __name__ == "__main__":

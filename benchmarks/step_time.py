@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 import torch
 
-from benchmarks import adam_time, monitor_time
+from benchmarks import adam_time, changing_time, monitor_time
 from benchmarks.sizes import transformer_base
 from benchmarks.timing import dynamic_params, floors, medians, static_step, torch_params
 from paddle_ext import _library
@@ -72,7 +72,7 @@ def long_history(divisor: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parts = ["large", "small", "history", "adam", "monitor"]
+    parts = ["large", "small", "history", "adam", "changing", "monitor"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     args = parser.parse_args()
     if args.threads != [_library.THREADS]:
@@ -100,6 +100,8 @@ def main() -> None:
     if "adam" in args.only:
         adam_time.compare("large", 1, 3)
         adam_time.compare("small", 256, 40)
+    if "changing" in args.only:
+        changing_time.compare(256)
     if "monitor" in args.only:
         monitor_time.compare("large", 1, 1)
         monitor_time.compare("small", 256, 20)

@@ -359,6 +359,14 @@ def densified(
     ]
 
 
+def plain(params: Sequence[Tensor], grads: Sequence[Tensor]) -> TensorList:
+    """In dynamic mode: the gradients, or copies that are dense and contiguous."""
+    grads = densified(params, grads, lambda _: False)
+    if all(map(paddle.Tensor.is_contiguous, grads)):
+        return TensorList.of(grads)
+    return TensorList(grad if grad.is_contiguous() else grad.detach().clone() for grad in grads)
+
+
 def _dense(param: Tensor, grad: Tensor) -> Tensor:
     """Paddle's `add_n` takes no sparse half gradient on the CPU."""
     is_half = "16" in dtype_of(grad)

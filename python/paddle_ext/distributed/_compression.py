@@ -15,6 +15,7 @@ import paddle
 from paddle_ext._paddle import all_reduce, any_optimizer, fleet, sharding, take_over
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import Patches
+from paddle_ext.distributed import overlap
 from paddle_ext.distributed._member import Member, fill_gradients
 from paddle_ext.distributed.agreement import checksum
 from paddle_ext.distributed.exchange import LARGEST_GRADIENT, LARGEST_SQUARED_GRADIENT, Options
@@ -40,7 +41,7 @@ class Compression:
         self._owners: dict[int, tuple[Tensor, Member, bool]] = {}
         self.param_ids: set[int] = set()
         self._dense: tuple[list[int], GradientExchange] | None = None
-        self._is_first_step = True
+        self._is_first_step, self._overlaps = True, overlap.is_enabled()
         self.params()
         self.exchange = GradientExchange._open(self, options, len(members))
 
@@ -82,6 +83,7 @@ class Compression:
 
     def facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"the number of optimizers": len(self.members)}
+        facts["PADDLE_EXT_OVERLAP"] = int(self._overlaps)
         for i, member in enumerate(self.members):
             # One number, such as a power of beta, may exist before the first step on some ranks.
             shared = any_optimizer.shared_state(member.optimizer, member.params())
@@ -92,6 +94,20 @@ class Compression:
         return facts
 
     # Where the dense job would all-reduce.
+
+    def before_backward(self, loss_scale: float) -> None:
+        members = [member for member in self.members if member.averages_next_pass]
+        if self._overlaps and members and not any(member.sharder for member in members):
+            params = [param for member in members for param in member.params()]
+            self.exchange._expect(params, any(m.needs_sketch for m in members), loss_scale)
+
+    def note_gradient(self, key: int, grad: Tensor) -> None:
+        self.exchange._overlap.note(key, grad)
+
+    def end_backward(self, has_failed: bool) -> None:
+        self.exchange._overlap.finish()
+        if has_failed:
+            self.exchange._overlap.drop()
 
     def after_backward(self, synced: bool | None, loss_scale: float) -> None:
         self._average_early([m for m in self.members if m.count_backward(synced)], loss_scale)

@@ -22,7 +22,10 @@ from paddle_ext.distributed.placement import Encoding
 
 
 class Averager(Protocol):
-    """What a member asks of the other ranks. All of it is collective."""
+    """What a member asks of the other ranks."""
+
+    def note_gradient(self, key: int, grad: Tensor) -> None:
+        """The parameter with this id is about to get a gradient."""
 
     def average_at_step(self, member: Member, params: list[Tensor]) -> None: ...
 
@@ -120,6 +123,11 @@ class Member:
         found = self.optimizer._get_auxiliary_var("found_inf")
         return None if self._skipped and found is True else found
 
+    @property
+    def averages_next_pass(self) -> bool:
+        """If DataParallel would all-reduce in it."""
+        return self._passes + 1 >= min(self._passes_before)
+
     def count_backward(self, synced: bool | None) -> bool:
         """Returns whether to average now. A job that accumulates without `no_sync` would encode the
         same gradient again and again, so this waits for as many passes as its last steps had."""
@@ -153,10 +161,13 @@ class Member:
         for param in self.model_params():
             if not (param.stop_gradient or id(param) in self._hooked):
                 self._hooked.add(id(param))
-                self._cleanup.callback(param.register_hook(self._note_gradient).remove)
+                self._cleanup.callback(
+                    param.register_hook(functools.partial(self._note_gradient, id(param))).remove
+                )
 
-    def _note_gradient(self, grad: Tensor) -> None:
+    def _note_gradient(self, key: int, grad: Tensor) -> None:
         self._has_new_gradient = True
+        self._averager.note_gradient(key, grad)
 
     def _step(self, call: StepCall) -> Any:
         if not modes.is_dynamic():

@@ -24,15 +24,17 @@ from paddle_ext.distributed.waiting import Call
 
 # The flags of a vote.
 _SKIP, _CHANGED = 1, 2
+# For each parameter.
+_MOST_MARKS = 3
 _owners = itertools.count(1)
 
 
 @dataclass(frozen=True)
 class Verdict:
     skip: bool
-    # Which parameters have a gradient on any replica. None if some rank has new parameters or has
-    # loaded a checkpoint: compare, and vote again.
-    present: Array | None
+    # The marks that any replica has set: a column for each parameter. None if some rank has new
+    # parameters or has loaded a checkpoint: compare, and vote again.
+    marks: Array | None
     # The first replica's, so that a schedule which rounds otherwise elsewhere parts no replicas.
     rates: list[float]
 
@@ -104,28 +106,28 @@ class Agreement:
         return differing
 
     def vote(
-        self, skip: bool, present: Array | None, rates: Sequence[float] = (), call: Call = Call.STEP
+        self, skip: bool, marks: Array | None, rates: Sequence[float] = (), call: Call = Call.STEP
     ) -> Verdict:
-        """Sends a digest, and the rates and `present` themselves only where digests differ."""
+        """Sends a digest, and the rates and marks themselves only where digests differ."""
         voters = self._peers.voters
         if voters is None:
-            return Verdict(skip, present, list(rates))
-        bits, numbers = np.zeros(self._params + 1, bool), np.zeros(self._rates, "<f8")
+            return Verdict(skip, marks, list(rates))
+        bits, numbers = np.zeros(_MOST_MARKS * self._params + 1, bool), np.zeros(self._rates, "<f8")
         numbers[: len(rates)] = rates
-        if present is not None:
-            bits[: present.size] = present
+        if marks is not None:
+            bits[: marks.size] = marks.ravel()
         message = np.concatenate([numbers.view(np.uint8), np.packbits(bits)])
         headers = voters.begin(
             call,
             owner=self._owner,
-            flags=skip * _SKIP | (present is None) * _CHANGED,
+            flags=skip * _SKIP | (marks is None) * _CHANGED,
             replica_set=self._replicas[0],
             value=int.from_bytes(
                 hashlib.blake2b(message.tobytes(), digest_size=8).digest(), "little"
             ),
         )
         flags = np.bitwise_or.reduce(headers["flags"])
-        if present is None or flags & _CHANGED:
+        if marks is None or flags & _CHANGED:
             return Verdict(bool(flags & _SKIP), None, [])
         self._count(voters.size, HEADER.itemsize)
         messages = message[None]
@@ -138,9 +140,17 @@ class Agreement:
                 ranks = [voters.group.ranks[place] for place in self._replicas]
                 facts = [{"the learning rate": rate} for rate in theirs]
                 raise ValueError(first_difference(facts, ranks))
-        votes = np.unpackbits(messages[:, numbers.nbytes :], axis=1, count=present.size)
-        anywhere: Any = votes.any(axis=0)
+        votes = np.unpackbits(messages[:, numbers.nbytes :], axis=1, count=marks.size)
+        anywhere = np.reshape(votes.any(axis=0), marks.shape)
         return Verdict(bool(flags & _SKIP), anywhere, by_replica[0].tolist())
+
+    def has_same(self, call: Call, value: int) -> bool:
+        """Collective. Whether every replica has this value."""
+        replicas = self._peers.replicas
+        assert replicas
+        values = replicas.begin(call, owner=self._owner, value=value)["value"]
+        self._count(replicas.size, HEADER.itemsize)
+        return bool((values == value).all())
 
     def failed_ranks(self, has_failed: bool) -> list[int]:
         """Collective. The replicas whose clip has raised."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import queue
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -46,32 +46,43 @@ HEADER = np.dtype(
 )
 
 
-@functools.cache
-def _gloo_thread() -> tuple[threading.Thread, queue.SimpleQueue[Callable[[], None] | None]]:
-    """Gloo has no asynchronous calls. One thread keeps them in the same order on every rank.
+class _GlooThread:
+    """Gloo has no asynchronous calls. One thread keeps a group's in the same order on every rank.
 
     It is a daemon, unlike an executor's, so that a process can end while it waits for a rank.
     """
-    tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
-    def serve() -> None:
-        while task := tasks.get():
+    def __init__(self) -> None:
+        self.tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(None, self._serve, "paddle_ext_gloo", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while task := self.tasks.get():
             task()
             # It holds tensors and a group.
             del task
 
-    thread = threading.Thread(None, serve, "paddle_ext_gloo", daemon=True)
-    thread.start()
-    return thread, tasks
+    def stop(self) -> None:
+        self.tasks.put(None)
+        if self._thread is not threading.current_thread():
+            self._thread.join(1)
+
+
+# By a group's id.
+_threads: dict[int, _GlooThread] = defaultdict(_GlooThread)
+
+
+def stop_thread(group_id: int) -> None:
+    """The group's next collective starts it again."""
+    if thread := _threads.pop(group_id, None):
+        thread.stop()
 
 
 def stop_threads() -> None:
-    """The next collective starts them again."""
     waiting.stop_watchdog()
-    thread, tasks = _gloo_thread()
-    tasks.put(None)
-    thread.join(1)
-    _gloo_thread.cache_clear()
+    for group_id in list(_threads):
+        stop_thread(group_id)
 
 
 def open_channel(group: Any) -> Channel:
@@ -233,7 +244,7 @@ class GlooChannel(Channel):
             for error in errors:
                 raise waiting.lose(error) from error
 
-        _gloo_thread()[1].put(run)
+        _threads[group.id].tasks.put(run)
         return Pending(_after(wait, out), done.is_set)
 
 

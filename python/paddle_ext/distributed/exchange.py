@@ -12,8 +12,8 @@ import contextlib
 import copy
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,8 +25,8 @@ from paddle_ext._paddle import modes
 from paddle_ext._paddle.fleet import is_local
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
-from paddle_ext.distributed import channel, layout, topology, waiting
-from paddle_ext.distributed.agreement import Agreement
+from paddle_ext.distributed import channel, layout, subgroups, topology, waiting
+from paddle_ext.distributed.agreement import Agreement, Verdict
 from paddle_ext.distributed.layout import DENSE
 from paddle_ext.distributed.placement import LAYOUT, Encoding, Layout, Placement
 from paddle_ext.distributed.plan import Plan
@@ -90,6 +90,8 @@ class Step:
     skip_update: Tensor | None
     # The first replica's learning rates; none in a program.
     rates: list[float]
+    # For each set of ids that `agree` was given: the parameters that any replica has in it.
+    remarks: tuple[set[int], ...] = ()
 
 
 class Exchange:
@@ -106,6 +108,7 @@ class Exchange:
         self._source, self._options, self._rate_count = source, options, rate_count
         self.counters = Counters()
         self.route = Route()
+        self._overlap_route: Route | None = None
         self._peers: Peers | None = None
         self._placements: dict[int, Placement] = {}
         # The parameters that the ranks have compared, and those of them that the replicas share.
@@ -142,6 +145,8 @@ class Exchange:
     def close(self) -> None:
         channel.stop_threads()
         self.route.close()
+        if self._overlap_route and self._overlap_route is not self.route:
+            subgroups.close(self._overlap_route.across)
 
     def compare_again(self) -> None:
         """At the next step, as a loaded checkpoint calls for."""
@@ -245,6 +250,7 @@ class Exchange:
         found_inf: Any,
         limit: float,
         rates: Sequence[float],
+        remarks: Sequence[set[int]] = (),
     ) -> Step:
         """Collective. Skips the step if any rank's gradient is above `limit`, or not finite."""
         if modes.is_legacy() and dist.get_world_size() > 1:
@@ -263,17 +269,21 @@ class Exchange:
         if grads:
             (unfit,) = _ops.check_range_(grad=grads, found=unfit, limit=limit)
         skipped, skip_update, agreed_rates = False, None, list[float]()
+        agreed: tuple[set[int], ...] = ()
         if modes.is_dynamic():
-            skipped, present, agreed_rates = self._vote(params, bool(found_inf or unfit), rates)
+            verdict = self._vote(params, bool(found_inf or unfit.item()), rates, remarks)
+            assert verdict.marks is not None
+            skipped, agreed_rates, (present, *marks) = verdict.skip, verdict.rates, verdict.marks
+            agreed = tuple({id(self._shared[i]) for i in row.nonzero()[0]} for row in marks)
             if np.array_equal(self._places(params), present.nonzero()[0]):
-                return Step(params, grads, skipped, None, agreed_rates)
+                return Step(params, grads, skipped, None, agreed_rates, agreed)
         else:
             present, skip_update = self._vote_in_program(params, unfit)
         own = dict(zip(map(id, params), grads, strict=True))
         local = {id(param): param for param in params if is_local(param)}
         params = TensorList([*itertools.compress(self._shared, present.tolist()), *local.values()])
         grads = TensorList(own[id(p)] if id(p) in own else modes.zero_gradient(p) for p in params)
-        return Step(params, grads, skipped, skip_update, agreed_rates)
+        return Step(params, grads, skipped, skip_update, agreed_rates, agreed)
 
     def confirm(self, skip: bool, rates: Sequence[float]) -> bool:
         """Collective. Votes again on a step whose gradients have travelled, since a scaler and a
@@ -295,21 +305,24 @@ class Exchange:
         assert self._known is not None
         return self._shared_places[self._known.find(params)]
 
-    def _present(self, params: TensorList) -> Array:
-        present = np.zeros(len(self._shared) + 1, bool)
-        present[self._places(params)] = True
-        return present[:-1]
+    def _marks(self, params: TensorList, remarks: Sequence[set[int]] = ()) -> Array:
+        """A row that says which shared parameters are present, and one for each set of ids."""
+        marks = np.zeros((1 + len(remarks), len(self._shared) + 1), bool)
+        marks[0, self._places(params)] = True
+        for row, ids in zip(marks[1:], remarks, strict=True):
+            row[:-1] = [id(param) in ids for param in self._shared] if ids else False
+        return marks[:, :-1]
 
     def _vote(
-        self, params: TensorList, skip: bool, rates: Sequence[float]
-    ) -> tuple[bool, Array, list[float]]:
+        self, params: TensorList, skip: bool, rates: Sequence[float], remarks: Sequence[set[int]]
+    ) -> Verdict:
         while True:
-            present = self._present(params) if self.knows(params) else None
+            marks = self._marks(params, remarks) if self.knows(params) else None
             with self.counters.timing("wait"):
-                verdict = self._agreement.vote(skip, present, rates)
-            if verdict.present is not None:
+                verdict = self._agreement.vote(skip, marks, rates)
+            if verdict.marks is not None:
                 self.counters.count(verdict.skip)
-                return verdict.skip, verdict.present, verdict.rates
+                return verdict
             # Weights and types may have changed since the start, as well as the parameters.
             self._compare()
             self._source.adopted(self._agreement.adopt_first_replica(self._shared))
@@ -323,14 +336,14 @@ class Exchange:
         with modes.eagerly():
             # Its bytes are not those of a run.
             agreement = self._agreement.for_copy(Counters())
-            present = agreement.vote(False, self._present(params)).present
-        assert present is not None
+            marks = agreement.vote(False, self._marks(params)).marks
+        assert marks is not None
         skip_update = self._agreement.vote_in_program(unfit)
         self.counters.count_in_program(skip_update)
         self.route.keep()
         # Kept in the program only so that paddle.static.save writes it beside the residuals.
         modes.new_state(LAYOUT, [len(Layout._fields)], "int32", self.layout())
-        return present, skip_update
+        return marks[0], skip_update
 
     def table(self, params: Sequence[Tensor]) -> Table:
         """Of parameters whose state exists."""
@@ -341,3 +354,25 @@ class Exchange:
         """For a step's parameters. It can be used again."""
         options = self._options
         return Plan(table, index, sketch, options.bucket_numel, options.seed, self.counters)
+
+    def bucket_limit(self, numel: int, parts: int) -> int:
+        return layout.bucket_limit(numel, self.route.world_size, self._options.bucket_numel, parts)
+
+    def start_overlap(self, digest: int) -> bool:
+        """Collective. Whether all replicas mean to send the same buckets during this pass."""
+        with self.counters.timing("wait"):
+            if not self._agreement.has_same(Call.BACKWARD, digest):
+                return False
+        if self._overlap_route is None:
+            self._overlap_route = topology.apart(self.route)
+        return True
+
+    def plans_for_overlap(
+        self, params: Sequence[Tensor], cuts: Iterable[slice], sketch: bool
+    ) -> list[Plan]:
+        """One for each run of shared parameters."""
+        assert self._overlap_route
+        placements = [replace(self.placement(p), route=self._overlap_route) for p in params]
+        table = Table(placements, list(map(self._state_of, params)), [True] * len(params))
+        rows, seed = np.arange(len(params)), self._options.seed
+        return [Plan(table, rows[cut], sketch, None, seed, self.counters) for cut in cuts]

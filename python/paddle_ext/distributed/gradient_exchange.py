@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +16,11 @@ from paddle_ext import _interrupts
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
-from paddle_ext.distributed.exchange import Exchange, Options, Source
+from paddle_ext.distributed.exchange import Exchange, Options, Source, Step
+from paddle_ext.distributed.overlap import Arrived, Overlap
 from paddle_ext.distributed.pipeline import Stages
 from paddle_ext.distributed.placement import LAYOUT, OTHER_RANKS_RESIDUALS, RESIDUALS, Layout
-from paddle_ext.distributed.stats import Stats
+from paddle_ext.distributed.stats import Stats, Traffic
 from paddle_ext.distributed.table import Table
 from paddle_ext.distributed.transfer import Transfer
 
@@ -57,6 +59,7 @@ class GradientExchange:
 
     _exchange: Exchange
     _source: Source
+    _overlap: Overlap
     # What `close` undoes.
     _cleanup: contextlib.ExitStack
     # By a parameter's id: its step count and residuals, and the loss scale that is in those.
@@ -77,7 +80,7 @@ class GradientExchange:
             Exchange(source, self._state_of, options, rate_count, will_close=True),
         )
         self._states, self._loss_scales, self._table = {}, {}, None
-        self._cleanup = contextlib.ExitStack()
+        self._overlap, self._cleanup = Overlap(self._exchange), contextlib.ExitStack()
         self._cleanup.callback(self._exchange.close)
         return self
 
@@ -90,6 +93,7 @@ class GradientExchange:
         """Brings the dense all-reduce back, and frees the residuals. Every rank must call it."""
         self._cleanup.close()
         self._states, self._table = {}, None
+        self._overlap.forget_plans()
 
     def __enter__(self) -> GradientExchange:
         return self
@@ -133,6 +137,7 @@ class GradientExchange:
         if states and not is_ours:
             warnings.warn(OTHER_RANKS_RESIDUALS, stacklevel=2)
         self._states, self._loss_scales, self._table = states, {}, None
+        self._overlap.forget_plans()
         self._exchange.compare_again()
 
     def _state_of(self, param: Tensor) -> dict[str, Tensor]:
@@ -143,6 +148,17 @@ class GradientExchange:
         shapes = {name: placement.shape_of(name) for name in placement.residuals()}
         residuals = {name: paddle.zeros(shape, "float32") for name, shape in shapes.items()}
         return {"step": paddle.zeros([1], "int64"), **residuals}
+
+    def _expect(self, params: Sequence[Tensor], sketch: bool, loss_scale: float) -> None:
+        """Collective, before a backward pass at whose end these will be averaged."""
+
+        def prepare(early: TensorList) -> None:
+            self._rows(early)
+            self._follow(early, loss_scale)
+
+        trainable = {id(param): param for param in params if not param.stop_gradient}
+        with _interrupts.held(), self._exchange.counters.timing("exchange"), paddle.no_grad():
+            self._overlap.begin(list(trainable.values()), sketch, prepare)
 
     @paddle.no_grad()
     def _average(
@@ -162,12 +178,13 @@ class GradientExchange:
             self._exchange.counters.timing("exchange"),
             modes.without_autocast(),
         ):
-            grads = _plain(params, own)
-            step = self._exchange.agree(params, grads, found_inf, limit, rates)
+            grads = modes.plain(params, own)
+            remarks = self._overlap.remarks()
+            step = self._exchange.agree(params, grads, found_inf, limit, rates, remarks)
+            stale, irregular = step.remarks
+            arrived = self._overlap.conclude(set(map(id, step.params)) - stale, irregular)
             with self._exchange.together():
-                norms = (
-                    {} if step.skipped else self._send(step.params, step.grads, sketch, loss_scale)
-                )
+                norms = {} if step.skipped else self._decode(step, arrived, sketch, loss_scale)
             if step.grads.words != own.words:
                 held = set(map(id, own))
                 for param, grad in zip(step.params, step.grads, strict=True):
@@ -175,24 +192,51 @@ class GradientExchange:
                         modes.set_gradient(param, grad)
         return Average(step.params, step.skipped, norms)
 
+    def _decode(
+        self, step: Step, arrived: list[Arrived], sketch: bool, loss_scale: float
+    ) -> dict[int, tuple[float, float]]:
+        """Ends the buckets that have travelled during the backward pass, and sends the rest."""
+        counters = self._exchange.counters
+        is_left = np.ones(len(step.params), bool)
+        parts: list[tuple[TensorList, Any, list[Any]]] = []
+        for bucket in arrived:
+            index = step.params.find(bucket.params)
+            assert index is not None
+            is_left[index], grads = False, step.grads.take(index)
+            bucket.feedback.apply(grads)
+            pairs = zip(bucket.plan.transfers, bucket.packets, strict=True)
+            decoded = [one.decode(packets, bucket.side, None, grads) for one, packets in pairs]
+            counters.add(Traffic(dense=bucket.plan.traffic.dense))
+            parts.append((bucket.params, bucket.side.true_norm, decoded))
+        if len(left := is_left.nonzero()[0]):
+            params = step.params.take(left)
+            parts.append((params, *self._send(params, step.grads.take(left), sketch, loss_scale)))
+        if not (sketch and parts):
+            return {}
+        lists, true, by_plan = zip(*parts, strict=True)
+        counters.true_norms = paddle.concat(true)
+        # Each transfer has filled its own places in its plan's table.
+        norms = zip(
+            counters.true_norms.tolist(),
+            paddle.concat(list(map(paddle.add_n, by_plan))).tolist(),
+            strict=True,
+        )
+        return dict(zip(map(id, itertools.chain(*lists)), norms, strict=True))
+
     def _send(
         self, params: TensorList, grads: TensorList, sketch: bool, loss_scale: float
-    ) -> dict[int, tuple[float, float]]:
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        """Returns the true norms, and each transfer's decoded ones."""
         plan = self._exchange.plan(*self._rows(params), sketch)
         self._follow(params, loss_scale)
-        side = plan.measure(grads, None)
-        decoded_norms = []
+        side, decoded_norms = plan.measure(grads, None), []
 
         def stages(transfer: Transfer) -> Stages:
             packets = yield from transfer.travel(grads, side, None)
             decoded_norms.append(transfer.decode(packets, side, None, grads))
 
         plan.send(map(stages, plan.transfers))
-        if side.true_norm is None:
-            return {}
-        # Each bucket has filled its own places in the table.
-        norms = zip(side.true_norm.tolist(), paddle.add_n(decoded_norms).tolist(), strict=True)
-        return dict(zip(map(id, params), norms, strict=True))
+        return side.true_norm, decoded_norms
 
     def _rows(self, params: TensorList) -> tuple[Table, Index]:
         """Makes the state that is missing."""
@@ -213,14 +257,6 @@ class GradientExchange:
                 self._loss_scales[key] = loss_scale
                 for name in self._states[key].keys() & set(RESIDUALS):
                     self._states[key][name].scale_(loss_scale / before)
-
-
-def _plain(params: Sequence[Tensor], grads: Sequence[Tensor]) -> TensorList:
-    """Dense and contiguous."""
-    grads = modes.densified(params, grads, lambda _: False)
-    if all(map(paddle.Tensor.is_contiguous, grads)):
-        return TensorList.of(grads)
-    return TensorList(grad if grad.is_contiguous() else grad.detach().clone() for grad in grads)
 
 
 def _load(state_dict: Mapping[str, Any], key: str, tensor: Tensor) -> None:

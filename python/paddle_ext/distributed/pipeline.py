@@ -21,15 +21,18 @@ class Pipeline:
     def __init__(self, buckets: Sequence[Stages], counters: Counters) -> None:
         self._buckets, self._counters = buckets, counters
         self._results: list[Any] = [None] * len(buckets)
-        # How many buckets may start, for `advance`.
         self._ready = 0
         self._moves = self._all_moves()
         self._can_move: Callable[[], bool] | None = lambda: True
 
-    def advance(self, ready: int) -> None:
-        """Goes as far as it can without waiting, and with only so many buckets started."""
+    def can_advance(self, ready: int) -> bool:
+        """Whether a move needs no waiting, now that so many buckets may start."""
         self._ready = ready
-        while self._can_move and self._can_move():
+        return self._can_move is not None and self._can_move()
+
+    def advance(self) -> None:
+        """Goes as far as it can without waiting."""
+        while self.can_advance(self._ready):
             self._can_move = next(self._moves, None)
 
     def finish(self) -> list[Any]:

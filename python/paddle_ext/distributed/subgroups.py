@@ -1,4 +1,4 @@
-"""Makes the groups of a two-level exchange, and ends them.
+"""Makes the groups of a two-level or overlapped exchange, and ends them.
 
 Paddle's new_group needs every rank of the job, and on Gloo reads stale addresses from the shared
 store. A store for each group has neither fault.
@@ -15,7 +15,7 @@ from paddle.distributed import collective
 from paddle.distributed.communication.group import Group
 
 from paddle_ext import _library
-from paddle_ext.distributed.channel import TIMEOUT_SECONDS, Channel, open_channel
+from paddle_ext.distributed.channel import TIMEOUT_SECONDS, Channel, open_channel, stop_thread
 
 # Far above the ids that Paddle hands out, whose count must stay equal on all ranks.
 _next_id = 1 << 20
@@ -63,6 +63,7 @@ def close(channel: Any) -> None:
 
 def _release(group_id: int, backend: str) -> None:
     if group_id in _stores:
+        stop_thread(group_id)
         _library.release_group(group_id, backend == "gloo")
         del _stores[group_id]
 

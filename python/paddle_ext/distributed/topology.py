@@ -128,7 +128,7 @@ def find_route(replicas: Channel | None, ranks_per_node: int | None, shared: boo
     `shared`, the route must be closed."""
     if replicas is None:
         return Route()
-    host = dist.ParallelEnv().current_endpoint.rpartition(":")[0]
+    host = _host()
     node = f"{host} {dist.get_rank() - int(os.environ.get('PADDLE_LOCAL_RANK', dist.get_rank()))}"
     if ranks_per_node is not None:
         if replicas.size % ranks_per_node:
@@ -153,3 +153,17 @@ def find_route(replicas: Channel | None, ranks_per_node: int | None, shared: boo
     counterparts = [ranks[local_rank] for ranks in members.values()]
     within = subgroups.join(replicas, members[node], host, shared)
     return Route(subgroups.join(replicas, counterparts, host, shared), within)
+
+
+def _host() -> str:
+    return dist.ParallelEnv().current_endpoint.rpartition(":")[0]
+
+
+def apart(route: Route) -> Route:
+    """Collective. The same route, in groups that the model's own collectives never use.
+
+    Those may run in a backward pass too, and in another order against ours on each rank.
+    """
+    if route.within or route.across is None:
+        return route
+    return Route(subgroups.join(route.across, list(range(route.nodes)), _host(), shared=False))

@@ -29,6 +29,27 @@ Owner = Callable[..., Stages]
 _CHUNK = 32 * layout.BLOCK
 
 
+class Feedback:
+    """Changes to residuals, put off until it is known that the step is taken."""
+
+    def __init__(self) -> None:
+        self._changes: list[Callable[[TensorList], Any]] = []
+
+    def later(self, change: Callable[[TensorList], Any]) -> None:
+        self._changes.append(change)
+
+    def copy_of(self, residuals: TensorList) -> TensorList:
+        """To work on. Only an owner's residuals are small enough for that."""
+        copies = TensorList(map(paddle.assign, residuals))
+        self.later(lambda _: list(map(paddle.assign, copies, residuals)))
+        return copies
+
+    def apply(self, grads: TensorList) -> None:
+        """The gradients must still be this rank's own."""
+        for change in self._changes:
+            change(grads)
+
+
 class Transfer:
     def __init__(
         self, bucket: Bucket, table: Table, rows: Index, side: SideInfoLayout, seed: int
@@ -97,29 +118,39 @@ class Transfer:
         )[0]
 
     def travel(
-        self, grads: TensorList, side: SideInfo, skip: Tensor, owner: Owner | None = None
+        self,
+        grads: TensorList,
+        side: SideInfo,
+        skip: Tensor,
+        owner: Owner | None = None,
+        feedback: Feedback | None = None,
     ) -> Stages:
         """Returns packets that are the same on every rank: the mean gradient's, or what `owner`
-        makes of it."""
+        makes of it. With `feedback`, no residual changes yet."""
         route, bits = self.route, self.encoding.bits
         within, across = (one and in_this_mode(one) for one in (route.within, route.across))
         common = {"side_info": side.packed, "skip_update": skip, **self._places}
 
         def reduce(received: Tensor, shards: Shards, residual: TensorList | None) -> Tensor:
             arguments = self._reducing(received, shards) | common
+            residual = feedback.copy_of(residual) if feedback and residual else residual
             return _ops.reduce_(
                 residual=residual, numel=self.bucket.numels, bits=bits, **arguments
             )[0]
 
         # In two levels, the node's mean is taken densely, and then encoded part by part.
         first = DENSE if within else bits
-        packets, _ = _ops.encode_(
-            grad=grads.take(self.bucket.positions),
-            residual=None if within else self._up,
-            packets=self._room(route.world_size, first),
-            bits=first,
-            **common,
-        )
+        up, room = None if within else self._up, self._room(route.world_size, first)
+
+        def encode(grads: TensorList, **half: Any) -> Tensor:
+            own = grads.take(self.bucket.positions)
+            return _ops.encode_(grad=own, residual=up, packets=room, bits=first, **half, **common)[
+                0
+            ]
+
+        packets = encode(grads, writes_residual=not feedback)
+        if feedback and up:
+            feedback.later(functools.partial(encode, writes_packets=False))
         if within:
             packets = reduce((yield within.all_to_all(packets)), route.node_shards, self._up)
         if across and (owner or route.has_down_leg):

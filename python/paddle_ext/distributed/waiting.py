@@ -26,6 +26,7 @@ class Call(enum.IntEnum):
     """What a script has called, which all ranks must call in the same order."""
 
     SETUP = 1
+    BACKWARD = enum.auto()
     STEP = enum.auto()
     CONFIRM = enum.auto()
     CLIP = enum.auto()
@@ -38,6 +39,7 @@ class Call(enum.IntEnum):
     def describe(self) -> str:
         return {
             Call.SETUP: "the setup of a compressed optimizer or of compress()",
+            Call.BACKWARD: "a training step's backward()",
             Call.STEP: "a training step (backward() or step())",
             Call.CONFIRM: "a step() whose gradients have travelled",
             Call.CLIP: "a step's grad_clip",

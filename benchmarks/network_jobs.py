@@ -1,10 +1,12 @@
-"""ResNet-18 training steps for `benchmarks.network`, in Paddle and in PyTorch, on one rank each."""
+"""Training steps for `benchmarks.network`, in Paddle and in PyTorch, on one rank each."""
 
+import functools
 import os
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import paddle
 import torch
@@ -12,26 +14,39 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 import paddle_ext.optimizer
 
+RESNET, TRANSFORMER = "ResNet-18", "Transformer"
 # Small, so that the noise of computing stays below the cost of communicating.
-IMAGES = (2, 3, 32, 32)
+INPUTS = {RESNET: (2, 3, 32, 32), TRANSFORMER: (1, 64, 512)}
+# Width, heads, hidden width and dropout, which in 16 layers make 50.4M parameters.
+_LAYER, _LAYERS = (512, 8, 2048, 0.0), 16
 PADDLE_ALONE, TORCH_ALONE = "Paddle, one rank", "PyTorch, one rank"
 _steps: dict[str, Callable[[], None]] = {}
 
 
-def _paddle_step(name: str) -> Callable[[], None]:
-    model, images = paddle.vision.models.resnet18(), paddle.randn(IMAGES)
+def _paddle_step(network: str, name: str) -> Callable[[], None]:
+    if network == RESNET:
+        model = paddle.vision.models.resnet18()
+        make = functools.partial(paddle.optimizer.Momentum, use_multi_tensor=True)
+    else:
+        model = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(*_LAYER), _LAYERS)
+        make = functools.partial(paddle.optimizer.AdamW, 1e-5)
+    inputs, targets = (
+        paddle.randn(INPUTS[network]),
+        paddle.randn([512 if network == TRANSFORMER else 1000]),
+    )
     if name != PADDLE_ALONE:
         model = paddle.DataParallel(model)
     if name.startswith(("Paddle", "compress")):
-        optimizer = paddle.optimizer.Momentum(parameters=model.parameters(), use_multi_tensor=True)
+        optimizer = make(parameters=model.parameters())
     else:
-        optimizer = getattr(paddle_ext.optimizer, name)(parameters=model.parameters())
+        optimizer = getattr(paddle_ext.optimizer, name)(1e-5, parameters=model.parameters())
         optimizer.take_over(model)
     if name.startswith("compress"):
-        paddle_ext.distributed.compress(model, optimizer)
+        with mock.patch.dict(os.environ, PADDLE_EXT_OVERLAP=str(int("no overlap" not in name))):
+            paddle_ext.distributed.compress(model, optimizer)
 
     def step() -> None:
-        model(images).square().mean().backward()
+        (model(inputs) - targets).square().mean().backward()
         optimizer.step()
         optimizer.clear_grad()
 
@@ -65,8 +80,18 @@ def _torch_resnet18() -> Any:
     return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
 
 
-def _torch_step(name: str) -> Callable[[], None]:
-    model, images = _torch_resnet18(), torch.randn(IMAGES)
+def _torch_step(network: str, name: str) -> Callable[[], None]:
+    if network == RESNET:
+        model = _torch_resnet18()
+        make: Any = functools.partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
+    else:
+        layer = torch.nn.TransformerEncoderLayer(*_LAYER, batch_first=True)
+        model = torch.nn.TransformerEncoder(layer, _LAYERS)
+        make = functools.partial(torch.optim.AdamW, lr=1e-5)
+    inputs, targets = (
+        torch.randn(INPUTS[network]),
+        torch.randn(512 if network == TRANSFORMER else 1000),
+    )
     if name != TORCH_ALONE:
         # PowerSGD's chained calls would cross between buckets on Gloo, so it gets only one.
         cap = 1000 if "PowerSGD" in name else None
@@ -78,17 +103,17 @@ def _torch_step(name: str) -> Callable[[], None]:
     if "PowerSGD" in name:
         state = powerSGD_hook.PowerSGDState(None, int(name[-1]), start_powerSGD_iter=2)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=True)
+    optimizer = make(model.parameters(), fused=True)
 
     def step() -> None:
-        model(images).square().mean().backward()
+        (model(inputs) - targets).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 
     return step
 
 
-def prepare(names: list[str], first_address: str) -> None:
+def prepare(network: str, names: list[str], first_address: str) -> None:
     paddle.distributed.init_parallel_env()
     torch.set_num_threads(1)
     rank = int(os.environ["PADDLE_TRAINER_ID"])
@@ -96,7 +121,7 @@ def prepare(names: list[str], first_address: str) -> None:
         "gloo", f"tcp://{first_address}:29500", rank=rank, world_size=2
     )
     for name in names:
-        _steps[name] = (_torch_step if name.startswith("PyTorch") else _paddle_step)(name)
+        _steps[name] = (_torch_step if name.startswith("PyTorch") else _paddle_step)(network, name)
         for _ in range(4):
             _steps[name]()
 
