@@ -101,16 +101,16 @@
 # Writes each tensor's sketch, if `index` is given, and the codes of each matrix's units.
 - op: measure_
   args: (Tensor[] grad, Tensor[] up_residual, Tensor[] down_residual, Tensor[] step,
-    Tensor side_info, Tensor workspace, Tensor skip_update, int64_t[] first_slot,
+    Tensor side_info, Tensor workspace, Tensor found, Tensor skip_update, int64_t[] first_slot,
     int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t own_shard=0,
-    int64_t node_shards=0, int64_t world_size=1, int64_t seed=0)
-  output: Tensor(side_info_out), Tensor(workspace_out)
+    int64_t node_shards=0, int64_t world_size=1, int64_t seed=0, double limit=0.0)
+  output: Tensor(side_info_out), Tensor(workspace_out), Tensor(found_out)
   infer_meta:
     func: MeasureInferMeta
   kernel:
     func: measure
-  optional: up_residual, down_residual, skip_update
-  inplace: (side_info -> side_info_out), (workspace -> workspace_out)
+  optional: up_residual, down_residual, found, skip_update, found_out
+  inplace: (side_info -> side_info_out), (workspace -> workspace_out), (found -> found_out)
 
 # Merges several ranks' side information: the first `sketch_bytes` add, and the units are averaged.
 - op: combine_

@@ -95,7 +95,12 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
                 grad=_ARRAY,
                 **_all("up_residual down_residual sketch workspace", _POINTER),
             ),
-            _struct(skip_update=_POINTER, **_all("own_shard node_shards world_size seed", _INT)),
+            _struct(
+                skip_update=_POINTER,
+                **_all("own_shard node_shards world_size seed", _INT),
+                found=_POINTER,
+                limit=np.float32,
+            ),
         ),
         "combine": (
             _struct(received=_POINTER, combined=_POINTER, words=_INT),

@@ -82,12 +82,16 @@ class HistoryChunk {
   int size_;
 };
 
+constexpr int64_t kBytesAhead = 1024;
+
 // The usual case, in one pass: the history is stored as T, and d is only adjusted.
 template <typename T>
 PADDLE_EXT_INLINE void StepInOnePass(const AsgdStep<T> step, int size, const T* grad, T* weight,
                                      T* d, T* y) {
   using V = Register<T>;
   ForEachRegister<T>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
+    Prefetch(grad + i, kBytesAhead), Prefetch(weight + i, kBytesAhead);
+    Prefetch(d + i, kBytesAhead), Prefetch(y + i, kBytesAhead);
     const V w = Load<V>(weight + i, count);
     const V g = Decayed(Load<V>(grad + i, count), w, step.weight_decay);
     const V sum = ReplaceInSum(Load<V>(d + i, count), Load<V>(y + i, count), g);

@@ -7,9 +7,11 @@
 namespace paddle_ext::cpu {
 namespace {
 
-void SketchChunk(const MeasureTensor& t, uint32_t key, int64_t chunk) {
+// Returns the largest magnitude.
+float SketchChunk(const MeasureTensor& t, uint32_t key, int64_t chunk) {
   constexpr int kRows = kSketchSums / 16;
   Floats sums[kRows][kStrips] = {};
+  Ints largest[4] = {};
   Block scratch;
   const int64_t last = Min((chunk + 1) * kChunkBlocks, t.span.Blocks());
   for (int64_t block = chunk * kChunkBlocks; block < last; ++block) {
@@ -17,10 +19,14 @@ void SketchChunk(const MeasureTensor& t, uint32_t key, int64_t chunk) {
     const Signs signs(key, block);
     ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
       if (strip == 0) PrefetchPart(t.grad.data, SizeOf(t.grad.dtype), block * kBlock, row);
-      sums[row % kRows][strip] += signs.Apply(Load<Floats>(grad + IndexOf(row, strip)), row, strip);
+      const Floats x = Load<Floats>(grad + IndexOf(row, strip));
+      largest[row % 4] = LargerMagnitude(largest[row % 4], x);
+      sums[row % kRows][strip] += signs.Apply(x, row, strip);
     });
   }
   __builtin_memcpy(t.ChunkSums(chunk), sums, sizeof(sums));
+  for (const Ints& one : largest) largest[0] = LargerMagnitude(largest[0], BitCast<Floats>(one));
+  return LargestLane(largest[0]);
 }
 
 // The squares of a matrix's elements, residuals included, read in order and held in the L1 cache.
@@ -104,7 +110,9 @@ void MeasurePieces(const MeasureTensor& t, const MeasureOptions& options, int64_
   for (int64_t unit = begin; unit < end; ++unit) {
     if (t.span.units.codes) MeasurePiece(t, squares, unit);
     for (int64_t chunk = unit * chunks / units; chunk < (unit + 1) * chunks / units; ++chunk) {
-      SketchChunk(t, key, chunk);
+      if (!(SketchChunk(t, key, chunk) <= options.limit) && options.found) {
+        __atomic_store_n(options.found, true, __ATOMIC_RELAXED);
+      }
     }
   }
 }

@@ -57,6 +57,9 @@ struct MeasureOptions {
   int64_t node_shards;  // how many the up residual has, around that one; 0 if it is whole
   int64_t world_size;
   int64_t seed;
+  // May be null. The sketch's pass sets it where a gradient is above `limit`, or not finite.
+  bool* found;
+  float limit;
 
   // These return a block of a residual, or null where another rank has it.
   PADDLE_EXT_INLINE const float* Up(const MeasureTensor& t, int64_t block) const {

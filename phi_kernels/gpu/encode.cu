@@ -23,11 +23,7 @@ PADDLE_EXT_INLINE int64_t Units(const GradientView& t, const CheckOptions&) {
 PADDLE_EXT_DEVICE void Process(const GradientView& t, const CheckOptions& options, int64_t unit) {
   Floats grads[kCheckBlocks];
   LoadBlocks(grads, t.grad, unit * kCheckBlocks, t.numel);
-  bool fits = true;
-  PADDLE_EXT_FOR_EACH(part, kCheckBlocks) {
-    PADDLE_EXT_FOR_EACH(i, kPerLane) fits &= fabsf(grads[part][i]) <= options.limit;
-  }
-  if (!fits) *options.found = true;
+  if (!AllWithin(grads, options.limit)) *options.found = true;
 }
 
 void LaunchCheck(Gpu gpu, const std::vector<GradientView>& tensors, float limit, bool* found) {

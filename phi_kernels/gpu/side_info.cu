@@ -64,11 +64,12 @@ PADDLE_EXT_DEVICE const float* Share(const Floats& x) {
 }
 
 // A thread block takes a chunk.
-PADDLE_EXT_DEVICE void SketchChunk(const MeasureTensor& t, int64_t seed, int64_t unit) {
+PADDLE_EXT_DEVICE void SketchChunk(const MeasureTensor& t, const MeasurePass& pass, int64_t unit) {
   constexpr int kBlocks = kChunkBlocks / kWarps;
   Floats grads[kBlocks], sums{};
   LoadBlocks(grads, t.grad, unit * kBlocks, t.span.numel);
-  const uint32_t key = SketchKey(seed, *t.span.step);
+  if (pass.found && !AllWithin(grads, pass.limit)) *pass.found = true;
+  const uint32_t key = SketchKey(pass.seed, *t.span.step);
   PADDLE_EXT_FOR_EACH(part, kBlocks) {
     const Floats x = Signs(key, unit * kBlocks + part).Apply(grads[part]);
     PADDLE_EXT_FOR_EACH(i, kPerLane) sums[i] += x[i];
@@ -119,7 +120,7 @@ PADDLE_EXT_INLINE int64_t Units(const MeasureTensor& t, const RowPass&) {
 
 PADDLE_EXT_DEVICE void Process(const MeasureTensor& t, const RowPass& pass, int64_t unit) {
   const int64_t rows = RowUnits(t);
-  unit < rows ? MeasureRows(t, pass, unit) : SketchChunk(t, pass.seed, unit - rows);
+  unit < rows ? MeasureRows(t, pass, unit) : SketchChunk(t, pass, unit - rows);
 }
 
 // A thread block takes a strip of one piece.

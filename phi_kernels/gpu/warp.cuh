@@ -235,4 +235,14 @@ PADDLE_EXT_DEVICE void LoadBlocks(Values<T> (&blocks)[kCount], Array array, int6
   array.dtype == kDTypeOf<T> ? load(static_cast<const T*>(array.data)) : load(array);
 }
 
+// Of a lane's own values. A NaN is not.
+template <int kCount>
+PADDLE_EXT_DEVICE bool AllWithin(const Values<float> (&blocks)[kCount], float limit) {
+  bool fits = true;
+  PADDLE_EXT_FOR_EACH(part, kCount) {
+    PADDLE_EXT_FOR_EACH(i, kPerLane) fits &= fabsf(blocks[part][i]) <= limit;
+  }
+  return fits;
+}
+
 }  // namespace paddle_ext::gpu

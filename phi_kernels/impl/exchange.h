@@ -77,7 +77,8 @@ void Measure(const Context& dev_ctx, const Args& a) {
     return t;
   });
   LaunchMeasure(DeviceOf(dev_ctx), tensors,
-                {Data<bool>(a.skip_update), a.own_shard, a.node_shards, a.world_size, a.seed});
+                {Data<bool>(a.skip_update), a.own_shard, a.node_shards, a.world_size, a.seed,
+                 Data<bool>(a.found), static_cast<float>(a.limit)});
 }
 
 template <typename Context, typename Args>

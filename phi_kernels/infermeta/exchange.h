@@ -161,6 +161,8 @@ void MeasureInferMeta(const Args& a) {
   CheckShardRange(a.step.op, 0, a.node_shards, a.world_size);
   const int64_t size = a.side_info.Is({DataType::UINT8}).numel();
   if (!a.index.empty()) CheckIndices(a, "side_info", size / kSketchBytes);
+  a.found.IsScalar(DataType::BOOL);
+  PADDLE_EXT_REQUIRE(!a.found || !a.index.empty(), "%s: found needs an index.", a.step.op);
   int64_t workspace = 0;
   for (size_t i = 0; i < a.grad.size(); ++i) {
     const int64_t numel = a.grad[i].IsFloating().numel();

@@ -47,6 +47,13 @@ def test_one_ranks_bad_gradient_skips_the_step_on_all(ranks, mode, bad):
     assert_replicas(ranks(3).run(one_bad_gradient, mode, bad, {}), expected)
 
 
+@pytest.mark.parametrize("bad", [np.nan, 2e19])
+def test_the_pass_that_measures_finds_a_bad_gradient(ranks, bad):
+    expected = follow(references("binary_adamw", SHAPES[:4]), range(4), 2, SHAPES[:4])
+    results = ranks(2).run(one_bad_gradient, "dynamic", bad, {"codec": "binary_adamw"})
+    assert_replicas(results, expected)
+
+
 def test_clipping_does_not_hide_an_infinity(ranks):
     options = {"grad_clip": paddle.nn.ClipGradByValue(100.0)}
     expected = follow(references(shapes=SHAPES[:4]), range(4), 2, SHAPES[:4])

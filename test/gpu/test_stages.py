@@ -392,6 +392,11 @@ def test_the_check_finds_one_bad_value_anywhere(device, dtype, bad):
         tensors = [{"grad": device.put(g, dtype), "numel": g.size} for g in grads]
         device.run("check", tensors, limit=1000, found=found)
         assert device.get(found).item() == (bad != 1000)
+        found, step = device.zeros(1, "bool"), device.zeros(1, "int64")
+        rooms = {"sketch": device.zeros(64, "uint16"), "workspace": device.zeros(64)}
+        measured = [{"span": {"numel": 2305, "step": step}, "grad": tensors[1]["grad"]} | rooms]
+        device.run("measure", measured, world_size=1, limit=1000, found=found)
+        assert device.get(found).item() == (bad != 1000)
 
 
 def test_steps_are_counted(device):

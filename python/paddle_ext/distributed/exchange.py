@@ -29,7 +29,7 @@ from paddle_ext.distributed import channel, layout, subgroups, topology, waiting
 from paddle_ext.distributed.agreement import Agreement, Verdict
 from paddle_ext.distributed.layout import DENSE
 from paddle_ext.distributed.placement import LAYOUT, Encoding, Layout, Placement
-from paddle_ext.distributed.plan import Plan
+from paddle_ext.distributed.plan import Measured, Plan
 from paddle_ext.distributed.stats import Counters
 from paddle_ext.distributed.table import Table
 from paddle_ext.distributed.topology import Peers, Route
@@ -92,6 +92,8 @@ class Step:
     rates: list[float]
     # For each set of ids that `agree` was given: the parameters that any replica has in it.
     remarks: tuple[set[int], ...] = ()
+    # Of these very gradients, if they were measured while they were checked.
+    measured: Measured | None = None
 
 
 class Exchange:
@@ -251,8 +253,12 @@ class Exchange:
         limit: float,
         rates: Sequence[float],
         remarks: Sequence[set[int]] = (),
+        likely_plan: Plan | None = None,
     ) -> Step:
-        """Collective. Skips the step if any rank's gradient is above `limit`, or not finite."""
+        """Collective. Skips the step if any rank's gradient is above `limit`, or not finite.
+
+        With a plan for these parameters, one pass both checks and measures their gradients.
+        """
         if modes.is_legacy() and dist.get_world_size() > 1:
             raise NotImplementedError(
                 f"Compressing on {dist.get_world_size()} ranks needs dynamic mode or PIR: the "
@@ -266,7 +272,10 @@ class Exchange:
             if from_scaler
             else modes.scratch([1], "bool")
         )
-        if grads:
+        measured = None
+        if likely_plan and likely_plan.checks and self.knows(params):
+            measured = likely_plan.measure_own(grads, None, found=unfit, limit=limit)
+        elif grads:
             (unfit,) = _ops.check_range_(grad=grads, found=unfit, limit=limit)
         skipped, skip_update, agreed_rates = False, None, list[float]()
         agreed: tuple[set[int], ...] = ()
@@ -276,7 +285,7 @@ class Exchange:
             skipped, agreed_rates, (present, *marks) = verdict.skip, verdict.rates, verdict.marks
             agreed = tuple({id(self._shared[i]) for i in row.nonzero()[0]} for row in marks)
             if np.array_equal(self._places(params), present.nonzero()[0]):
-                return Step(params, grads, skipped, None, agreed_rates, agreed)
+                return Step(params, grads, skipped, None, agreed_rates, agreed, measured)
         else:
             present, skip_update = self._vote_in_program(params, unfit)
         own = dict(zip(map(id, params), grads, strict=True))

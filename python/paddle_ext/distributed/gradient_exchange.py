@@ -20,6 +20,7 @@ from paddle_ext.distributed.exchange import Exchange, Options, Source, Step
 from paddle_ext.distributed.overlap import Arrived, Overlap
 from paddle_ext.distributed.pipeline import Stages
 from paddle_ext.distributed.placement import LAYOUT, OTHER_RANKS_RESIDUALS, RESIDUALS, Layout
+from paddle_ext.distributed.plan import Measured
 from paddle_ext.distributed.stats import Stats, Traffic
 from paddle_ext.distributed.table import Table
 from paddle_ext.distributed.transfer import Transfer
@@ -67,6 +68,8 @@ class GradientExchange:
     _loss_scales: dict[int, float]
     # The parameters that have state, and their table.
     _table: tuple[TensorList, Table] | None
+    # What the last plan was for, and that plan.
+    _planned: tuple[Any, Any] = None, None
 
     def __init__(self) -> None:
         raise TypeError("Call paddle_ext.distributed.compress to make a GradientExchange.")
@@ -92,8 +95,8 @@ class GradientExchange:
     def close(self) -> None:
         """Brings the dense all-reduce back, and frees the residuals. Every rank must call it."""
         self._cleanup.close()
-        self._states, self._table = {}, None
-        self._overlap.forget_plans()
+        self._states = {}
+        self._forget_plans()
 
     def __enter__(self) -> GradientExchange:
         return self
@@ -136,9 +139,14 @@ class GradientExchange:
                 _load(state_dict, f"{number}.{name}", state[name])
         if states and not is_ours:
             warnings.warn(OTHER_RANKS_RESIDUALS, stacklevel=2)
-        self._states, self._loss_scales, self._table = states, {}, None
-        self._overlap.forget_plans()
+        self._states, self._loss_scales = states, {}
+        self._forget_plans()
         self._exchange.compare_again()
+
+    def _forget_plans(self) -> None:
+        """They hold the residuals."""
+        self._table, self._planned = None, (None, None)
+        self._overlap.forget_plans()
 
     def _state_of(self, param: Tensor) -> dict[str, Tensor]:
         return self._states.get(id(param), {})
@@ -180,7 +188,11 @@ class GradientExchange:
         ):
             grads = modes.plain(params, own)
             remarks = self._overlap.remarks()
-            step = self._exchange.agree(params, grads, found_inf, limit, rates, remarks)
+            likely = None
+            if self._planned[0] == (params.words, sketch) and not self._overlap.has_sent:
+                likely = self._planned[1]
+                self._follow(params, loss_scale)
+            step = self._exchange.agree(params, grads, found_inf, limit, rates, remarks, likely)
             stale, irregular = step.remarks
             arrived = self._overlap.conclude(set(map(id, step.params)) - stale, irregular)
             with self._exchange.together():
@@ -210,7 +222,12 @@ class GradientExchange:
             parts.append((bucket.params, bucket.side.true_norm, decoded))
         if len(left := is_left.nonzero()[0]):
             params = step.params.take(left)
-            parts.append((params, *self._send(params, step.grads.take(left), sketch, loss_scale)))
+            parts.append(
+                (
+                    params,
+                    *self._send(params, step.grads.take(left), sketch, loss_scale, step.measured),
+                )
+            )
         if not (sketch and parts):
             return {}
         lists, true, by_plan = zip(*parts, strict=True)
@@ -224,12 +241,19 @@ class GradientExchange:
         return dict(zip(map(id, itertools.chain(*lists)), norms, strict=True))
 
     def _send(
-        self, params: TensorList, grads: TensorList, sketch: bool, loss_scale: float
+        self,
+        params: TensorList,
+        grads: TensorList,
+        sketch: bool,
+        loss_scale: float,
+        measured: Measured | None,
     ) -> tuple[Tensor | None, list[Tensor]]:
         """Returns the true norms, and each transfer's decoded ones."""
-        plan = self._exchange.plan(*self._rows(params), sketch)
+        if self._planned[0] != (params.words, sketch):
+            self._planned = (params.words, sketch), self._exchange.plan(*self._rows(params), sketch)
+        plan = self._planned[1]
         self._follow(params, loss_scale)
-        side, decoded_norms = plan.measure(grads, None), []
+        side, decoded_norms = plan.measure(grads, None, measured), []
 
         def stages(transfer: Transfer) -> Stages:
             packets = yield from transfer.travel(grads, side, None)

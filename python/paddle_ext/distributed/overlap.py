@@ -90,8 +90,11 @@ class Overlap:
         # What the buckets were made for, and each one's parameters and plan.
         self._buckets: tuple[object, list[tuple[TensorList, Plan]]] = None, []
 
+    @property
+    def has_sent(self) -> bool:
+        return bool(self._arrived)
+
     def forget_plans(self) -> None:
-        """They hold the residuals."""
         self._buckets = None, []
 
     def begin(
@@ -165,7 +168,11 @@ class Overlap:
         now.sent.update(map(id, params))
         held = zip(params, modes.gradients(params), strict=True)
         grads = modes.plain(params, [modes.zero_gradient(p) if g is None else g for p, g in held])
-        side, feedback, packets = (yield from plan.measuring(grads, None)), Feedback(), []
+        side, feedback, packets = (
+            (yield from plan.sharing(plan.measure_own(grads, None))),
+            Feedback(),
+            [],
+        )
         for transfer in plan.transfers:
             packets.append((yield from transfer.travel(grads, side, None, feedback=feedback)))
         # A dense job would have sent a bucket that is dropped only once.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,13 @@ from paddle_ext.distributed.transfer import Transfer
 
 # So that one bucket can be encoded while the last one travels.
 _PARTS = 4
+
+
+class Measured(NamedTuple):
+    """One rank's side information."""
+
+    plan: Plan
+    packed: Tensor | None
 
 
 class Plan:
@@ -38,6 +46,8 @@ class Plan:
         self.is_shared = route.across is not None
         sketched = int(np.count_nonzero(table.is_shared[index])) if sketch else 0
         self._side = SideInfoLayout(route, table.codes[index], sketched)
+        # The check is made in the sketch's pass.
+        self.checks = sketched == len(index) > 0
         self.transfers: list[Transfer] = []
         for positions in table.by_kind(index):
             rows = index[positions]
@@ -52,20 +62,26 @@ class Plan:
         self.traffic = sum((one.traffic() for one in self.transfers), Traffic())
         self.side_traffic = self._side.traffic()
 
-    def measuring(self, grads: TensorList, skip_update: Tensor | None) -> Stages:
-        """Returns the side information, which is the same on every rank."""
+    def measure_own(self, grads: TensorList, skip_update: Tensor | None, **check: Any) -> Measured:
+        """`check` may be `found` and `limit`, to check the range in the same pass if `checks`."""
         packed = self._side.room()
-        if packed is None:
-            return SideInfo(None, None)
-        for transfer in self.transfers:
-            packed = transfer.measure(grads, packed, skip_update)
-        return (yield from self._side.share(packed))
+        for transfer in () if packed is None else self.transfers:
+            packed = transfer.measure(grads, packed, skip_update, **check)
+        return Measured(self, packed)
 
-    def measure(self, grads: Sequence[Tensor], skip_update: Tensor | None) -> SideInfo:
-        """Collective."""
-        (side,) = Pipeline(
-            [self.measuring(TensorList.of(grads), skip_update)], self._counters
-        ).finish()
+    def sharing(self, own: Measured) -> Stages:
+        """Returns the side information, which is the same on every rank."""
+        if own.packed is None:
+            return SideInfo(None, None)
+        return (yield from self._side.share(own.packed))
+
+    def measure(
+        self, grads: Sequence[Tensor], skip_update: Tensor | None, own: Measured | None = None
+    ) -> SideInfo:
+        """Collective. `own` saves the pass over the gradients, if it is of this plan."""
+        if own is None or own.plan is not self:
+            own = self.measure_own(TensorList.of(grads), skip_update)
+        (side,) = Pipeline([self.sharing(own)], self._counters).finish()
         self._counters.add(self.side_traffic)
         if side.packed is not None:
             self._counters.true_norms = side.true_norm

@@ -97,7 +97,9 @@ class Transfer:
             dense=2 * (nodes - 1) * 4 * self.bucket.numel // self.route.world_size,
         )
 
-    def measure(self, grads: TensorList, packed: Tensor, skip_update: Tensor) -> Tensor:
+    def measure(
+        self, grads: TensorList, packed: Tensor, skip_update: Tensor, **check: Any
+    ) -> Tensor:
         """Adds this rank's sketches and units to the side information."""
         if not (self.is_sketched or self._all_columns):
             return packed
@@ -115,6 +117,7 @@ class Transfer:
             node_shards=self.route.nodes if self.route.within else 0,
             world_size=self.route.world_size,
             **self._places,
+            **check,
         )[0]
 
     def travel(

@@ -179,7 +179,16 @@ class CompressedOptimizer(ResumableOptimizer):
         else:
             self._lent_layout = None
         # Before clipping, which can hide an infinity.
-        return self._exchange.agree(params, grads, found_inf, self._limit, self._checked_rates())
+        params, rates = TensorList.of(params), self._checked_rates()
+        likely = self._likely_plan(params)
+        return self._exchange.agree(params, grads, found_inf, self._limit, rates, (), likely)
+
+    def _likely_plan(self, params: TensorList) -> Plan | None:
+        """The last step's, if it is for these, and their gradients will be encoded as they are."""
+        if self._roster is None or self._planned[0] != params.words:
+            return None
+        plan, _, unfused = self._planned[1]
+        return None if unfused or _mean_clip.clips_own(self._groups, plan) else plan
 
     def _encoded(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[tuple[Any, ...]]:
         """For observers. In two levels a rank encodes part of its node's mean, not its own."""

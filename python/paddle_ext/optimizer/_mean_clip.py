@@ -22,6 +22,11 @@ def by_norm(clip: Any) -> Any:
     return clip if hasattr(clip, "clip_norm") else None
 
 
+def clips_own(groups: Groups, plan: Plan) -> bool:
+    """Whether some clip acts on this rank's gradients, and not on the mean."""
+    return any(clip and not (plan.is_shared and by_norm(clip)) for clip in groups.clips())
+
+
 class Clipper:
     """Keeps a clip's error for later, since the other ranks go on to the next collective."""
 
@@ -50,13 +55,13 @@ def prepare(
     grads: Sequence[Tensor] = step.grads
     if not (plan.is_shared and any(map(by_norm, groups.clips()))):
         grads = groups.regularized(params, clipped(params, grads), unfused)
-        return grads, plan.measure(grads, step.skip_update), None
+        return grads, plan.measure(grads, step.skip_update, step.measured), None
     grads = clipped(params, grads, lambda clip: None if by_norm(clip) else clip)
     shared = sum(not is_local(param) for param in params)
     # A norm that counted an expert would differ among the replicas, and so would their updates.
     experts = clipped(params[shared:], grads[shared:], _local_by_norm) if params[shared:] else []
     grads = [*grads[:shared], *experts]
-    side = plan.measure(grads, step.skip_update)
+    side = plan.measure(grads, step.skip_update, step.measured)
     factors = _factors(clipped, params[:shared], side.true_norm)
     if not unfused:
         return grads, side, factors
