@@ -48,18 +48,18 @@ class Signs {
   Bits bits_[kStrips];
 };
 
-// The Hadamard transform of order 16, across 16 vectors.
-template <typename V>
-PADDLE_EXT_INLINE void Butterflies(V (&v)[16]) {
-  PADDLE_EXT_UNROLL
-  for (int stage = 0; stage < 4; ++stage) {
-    const int distance = 1 << stage;
+// The Hadamard transform across kCount vectors. Each half is finished first, so that AVX2's 16
+// registers suffice.
+template <int kCount = 16, typename V>
+PADDLE_EXT_INLINE void Butterflies(V* v) {
+  if constexpr (kCount > 1) {
+    Butterflies<kCount / 2>(v);
+    Butterflies<kCount / 2>(v + kCount / 2);
     PADDLE_EXT_UNROLL
-    for (int i = 0; i < 16; ++i) {
-      if (i & distance) continue;
-      const V a = v[i], b = v[i + distance];
+    for (int i = 0; i < kCount / 2; ++i) {
+      const V a = v[i], b = v[i + kCount / 2];
       v[i] = a + b;
-      v[i + distance] = a - b;
+      v[i + kCount / 2] = a - b;
     }
   }
 }
