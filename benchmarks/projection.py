@@ -1,4 +1,4 @@
-"""Projects BinarySGD's gain on nodes of 8 devices from the codec's cost, measured on this CPU."""
+"""Projects the gain of compress on nodes of 8 devices from the codec's cost on this CPU."""
 
 import argparse
 from typing import Any
@@ -10,6 +10,8 @@ from benchmarks.timing import floors, medians
 from paddle_ext import _ops
 
 DEVICES = 8
+# A two-level bucket has four collectives, and makes one each time that another bucket starts.
+BUCKETS, LATE_BUCKETS = 8, 3
 NODES = (2, 8, 32, 128)
 GIGABITS = (1, 2.5, 10, 25, 50, 100)
 # Payload over wire bytes with 1,500-byte frames.
@@ -19,59 +21,56 @@ GOODPUT = 1448 / 1514
 def codec_cost(numel: int = 2**24) -> float:
     """A rank's extra work in two levels of 2 nodes, in units of the floor of Momentum's update."""
     blocks, world = numel // 256, 2 * DEVICES
-    grad, param, velocity = ([paddle.randn([numel])] for _ in range(3))
+    grad, mean = ([paddle.randn([numel])] for _ in range(2))
     common: dict[str, Any] = {"step": [paddle.zeros([1], "int64")], "first_slot": [0]}
 
     def packets(shards: int, width: int) -> Any:
         return paddle.zeros([shards, blocks // world, width], "uint8")
 
     def reducer(received: Any, shards: int) -> Any:
-        own = {
-            "residual": [paddle.zeros([shards * numel // world])],
-            "packets": packets(shards, 34),
-        }
-        return lambda: _ops.reduce_(
-            bits=1,
-            received=received,
-            numel=[numel],
-            first_shard=0,
-            world_size=world,
-            **own,
-            **common,
-        )
+        residual, copy = (paddle.zeros([shards * numel // world]) for _ in range(2))
+        own = {"residual": [copy], "packets": packets(shards, 34), "numel": [numel]}
 
-    dense, packed, rate = packets(world, 1024), packets(world, 34), paddle.full([], 1e-3)
+        # With overlap it works on a copy of the residual, which is copied back after the vote.
+        def reduce() -> None:
+            paddle.assign(residual, copy)
+            _ops.reduce_(
+                bits=1, received=received, first_shard=0, world_size=world, **own, **common
+            )
+            paddle.assign(copy, residual)
+
+        return reduce
+
+    dense, packed = packets(world, 1024), packets(world, 34)
+    shards: dict[str, Any] = {"numel": [numel], "first_shard": 0, "world_size": world}
     stages = {
         "check": lambda: _ops.check_range_(grad=grad, found=paddle.zeros([1], "bool"), limit=1e32),
         "pack": lambda: _ops.encode_(bits=32, grad=grad, packets=dense, **common),
         "reduce in the node": reducer(dense, 2),
         "reduce between nodes": reducer(packets(2, 34), 1),
-        "apply": lambda: _ops.decode_momentum_(
-            bits=1,
-            param=param,
-            packets=packed,
-            learning_rate=rate,
-            velocity=velocity,
-            reduced=True,
-            momentum=0.9,
-            **common,
+        "decode": lambda: _ops.decode_(
+            bits=1, grad=mean, packets=packed, reduced=True, **shards, **common
         ),
     }
     times = medians(stages | {"floor": floors(numel, "momentum")["momentum floor"]}, 3)
     floor = times.pop("floor")
     print("measured, in floors:", {name: round(took / floor, 2) for name, took in times.items()})
-    return sum(times.values()) / floor - 1
+    return sum(times.values()) / floor
 
 
 def speed_up(args: argparse.Namespace, cost: float, nodes: int, gigabits: float) -> float:
     compute, latency = args.step_ms / 1e3, args.latency_us / 1e6
     wire = 2 * (nodes - 1) / nodes * 4 * args.parameters / (gigabits * 1.25e8 * GOODPUT)
     in_node = (DEVICES - 1) / DEVICES * 4 * args.parameters / (args.node_gbps * 1e9)
-    # The dense all-reduce hides behind the backward pass, two thirds of a step. Ours can't.
-    dense = max(0, wire + 2 * in_node + 2 * (nodes - 1) * latency - compute * 2 / 3)
+    dense = wire + 2 * in_node + 2 * (nodes - 1) * latency
+    ours = wire * 34 / 1024 + in_node * (1 + 34 / 1024) + 2 * BUCKETS * (nodes - 1) * latency
+    # Both hide behind the backward pass, two thirds of a step. Dense may hide wholly.
+    # Our last buckets and two votes can't, and the codec takes the device's own time.
+    hidden = compute * 2 / 3
     codec = cost * 20 * args.parameters / (args.memory_gbps * 1e9)
-    ours = wire * 34 / 1024 + in_node * (1 + 34 / 1024) + 3 * (nodes - 1) * latency + codec
-    return float((compute + dense) / (compute + ours))
+    votes = 2 * (nodes - 1) * latency
+    ours = max(ours * LATE_BUCKETS / BUCKETS, ours - hidden) + codec + votes
+    return float((compute + max(0, dense - hidden)) / (compute + ours))
 
 
 def main() -> None:

@@ -37,13 +37,13 @@ def test_a_bad_time_is_named(text, capsys):
 @pytest.mark.parametrize(
     ("dense", "overlaps", "times", "verdict"),
     [
-        (10, False, "13.000 s dense, and 4.000 s", "will pay: 3.2 times"),
-        (10, True, "11.000 s dense, and 4.000 s", "will pay: 2.8 times"),
+        (10, False, "13.000 s dense, and 3.751 s", "will pay: 3.5 times"),
+        (10, True, "11.000 s dense, and 3.751 s", "will pay: 2.9 times"),
         (
             1.5,
             True,
-            "3.000 s dense, and 4.000 s",
-            "won't pay on this link: a step would be 33%",
+            "3.000 s dense, and 3.963 s",
+            "won't pay on this link: a step would be 32%",
         ),
     ],
 )

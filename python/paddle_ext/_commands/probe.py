@@ -14,7 +14,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext.distributed import compress, topology
+from paddle_ext.distributed import compress, layout, topology
 from paddle_ext.distributed.channel import Channel
 
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "g": 1e9, "billion": 1e9}
@@ -23,8 +23,9 @@ _WIDTH = 1024
 # The trial models grow from the first size until a step takes long enough to be timed well.
 _SMALLEST, _LARGEST, _LONG_ENOUGH = 2**16, 2**25, 0.4
 _TIMED_STEPS = 3
-# On NCCL, DataParallel sends during the backward pass, which is about this much of a step.
-_BACKWARD_SHARE = 2 / 3
+# compress sends during the backward pass, and so does DataParallel on NCCL. That pass is about this
+# much of a step, and the last buckets leave only after it.
+_BACKWARD_SHARE, _EARLY_SHARE = 2 / 3, 3 / 4
 _WORTH_IT = 1.1
 
 
@@ -129,6 +130,11 @@ def report(args: argparse.Namespace, dense: float, compressed: float, overlaps: 
     if args.step_time is None:
         return [*lines, "Give --parameters and --step-time for a verdict on your job."]
     hidden = min(dense, _BACKWARD_SHARE * args.step_time) if overlaps else 0.0
+    # The link's part of the exchange follows from the bytes, and the rest is the codec's.
+    on_link = min(
+        compressed, dense * layout.packet_bytes(args.bits) / layout.packet_bytes(layout.DENSE)
+    )
+    compressed -= min(_EARLY_SHARE * on_link, _BACKWARD_SHARE * args.step_time)
     dense, compressed = args.step_time + dense - hidden, args.step_time + compressed
     lines.append(f"Predicted step time: {dense:.3f} s dense, and {compressed:.3f} s compressed.")
     if dense >= _WORTH_IT * compressed:

@@ -7,7 +7,6 @@ registered, a few of Paddle's functions are wrapped. They leave other parameters
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 import weakref
@@ -36,8 +35,8 @@ class Client(Protocol):
     def before_backward(self, loss_scale: float) -> None:
         """DataParallel would all-reduce during the pass that begins."""
 
-    def end_backward(self, has_failed: bool) -> None:
-        """Comes first after that pass, and must finish the collectives that it has started."""
+    def abandon_backward(self) -> None:
+        """Comes last, and must finish any collectives of that pass that an error has left."""
 
     def after_backward(self, synced: bool | None, loss_scale: float) -> None:
         """`synced` is True where DataParallel would all-reduce now, and False under `no_sync`."""
@@ -171,19 +170,26 @@ def _forward(forward: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 
 @modes.untraced
 def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
-    with contextlib.ExitStack() as stack:
-        if not _Backward.depth and modes.is_dynamic():
-            syncing = [model for model, synced in _Backward.models.values() if synced]
-            for client in [c for c in _clients if any(c in _clients_of(m) for m in syncing)]:
-                client.before_backward(_loss_scale())
-                stack.push(functools.partial(_end_backward, client))
+    if _Backward.depth or not modes.is_dynamic():
+        return backward(*args, **kwargs)
+    syncing = [model for model, synced in _Backward.models.values() if synced]
+    overlapping = [c for c in _clients if any(c in _clients_of(model) for model in syncing)]
+    try:
+        for client in overlapping:
+            client.before_backward(_loss_scale())
         _Backward.depth += 1
         try:
             result = backward(*args, **kwargs)
         finally:
             _Backward.depth -= 1
-    if _Backward.depth or not modes.is_dynamic():
-        return result
+        _after_backward()
+    finally:
+        for client in overlapping:
+            client.abandon_backward()
+    return result
+
+
+def _after_backward() -> None:
     models, _Backward.models = _Backward.models.values(), {}
     for (model, synced), watcher in itertools.product(models, _watchers):
         if synced:
@@ -198,11 +204,6 @@ def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
             clients[0].average_densely(others)
         elif synced and others:
             hybrid_parallel_util.fused_allreduce_gradients_with_group(others, model.group)
-    return result
-
-
-def _end_backward(client: Client, error_type: Any, *_: Any) -> None:
-    client.end_backward(error_type is not None)
 
 
 def _scale(scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:

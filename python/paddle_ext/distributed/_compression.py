@@ -104,12 +104,11 @@ class Compression:
     def note_gradient(self, key: int, grad: Tensor) -> None:
         self.exchange._overlap.note(key, grad)
 
-    def end_backward(self, has_failed: bool) -> None:
-        self.exchange._overlap.finish()
-        if has_failed:
-            self.exchange._overlap.drop()
+    def abandon_backward(self) -> None:
+        self.exchange._overlap.abandon()
 
     def after_backward(self, synced: bool | None, loss_scale: float) -> None:
+        self.exchange._overlap.end_pass()
         self._average_early([m for m in self.members if m.count_backward(synced)], loss_scale)
 
     def all_reduce(self, param_ids: Collection[int], loss_scale: float) -> None:

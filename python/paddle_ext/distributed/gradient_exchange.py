@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -194,9 +194,10 @@ class GradientExchange:
                 self._follow(params, loss_scale)
             step = self._exchange.agree(params, grads, found_inf, limit, rates, remarks, likely)
             stale, irregular = step.remarks
-            arrived = self._overlap.conclude(set(map(id, step.params)) - stale, irregular)
+            usable = set() if step.skipped else set(map(id, step.params)) - stale
             with self._exchange.together():
-                norms = {} if step.skipped else self._decode(step, arrived, sketch, loss_scale)
+                arrived = self._overlap.conclude(usable, irregular)
+                norms = self._decode(step, arrived, sketch, loss_scale)
             if step.grads.words != own.words:
                 held = set(map(id, own))
                 for param, grad in zip(step.params, step.grads, strict=True):
@@ -205,7 +206,7 @@ class GradientExchange:
         return Average(step.params, step.skipped, norms)
 
     def _decode(
-        self, step: Step, arrived: list[Arrived], sketch: bool, loss_scale: float
+        self, step: Step, arrived: Iterable[Arrived], sketch: bool, loss_scale: float
     ) -> dict[int, tuple[float, float]]:
         """Ends the buckets that have travelled during the backward pass, and sends the rest."""
         counters = self._exchange.counters
@@ -220,7 +221,7 @@ class GradientExchange:
             decoded = [one.decode(packets, bucket.side, None, grads) for one, packets in pairs]
             counters.add(Traffic(dense=bucket.plan.traffic.dense))
             parts.append((bucket.params, bucket.side.true_norm, decoded))
-        if len(left := is_left.nonzero()[0]):
+        if len(left := is_left.nonzero()[0]) and not step.skipped:
             params = step.params.take(left)
             parts.append(
                 (

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from paddle_ext import _interrupts
 from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import TensorList
-from paddle_ext.distributed import layout
+from paddle_ext.distributed import layout, waiting
 from paddle_ext.distributed.exchange import Exchange
 from paddle_ext.distributed.pipeline import Pipeline, Stages
 from paddle_ext.distributed.plan import Plan
@@ -86,13 +86,12 @@ class Overlap:
         self._exchange = exchange
         self._habits: dict[int, _Habit] = {}
         self._pass: _Pass | None = None
-        self._arrived: list[Arrived] = []
         # What the buckets were made for, and each one's parameters and plan.
         self._buckets: tuple[object, list[tuple[TensorList, Plan]]] = None, []
 
     @property
     def has_sent(self) -> bool:
-        return bool(self._arrived)
+        return bool(self._pass and self._pass.pipeline)
 
     def forget_plans(self) -> None:
         self._buckets = None, []
@@ -101,7 +100,6 @@ class Overlap:
         self, params: Sequence[Tensor], sketch: bool, prepare: Callable[[TensorList], None]
     ) -> None:
         """Collective, before a pass that ends in an exchange. `prepare` readies the state."""
-        self.drop()
         if len(self._cuts(params)) < 2:
             return
         self._pass = now = _Pass(params)
@@ -147,13 +145,12 @@ class Overlap:
         if key in now.sent:
             now.stale.add(key)
 
-    def finish(self) -> None:
-        """Collective, after the pass, also if it has failed: the other ranks send every bucket."""
-        if self._pass and (pipeline := self._pass.pipeline):
-            self._pass.pipeline = None
-            self._arrived = self._run(pipeline.finish)
+    def end_pass(self) -> None:
+        """Every gradient is final. Nothing waits, so that the vote travels beside the buckets."""
+        if (now := self._pass) and now.pipeline and now.pipeline.can_advance(len(now.missing)):
+            self._run(now.pipeline.advance)
 
-    def _run(self, move: Callable[[], Any]) -> Any:
+    def _run(self, move: Callable[[], Any]) -> None:
         exchange = self._exchange
         with (
             _interrupts.held(),
@@ -162,7 +159,7 @@ class Overlap:
             paddle.no_grad(),
             modes.without_autocast(),
         ):
-            return move()
+            move()
 
     def _stages(self, now: _Pass, params: TensorList, plan: Plan) -> Stages:
         now.sent.update(map(id, params))
@@ -192,16 +189,24 @@ class Overlap:
             habit.arrivals = count
         return now.stale, irregular
 
-    def conclude(self, usable: set[int], irregular: set[int]) -> list[Arrived]:
-        """Takes what all ranks have remarked, and returns the buckets that can be used."""
-        for key in map(id, self._pass.params if self._pass else ()):
+    def conclude(self, usable: set[int], irregular: set[int]) -> Iterator[Arrived]:
+        """Collective, to its end. Takes what all ranks have remarked, and yields each bucket that
+        can be used as soon as it has arrived."""
+        if (now := self._pass) is None:
+            return
+        self._pass = None
+        for key in map(id, now.params):
             habit = self._habits[key]
             if key in irregular and habit.streak >= habit.probation:
                 habit.probation = min(2 * habit.probation, _LONGEST_PROBATION)
             habit.streak = 0 if key in irregular else habit.streak + 1
-        arrived = [one for one in self._arrived if usable.issuperset(map(id, one.params))]
-        self.drop()
-        return arrived
+        for number in range(len(now.missing)):
+            assert now.pipeline
+            if usable.issuperset(map(id, (arrived := now.pipeline.result(number)).params)):
+                yield arrived
 
-    def drop(self) -> None:
-        self._pass, self._arrived = None, []
+    def abandon(self) -> None:
+        """Collective, if a pass has ended in no exchange. The other ranks send every bucket."""
+        now, self._pass = self._pass, None
+        if now and now.pipeline and not waiting.is_out_of_step():
+            self._run(now.pipeline.finish)

@@ -20,7 +20,8 @@ class Pipeline:
 
     def __init__(self, buckets: Sequence[Stages], counters: Counters) -> None:
         self._buckets, self._counters = buckets, counters
-        self._results: list[Any] = [None] * len(buckets)
+        # By the number of each bucket that has ended.
+        self._results: dict[int, Any] = {}
         self._ready = 0
         self._moves = self._all_moves()
         self._can_move: Callable[[], bool] | None = lambda: True
@@ -35,11 +36,16 @@ class Pipeline:
         while self.can_advance(self._ready):
             self._can_move = next(self._moves, None)
 
+    def result(self, number: int) -> Any:
+        """Waits for a bucket to end, and returns what its stages return. The later ones go on."""
+        while number not in self._results:
+            self._can_move = next(self._moves, None)
+        self._ready = len(self._buckets)
+        self.advance()
+        return self._results[number]
+
     def finish(self) -> list[Any]:
-        """Returns what each bucket's stages return."""
-        for _ in self._moves:
-            pass
-        return self._results
+        return list(map(self.result, range(len(self._buckets))))
 
     def _may_start(self, number: int) -> bool:
         return number < self._ready

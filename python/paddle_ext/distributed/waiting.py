@@ -86,6 +86,10 @@ def watch(group: Any) -> None:
     _watchdog()
 
 
+def is_out_of_step() -> bool:
+    return bool(_Process.fault or _Process.left_early)
+
+
 def begin(call: Call, ranks: Sequence[int]) -> None:
     """Before a call's first collective. Raises if the ranks' collectives would no longer match."""
     if _Process.left_early:
@@ -107,7 +111,7 @@ def together(ranks: Sequence[int]) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if not (_Process.fault or _Process.left_early):
+        if not is_out_of_step():
             key = f"paddle_ext/left/{zlib.crc32(repr(list(ranks)).encode())}/{number}"
             _Process.left_early = key, len(ranks), _Process.call
             with contextlib.suppress(Exception):
