@@ -46,6 +46,9 @@ class Network(paddle.nn.Layer):
         self.table = paddle.nn.Embedding(5, WIDTH)
         self.layers = paddle.nn.LayerList([paddle.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)])
 
+    def table_again(self, x):
+        return x + self.table.weight[0]
+
     def forward(self, x, case, step):
         order, rank = list(range(LAYERS)), dist.get_rank()
         if case == "orders":
@@ -55,6 +58,9 @@ class Network(paddle.nn.Layer):
         # One layer gets a gradient in two inner passes: always, or on one rank by surprise.
         twice = case == "recompute" or (case == "surprise" and (step, rank) == (4, 1))
         x = x + self.table(paddle.to_tensor([step % 5, rank]))
+        # Nothing comes between this weight's two gradients.
+        for _ in range(2 * (case == "twice in a row")):
+            x = recompute(self.table_again, x, preserve_rng_state=False)
         for i in [1 if case == "recompute" else LAYERS - 1] * twice + order:
             x = (
                 recompute(self.layers[i], x, preserve_rng_state=False)
@@ -119,6 +125,9 @@ def assert_alike(pool, case, adam, options):
         assert (stats.steps, stats.skipped_steps, early) == (plain.steps, plain.skipped_steps, 0)
         assert stats.gradient_norm == pytest.approx(plain.gradient_norm)
         assert stats.dense_bytes == pytest.approx(plain.dense_bytes, 0.01)
+        # Only a surprise makes a bucket travel twice.
+        if pool.size == 2 and case in ("plain", "recompute", "twice in a row", "orders"):
+            assert stats.bytes_sent < 1.12 * plain.bytes_sent
     return with_overlap[0][2:]
 
 
@@ -128,6 +137,7 @@ def assert_alike(pool, case, adam, options):
     [
         *("plain", "orders", "unused", "recompute", "surprise", "collective", "resume"),
         *("accumulate", "accumulate under no_sync", "late nan", "early inf", "failure"),
+        "twice in a row",
     ],
 )
 def test_overlap_changes_no_bit(ranks, case, adam):

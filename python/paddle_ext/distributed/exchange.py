@@ -372,8 +372,8 @@ class Exchange:
         with self.counters.timing("wait"):
             if not self._agreement.has_same(Call.BACKWARD, digest):
                 return False
-        if self._overlap_route is None:
-            self._overlap_route = topology.apart(self.route)
+            if self._overlap_route is None:
+                self._overlap_route = topology.apart(self.route)
         return True
 
     def plans_for_overlap(

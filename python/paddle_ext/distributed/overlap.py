@@ -131,13 +131,13 @@ class Overlap:
         if (now := self._pass) is None:
             return
         latest, now.latest = now.latest, key
+        if latest in now.awaited and now.arrivals[latest] >= self._habits[latest].arrivals:
+            now.missing[now.awaited.pop(latest)] -= 1
         now.arrivals[key] += 1
-        if grad.is_selected_rows():
+        if grad is not None and grad.is_selected_rows():
             now.sparse.add(key)
         if now.pipeline is None:
             return
-        if latest in now.awaited and now.arrivals[latest] >= self._habits[latest].arrivals:
-            now.missing[now.awaited.pop(latest)] -= 1
         while now.ready < len(now.missing) and not now.missing[now.ready]:
             now.ready += 1
         if now.pipeline.can_advance(now.ready):
