@@ -347,7 +347,7 @@ def test_the_sketch_and_the_units_are_the_references(columns, numel, seed):
         reference.rounded(x * np.exp(4 * loudness), "float32") for x in (grad, residual)
     )
     grad[1] = residual[1] = 0
-    side_info, _ = _ops.measure_(
+    side_info, *_ = _ops.measure_(
         grad=[paddle.to_tensor(grad, "float32")],
         up_residual=[paddle.to_tensor(residual, "float32")],
         step=[paddle.full([1], 3, "int64")],
