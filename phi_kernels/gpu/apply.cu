@@ -78,9 +78,6 @@ PADDLE_EXT_DEVICE void Finish(const DecodeTensor& t, const DecodeOptions&) {
   if (Lane() == 0) EndDecode(t, total);
 }
 
-template <>
-inline constexpr int gpu::kResident<AdamwOptions<float>> = 2;
-
 template <typename T>
 PADDLE_EXT_DEVICE void Process(const AdamwTensor<T>& t, const AdamwOptions<T>& options,
                                int64_t block) {
@@ -118,6 +115,9 @@ PADDLE_EXT_DEVICE void Process(const MomentumTensor<T>& t, const MomentumOptions
   window.Store(t.velocity, velocity);
   window.Store(t.weights, weight);
 }
+
+template <>
+inline constexpr int gpu::kResident<DescentOptions<float>> = 4;
 
 template <typename T>
 PADDLE_EXT_DEVICE void Process(const DescentTensor& t, const DescentOptions<T>& options,

@@ -15,7 +15,9 @@ namespace paddle_ext::gpu {
 
 // Kernel arguments may take 32 KB from CUDA 12.1 and Volta on. The list of targets is ascending.
 inline constexpr int kTargets[] = {__CUDA_ARCH_LIST__};
-inline constexpr int kArgumentBytes = CUDART_VERSION >= 12010 && kTargets[0] >= 700 ? 32764 : 4096;
+inline constexpr int kSmallArguments = 4096, kLargeArgumentsSince = 12010;
+inline constexpr int kLargeArguments =
+    CUDART_VERSION >= kLargeArgumentsSince && kTargets[0] >= 700 ? 32764 : kSmallArguments;
 
 // How many thread blocks a multiprocessor must have registers for. An op may specialise it.
 template <typename Options>
@@ -23,10 +25,10 @@ inline constexpr int kResident = 3;
 template <template <typename> typename Options>
 inline constexpr int kResident<Options<double>> = 2;
 
-template <typename Tensor, typename Options>
+template <typename Tensor, typename Options, int kBytes>
 struct Table {
   static constexpr int kCapacity =
-      (kArgumentBytes - sizeof(Options) - 32) / (sizeof(Tensor) + sizeof(uint32_t));
+      (kBytes - sizeof(Options) - 32) / (sizeof(Tensor) + sizeof(uint32_t));
 
   Options options;
   int size;
@@ -40,9 +42,9 @@ PADDLE_EXT_DEVICE bool Skips(const Options& options) {
   return options.skip_update && *options.skip_update;
 }
 
-template <typename Tensor, typename Options>
+template <typename Tensor, typename Options, int kBytes>
 __global__ void __launch_bounds__(kThreads, kResident<Options>)
-    ProcessAll(const __grid_constant__ Table<Tensor, Options> table) {
+    ProcessAll(const __grid_constant__ Table<Tensor, Options, kBytes> table) {
   if (Skips(table.options)) return;
   // The last tensor that starts here or before, which is never an empty one.
   int index = 0;
@@ -55,8 +57,8 @@ __global__ void __launch_bounds__(kThreads, kResident<Options>)
   if (unit < Units(tensor, table.options)) Process(tensor, table.options, unit);
 }
 
-template <typename Tensor, typename Options>
-__global__ void FinishAll(const __grid_constant__ Table<Tensor, Options> table) {
+template <typename Tensor, typename Options, int kBytes>
+__global__ void FinishAll(const __grid_constant__ Table<Tensor, Options, kBytes> table) {
   if (!Skips(table.options)) Finish(table.tensors[blockIdx.x], table.options);
 }
 
@@ -86,30 +88,37 @@ void Start(Gpu gpu, void (*kernel)(Argument), int64_t blocks, int threads, Argum
   Check(error);
 }
 
+template <int kBytes, typename Tensor, typename Options>
+void LaunchInTables(Gpu gpu, const std::vector<Tensor>& tensors, const Options& options) {
+  Table<Tensor, Options, kBytes> table{};
+  static_assert(sizeof(table) <= kBytes);
+  table.options = options;
+  for (size_t first = 0; first < tensors.size(); first += table.size) {
+    table.size = Min<size_t>(tensors.size() - first, table.kCapacity);
+    // A grid holds 2^31 thread blocks, which is 4e12 elements.
+    for (int i = 0; i < table.size; ++i) {
+      table.tensors[i] = tensors[first + i];
+      table.starts[i + 1] = table.starts[i] + CeilDiv(Units(table.tensors[i], options), kWarps);
+    }
+    Start(gpu, ProcessAll<Tensor, Options, kBytes>, table.starts[table.size], kThreads, table);
+    if constexpr (kHasFinish<Tensor, Options>) {
+      Start(gpu, FinishAll<Tensor, Options, kBytes>, table.size, kWarp, table);
+    }
+  }
+}
+
 }  // namespace paddle_ext::gpu
 
 namespace paddle_ext {
 
 template <typename Tensor, typename Options>
 void Launch(Gpu gpu, const std::vector<Tensor>& tensors, const Options& options) {
-  using Table = gpu::Table<Tensor, Options>;
-  static_assert(sizeof(Table) <= gpu::kArgumentBytes);
-  Table table{};
-  table.options = options;
-  for (size_t first = 0; first < tensors.size(); first += table.size) {
-    table.size = Min<size_t>(tensors.size() - first, Table::kCapacity);
-    // A grid holds 2^31 thread blocks, which is 4e12 elements.
-    for (int i = 0; i < table.size; ++i) {
-      table.tensors[i] = tensors[first + i];
-      table.starts[i + 1] =
-          table.starts[i] + CeilDiv(Units(table.tensors[i], options), gpu::kWarps);
-    }
-    gpu::Start(gpu, gpu::ProcessAll<Tensor, Options>, table.starts[table.size], gpu::kThreads,
-               table);
-    if constexpr (gpu::kHasFinish<Tensor, Options>) {
-      gpu::Start(gpu, gpu::FinishAll<Tensor, Options>, table.size, gpu::kWarp, table);
-    }
-  }
+  // A driver older than r530 runs the code of any CUDA 12 toolkit, but not with large arguments.
+  int driver = 0;
+  gpu::Check(cudaDriverGetVersion(&driver));
+  driver >= gpu::kLargeArgumentsSince
+      ? gpu::LaunchInTables<gpu::kLargeArguments>(gpu, tensors, options)
+      : gpu::LaunchInTables<gpu::kSmallArguments>(gpu, tensors, options);
 }
 
 }  // namespace paddle_ext

@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -29,8 +30,13 @@ def cuda(tmp_path_factory):
 def emulated(tmp_path_factory):
     # A misaligned wide load would fault on a GPU, so it traps here.
     checks = ["-fsanitize=alignment,shift-exponent,bounds", "-fsanitize-undefined-trap-on-error"]
-    compiler = [*launchers.HOST, f"-I{Path(__file__).with_name('emulator')}", *checks, "-xc++"]
-    return devices.Emulated(launchers.build(tmp_path_factory.mktemp("emulated"), compiler, ["c++"]))
+    # Its checks of the stack can't follow coroutines.
+    asan = ["-fsanitize=address", "--param=asan-stack=0"] if devices.UNDER_ASAN else []
+    compiler = [*launchers.HOST, f"-I{Path(__file__).with_name('emulator')}", *checks, *asan]
+    # An old driver, whose small tables make a test cross from one launch to the next sooner.
+    os.environ.setdefault("EMULATED_DRIVER", "12000")
+    folder = tmp_path_factory.mktemp("emulated")
+    return devices.Emulated(launchers.build(folder, [*compiler, "-xc++"], ["c++", *asan]))
 
 
 @pytest.fixture(params=["cuda", "emulated"])

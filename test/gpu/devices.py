@@ -1,11 +1,15 @@
 """Memory and launches on a real GPU, or on the emulator."""
 
+import os
+
 import numpy as np
 
 import reference
 from benchmarks.gpu.launchers import Buffer
 
-GUARD, FILLER = 64, 0xA5
+UNDER_ASAN = "libasan" in os.environ.get("LD_PRELOAD", "")
+# AddressSanitizer's own guards also catch reads.
+GUARD, FILLER = 0 if UNDER_ASAN else 64, 0xA5
 
 
 class Emulated:
@@ -23,7 +27,7 @@ class Emulated:
         array = np.ascontiguousarray(reference.stored(values, dtype))
         lead = GUARD + (self.skew if skew is None else skew) * array.itemsize
         raw = np.full(lead + array.nbytes + GUARD, FILLER, np.uint8)
-        raw[lead:-GUARD] = array.reshape(-1).view(np.uint8)
+        raw[lead : raw.size - GUARD] = array.reshape(-1).view(np.uint8)
         memory, address = self.upload(raw)
         return Buffer(address + lead, dtype, (memory, lead, array.dtype, np.shape(values)))
 
@@ -33,8 +37,9 @@ class Emulated:
     def get(self, buffer):
         memory, lead, dtype, shape = buffer.owner
         raw = self.download(memory)
-        assert {*raw[:lead], *raw[-GUARD:]} == {FILLER}, "a kernel wrote outside its tensor"
-        array = raw[lead:-GUARD].view(dtype)
+        end = raw.size - GUARD
+        assert {*raw[:lead], *raw[end:]} <= {FILLER}, "a kernel wrote outside its tensor"
+        array = raw[lead:end].view(dtype)
         if buffer.dtype == "bfloat16":
             array = (array.astype(np.uint32) << 16).view(np.float32)
         return array.reshape(shape)

@@ -19,8 +19,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static
-// An old toolkit, whose small tables make a test cross from one launch to the next sooner.
-#define CUDART_VERSION 11080
+#define CUDART_VERSION 12010
 #define __CUDA_ARCH_LIST__ 700
 
 struct dim3 {
@@ -34,6 +33,9 @@ enum cudaError_t { cudaSuccess };
 inline const char* cudaGetErrorString(cudaError_t) { return ""; }
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaDriverGetVersion(int* version) {
+  return *version = std::atoi(std::getenv("EMULATED_DRIVER")), cudaSuccess;
+}
 
 namespace emulator {
 
@@ -139,7 +141,11 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 template <typename Argument>
 cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 blocks, dim3 threads, void** arguments,
                              size_t, cudaStream_t) {
-  emulator::Require(blocks.x > 0 && sizeof(Argument) <= 4096, "the launch is invalid");
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  emulator::Require(blocks.x > 0, "the grid is empty");
+  emulator::Require(sizeof(Argument) <= (driver >= 12010 ? 32764 : 4096),
+                    "the argument is too large for this driver");
   emulator::kernel = [&] { kernel(*static_cast<Argument*>(arguments[0])); };
   for (blockIdx.x = blocks.x; blockIdx.x-- > 0;) emulator::RunThreadBlock(threads.x);
   return cudaSuccess;
