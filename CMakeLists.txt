@@ -39,7 +39,7 @@ target_include_directories(paddle_headers SYSTEM INTERFACE ${paddle_dir}/include
 add_library(paddle_ext MODULE
   ${generated}/register_cpu.cc ${generated}/glue.cc
   phi_kernels/glue/op.cc phi_kernels/glue/dynamic.cc phi_kernels/glue/static.cc
-  phi_kernels/glue/tap.cc phi_kernels/glue/contrastive.cc phi_kernels/glue/gloo.cc
+  phi_kernels/glue/tensor.cc phi_kernels/glue/callback.cc phi_kernels/glue/gloo.cc
   phi_kernels/cpu/launch.cc phi_kernels/cpu/runtime.cc)
 target_link_directories(paddle_ext PRIVATE ${paddle_dir}/libs)
 if(paddle_version VERSION_LESS 3)

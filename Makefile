@@ -16,7 +16,7 @@ BUILD_SOURCES := ops.yaml ops_format1.yaml CMakeLists.txt pyproject.toml $(filte
 	$(shell find codegen -name '*.py' -o -path '*/templates/*')
 
 .PHONY: demo test lint format docs build wheel test-oldest test-install test-gpu-wheel \
-	test-gpu-headers test-suites gpu clean bench bench-accuracy bench-contrastive \
+	test-gpu-headers test-nccl test-suites gpu clean bench bench-accuracy bench-contrastive \
 	bench-convergence bench-traffic bench-memory bench-network bench-probe bench-projection
 
 demo: build
@@ -27,6 +27,9 @@ demo: build
 test: lint
 	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive pytest -n 3 --dist loadgroup $(ARGS)
 	paddle-ext kpi
+
+test-nccl: build $(VENV)/.dev
+	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive pytest -m nccl test/collective $(ARGS)
 
 lint: build $(VENV)/.dev
 	ruff check .
@@ -69,6 +72,7 @@ test-gpu-wheel:
 		--config-settings=build-dir=$(GPU_BUILD) .
 	$(GPU_VENV)/bin/paddle-ext doctor | grep 'registry, for cpu and gpu'
 	$(GPU_VENV)/bin/pytest -n 2 test/legacy_test $(ARGS)
+	CUDA_VISIBLE_DEVICES=0 $(GPU_VENV)/bin/paddle-ext train --epochs 1 --optimizer BinarySGD
 
 # Compiles PHI's GPU layer against the headers of Paddle $(PADDLE). A CPU wheel can't load it.
 test-gpu-headers: $(VENV)/.tools

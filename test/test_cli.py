@@ -7,9 +7,13 @@ import subprocess
 import sys
 
 import numpy as np
+import paddle
 import pytest
+from paddle.distributed.launch.context.device import Device
 
+from paddle_ext import _built_against
 from paddle_ext._commands.cli import main
+from paddle_ext.distributed import launch
 from paddle_ext.examples import data
 
 
@@ -111,6 +115,12 @@ def test_doctor_shows_what_is_in_use():
     [
         ("sys.modules['paddle'] = None", {}, "needs PaddlePaddle: pip install paddlepaddle=="),
         ("import paddle; paddle.__version__ = '2.6.2'", {}, "can't run on Paddle 2.6.2: install"),
+        ("import paddle; paddle.__version__ = '3.4.0'", {}, "3.3, but this is Paddle 3.4.0"),
+        (
+            "import paddle; paddle.Tensor.data_ptr = lambda _: 64",
+            {},
+            "lays out its tensors in a way that paddle-ext does not know",
+        ),
         ("", {"PADDLE_EXT_ISA": "mmx"}, "PADDLE_EXT_ISA is 'mmx'"),
     ],
 )
@@ -119,6 +129,42 @@ def test_a_wrong_install_gets_one_sentence(before, environment, message):
     assert done.returncode == 1
     assert message in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr
+
+
+def test_a_command_prints_no_warning():
+    assert command("doctor").stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("gpus", "build", "asked", "expected"),
+    [
+        (2, "on", None, "gpu"),
+        (8, "on", "cpu", "cpu"),
+        (1, "on", None, "cpu"),
+        (2, "off", None, "cpu"),
+        (1, "on", "gpu", "--ranks 2 needs as many GPUs, and Paddle sees 1"),
+        (2, "off, since no nvcc was found", "gpu", "no nvcc was found"),
+    ],
+)
+def test_the_demo_uses_gpus_only_where_there_are_enough(monkeypatch, gpus, build, asked, expected):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(_built_against, "CUDA", build)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
+
+    def launched(arguments, _):
+        """What Paddle's launcher will make of this command."""
+        for name, _, value in (word.partition("=") for word in arguments[1:] if "=" in word):
+            monkeypatch.setenv(name, value)
+        found = Device.parse_device()
+        assert len(found.get_selected_devices()) >= 2
+        on_gpus = "-1" not in found.labels
+        assert os.environ["PADDLE_DISTRI_BACKEND"] == ("nccl" if on_gpus else "gloo")
+        raise ValueError("gpu" if on_gpus else "cpu")
+
+    monkeypatch.setattr(launch, "started", launched)
+    with pytest.raises(SystemExit, match=f"{expected}\\.?$"):
+        main(["train", *(["--device", asked] if asked else [])])
 
 
 def test_the_two_tower_example_retrieves_far_above_chance():

@@ -9,7 +9,6 @@ from paddle_ext.optimizer import ASGD
 
 BATCHES, EPOCHS = 4, 40
 
-paddle.set_device("cpu")
 paddle.seed(0)
 train, test = data.load(None)
 model = models.build("mlp", 8, 8)

@@ -64,6 +64,6 @@ const char* paddle_ext_instruction_set(int index) {
 }
 
 void paddle_ext_configure(int instruction_set, int threads) {
-  paddle_ext::cpu::active_loops = paddle_ext::cpu::SupportedSets().at(instruction_set).loops;
+  paddle_ext::cpu::active_loops = paddle_ext::cpu::SupportedSets()[instruction_set].loops;
   paddle_ext::cpu::thread_count = std::max(threads, 1);
 }

@@ -8,11 +8,25 @@
 namespace paddle_ext::glue {
 namespace {
 
-// Where the kernel runs. Tensors with no elements may have no place.
-phi::Place PlaceOf(const Call& call) {
+bool IsPinned(const paddle::Tensor& tensor) {
+  return tensor.initialized() && tensor.place().GetType() == phi::AllocationType::GPUPINNED;
+}
+
+// A kernel runs where it writes. Tensors with no elements may have no place, and no kernel runs on
+// pinned memory.
+phi::Place PlaceOf(const Op& op, const Call& call) {
+  for (const Op::Output& output : op.outputs) {
+    for (const paddle::Tensor* tensor : call.inputs[output.input]) {
+      PADDLE_EXT_REQUIRE(!IsPinned(*tensor),
+                         "%s: %s is in pinned memory, where it can't be updated. Move it with "
+                         ".cuda() or .cpu().",
+                         op.name, op.inputs[output.input].name);
+      if (tensor->initialized()) return tensor->place();
+    }
+  }
   for (const auto& tensors : call.inputs) {
     for (const paddle::Tensor* tensor : tensors) {
-      if (tensor->initialized()) return tensor->place();
+      if (tensor->initialized() && !IsPinned(*tensor)) return tensor->place();
     }
   }
   return phi::CPUPlace();
@@ -84,7 +98,7 @@ bool Run(const Op& op, const Call& call, bool checks_strides) {
     PADDLE_EXT_REQUIRE(op.inputs[i].optional || !call.inputs[i].empty(), "%s: %s is required.",
                        op.name, op.inputs[i].name);
   }
-  const phi::Place place = PlaceOf(call);
+  const phi::Place place = PlaceOf(op, call);
   const phi::Kernel& kernel = SelectKernel(op, call, place);
   phi::KernelContext ctx(paddle::experimental::DeviceContextPool::Instance().GetMutable(place));
 
@@ -98,9 +112,9 @@ bool Run(const Op& op, const Call& call, bool checks_strides) {
       const phi::DenseTensor* dense = DenseOf(*tensor);
       PADDLE_EXT_REQUIRE(dense, "%s: %s must be dense.", op.name, input.name);
       if (checks_strides && !IsContiguous(dense->meta())) return false;
-      // Static AMP hands Adam its flag on the host.
-      if (!input.is_list && tensor->initialized() && tensor->numel() == 1 &&
-          tensor->place() != place && !IsWritten(op, i)) {
+      // Static AMP hands Adam its flag on the host, and a DataLoader gives pinned tensors.
+      if (dense->initialized() && dense->place() != place && !IsWritten(op, i) &&
+          ((!input.is_list && dense->numel() == 1) || IsPinned(*tensor))) {
         dense =
             DenseOf(*(tensor = &copies.emplace_back(tensor->copy_to(place, /*blocking=*/true))));
       }

@@ -15,9 +15,9 @@ enum class AttrType { kBool, kInt, kDouble, kInts };
 struct Op {
   struct Input {
     const char* name;
-    bool is_list;
-    bool optional;
-    bool trans_dtype;
+    bool is_list = false;
+    bool optional = false;
+    bool trans_dtype = false;
   };
   struct Attr {
     const char* declaration;
@@ -33,8 +33,8 @@ struct Op {
   std::vector<Input> inputs;
   std::vector<Attr> attrs;
   std::vector<Output> outputs;
-  int data_type_input;
-  void (*infer_meta)(phi::KernelContext&);
+  int data_type_input = kAnyType;
+  void (*infer_meta)(phi::KernelContext&) = nullptr;
 };
 
 struct Call {

@@ -4,14 +4,19 @@ import ctypes
 import itertools
 import os
 import struct
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from paddle_ext import _built_against
 
 PATH = Path(_built_against.__file__).with_name("libpaddle_ext.so")
 
+# Importing Paddle looks for a compiler cache, though nothing is being compiled.
+warnings.filterwarnings("ignore", "No ccache found")
 try:
     import paddle
 except ModuleNotFoundError as error:
@@ -24,9 +29,26 @@ except ModuleNotFoundError as error:
 
 from paddle_ext._paddle import versions  # noqa: E402 - it needs Paddle
 
+# The values of Status in glue/guarded.h.
+_DONE, _NOT_CONTIGUOUS, _INVALID_ARGUMENT = range(3)
+# What comes before the paddle::Tensor in a Python tensor.
+_HEADER = object.__basicsize__
+_INT, _POINTER = ctypes.c_int64, ctypes.c_void_p
+# The functions that return a Status, and their arguments.
+_GUARDED = {
+    "call": (_INT, ctypes.c_char_p, _INT),
+    "check_layout": (_POINTER, _INT, ctypes.c_char_p, _INT, _INT, _POINTER),
+    "digest": (ctypes.c_char_p, _INT, _INT, _POINTER),
+    "narrow": (_POINTER, _INT, _POINTER, _INT),
+    "release_group": (_INT, _INT),
+    "set_gloo_timeout": (_INT, _INT),
+    "share": (_POINTER, _POINTER),
+}
 
-def _load() -> ctypes.CDLL:
+
+def _open() -> ctypes.CDLL:
     built, found = _built_against.PADDLE_VERSION, paddle.__version__
+    versions.check_supported()
     mismatch = ImportError(
         f"paddle-ext was built for Paddle {built} and can't run on Paddle {found}: install "
         f"paddlepaddle=={built}, or reinstall paddle-ext with pip install --no-build-isolation."
@@ -37,24 +59,41 @@ def _load() -> ctypes.CDLL:
         library = ctypes.CDLL(str(PATH), os.RTLD_NOW)
     except OSError as error:
         raise mismatch from error
-    paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(PATH))
     library.paddle_ext_instruction_set.restype = ctypes.c_char_p
-    library.paddle_ext_set_gloo_timeout.argtypes = (ctypes.c_int64, ctypes.c_int64)
-    library.paddle_ext_set_gloo_timeout.restype = None
-    library.paddle_ext_release_group.argtypes = (ctypes.c_int64, ctypes.c_bool)
-    library.paddle_ext_release_group.restype = None
-    library.paddle_ext_call.argtypes = (ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
-    library.paddle_ext_share.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
-    library.paddle_ext_narrow.argtypes = (ctypes.c_void_p, ctypes.c_int64) * 2
-    library.paddle_ext_waiting_group.restype = ctypes.c_int64
-    library.paddle_ext_collectives.restype = ctypes.c_int64
-    library.paddle_ext_digest.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
-    library.paddle_ext_digest.restype = ctypes.c_uint64
     library.paddle_ext_last_error.restype = ctypes.c_char_p
+    for name, arguments in _GUARDED.items():
+        getattr(library, f"paddle_ext_{name}").argtypes = arguments
     return library
 
 
-_library = _load()
+def _check(status: int) -> None:
+    if status > _NOT_CONTIGUOUS:
+        message = _library.paddle_ext_last_error().decode(errors="replace")
+        raise (ValueError if status == _INVALID_ARGUMENT else RuntimeError)(message)
+
+
+def _check_layout() -> None:
+    """Every op in dynamic mode reads Python tensors as C++ ones, which Paddle does not promise."""
+    # Made this way, it needs neither dynamic mode nor a GPU's context.
+    probe = paddle.Tensor(np.ones((2, 3), np.float32), paddle.CPUPlace(), False, False, "probe")
+    room = paddle.Tensor.__basicsize__ - _HEADER
+    try:
+        _check(
+            _library.paddle_ext_check_layout(
+                id(probe) + _HEADER, room, b"probe", *probe.shape, probe.data_ptr()
+            )
+        )
+    except (ValueError, RuntimeError) as error:
+        raise ImportError(
+            f"This build of Paddle {paddle.__version__} lays out its tensors in a way that "
+            "paddle-ext does not know. Reinstall paddle-ext with pip install --no-build-isolation, "
+            "or use a released build of Paddle."
+        ) from error
+
+
+_library = _open()
+_check_layout()
+paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(PATH))
 
 INSTRUCTION_SETS: list[str] = [
     name.decode()
@@ -72,57 +111,46 @@ THREADS = max(1, int(os.environ.get("OMP_NUM_THREADS", "1")))
 _library.paddle_ext_configure(INSTRUCTION_SETS.index(INSTRUCTION_SET), THREADS)
 
 
-def call(op_index: int, words: bytes) -> tuple[int, str]:
-    """The status, and for an error its message."""
-    status = _library.paddle_ext_call(op_index, words, object.__basicsize__)
-    return status, _library.paddle_ext_last_error().decode(errors="replace") if status else ""
+def call(op_index: int, words: bytes) -> bool:
+    """Returns False, having changed nothing, if a tensor is not contiguous."""
+    _check(status := _library.paddle_ext_call(op_index, words, _HEADER))
+    return bool(status == _DONE)
 
 
-Listener = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3, ctypes.POINTER(ctypes.c_void_p))
-
-
-def listen(listener: Any) -> None:
-    _library.paddle_ext_listen(listener)
-
-
-Solver = ctypes.CFUNCTYPE(
+Callback = ctypes.CFUNCTYPE(
     None,
-    ctypes.POINTER(ctypes.c_int64),
-    ctypes.POINTER(ctypes.c_void_p),
-    ctypes.c_void_p,
-    ctypes.c_int64,
+    ctypes.c_char_p,
+    *(ctypes.POINTER(_INT), _INT),
+    *(ctypes.POINTER(_POINTER), _INT),
+    *(_POINTER, _INT),
 )
 
 
-def solve_with(solver: Any) -> None:
-    _library.paddle_ext_solve_with(solver)
+def call_back(callback: Any) -> None:
+    _library.paddle_ext_call_back(callback)
 
 
 def shared_tensor(address: int) -> Any:
     """A Python tensor on the memory of a running program's."""
     tensor = paddle.to_tensor(0, place=paddle.CPUPlace())
-    _library.paddle_ext_share(id(tensor) + object.__basicsize__, address)
+    _check(_library.paddle_ext_share(id(tensor) + _HEADER, address))
     return tensor
 
 
 def digest(addresses: bytes) -> int:
-    return int(_library.paddle_ext_digest(addresses, len(addresses) // 8, object.__basicsize__))
+    found = ctypes.c_uint64()
+    _check(_library.paddle_ext_digest(addresses, len(addresses) // 8, _HEADER, ctypes.byref(found)))
+    return found.value
 
 
 def narrow(tensor: Any, first: int, shape: Sequence[int]) -> None:
     sizes = struct.pack(f"{len(shape)}q", *shape)
-    _library.paddle_ext_narrow(id(tensor) + object.__basicsize__, first, sizes, len(shape))
-
-
-def program_collective() -> tuple[int, int] | None:
-    """The group and the serial number of the Gloo collective that a program is in, if any."""
-    group_id = _library.paddle_ext_waiting_group()
-    return None if group_id < 0 else (group_id, _library.paddle_ext_collectives())
+    _check(_library.paddle_ext_narrow(id(tensor) + _HEADER, first, sizes, len(shape)))
 
 
 def set_gloo_timeout(group_id: int, seconds: int) -> None:
-    _library.paddle_ext_set_gloo_timeout(group_id, seconds)
+    _check(_library.paddle_ext_set_gloo_timeout(group_id, seconds))
 
 
 def release_group(group_id: int, on_gloo: bool) -> None:
-    _library.paddle_ext_release_group(group_id, on_gloo)
+    _check(_library.paddle_ext_release_group(group_id, on_gloo))

@@ -3,6 +3,7 @@ import os
 import signal
 
 import jobs
+import nccl_stand_in
 import pytest
 
 from benchmarks import ranks as rank_pool
@@ -14,6 +15,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "collective":
             item.add_marker(pytest.mark.xdist_group("ranks"))
+
+
+# Every run puts these on the stand-in for NCCL too.
+ALWAYS_ON_NCCL = {"test_exchange", "test_overlap", "test_contrastive_ranks"}
+
+
+def pytest_generate_tests(metafunc):
+    if "on_backend" in metafunc.fixturenames:
+        marks = [pytest.mark.nccl]
+        marks += [pytest.mark.long] * (metafunc.module.__name__ not in ALWAYS_ON_NCCL)
+        gloo_only = metafunc.definition.get_closest_marker("gloo_only")
+        backends = ["gloo"] if gloo_only else ["gloo", pytest.param("nccl", marks=marks)]
+        metafunc.parametrize("on_backend", backends, indirect=True)
 
 
 class KeptPool:
@@ -37,18 +51,52 @@ def pools():
 
 
 @pytest.fixture
-def ranks(pools):
-    """ranks(n) gives n ranks that have joined. They are kept for later tests, unless one failed."""
-
-    def of_size(size):
-        if size in pools and pools[size].ranks.broken:
-            pools.pop(size).stack.close()
-        if size not in pools:
-            pools[size] = KeptPool(size)
-        pools[size].send(signal.SIGCONT)
-        return pools[size].ranks
-
-    yield of_size
+def awake(pools):
+    yield pools
     # Every Gloo group has a thread that polls, so idle ranks would keep a core busy.
     for pool in pools.values():
         pool.send(signal.SIGSTOP)
+
+
+@pytest.fixture
+def until_the_end():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+# It needs the ranks when the test has ended, so it must end before those two fixtures.
+@pytest.fixture
+def on_backend(request, awake, until_the_end):
+    """Puts a pool of ranks on Gloo, or on the stand-in for NCCL, until the test ends."""
+    on_stand_in = set()
+
+    def put(pool):
+        if request.param == "nccl" and pool not in on_stand_in:
+            on_stand_in.add(pool)
+            pool.run(nccl_stand_in.start)
+        return pool
+
+    yield put
+    faults = [pool.run(nccl_stand_in.stop) for pool in on_stand_in if not pool.broken]
+    assert not any(map(any, faults)), faults
+
+
+@pytest.fixture
+def ranks(awake, on_backend):
+    """ranks(n) gives n ranks that have joined. They are kept for later tests, unless one failed."""
+
+    def of_size(size):
+        if size in awake and awake[size].ranks.broken:
+            awake.pop(size).stack.close()
+        if size not in awake:
+            awake[size] = KeptPool(size)
+        awake[size].send(signal.SIGCONT)
+        return on_backend(awake[size].ranks)
+
+    return of_size
+
+
+@pytest.fixture
+def new_ranks(until_the_end, on_backend):
+    """new_ranks(n) gives n ranks that have not joined, for a test that changes them for good."""
+    return lambda size: on_backend(until_the_end.enter_context(rank_pool.start(size)))

@@ -36,10 +36,15 @@ def start():
 
 
 @pytest.fixture(scope="module")
-def two():
+def kept_two():
     with rank_pool.start(2) as pool:
         pool.run(start)
         yield pool
+
+
+@pytest.fixture
+def two(kept_two, on_backend):
+    return on_backend(kept_two)
 
 
 def train(model, optimizers, steps=range(STEPS), average=lambda: None):

@@ -25,7 +25,6 @@ from paddle.nn.functional import cross_entropy
 from test_wrappers import init_fleet, kept, start_weights
 
 import paddle_ext
-from benchmarks import ranks as rank_pool
 from flows import batch, in_mode, mlp, value
 from paddle_ext.distributed import compress
 from paddle_ext.optimizer import BinaryAdamW
@@ -443,15 +442,15 @@ def join_fleet(degrees):
     init_fleet(**degrees)
 
 
-def test_model_fit_and_fleets_data_parallelism(ranks, tmp_path):
+def test_model_fit_and_fleets_data_parallelism(new_ranks, ranks, tmp_path):
     expected = ranks(2).run(bare)[0]
-    with rank_pool.start(2) as pool:
-        pool.run(join_fleet, {"dp_degree": 2})
-        for make, tolerance in ((None, 0), (BinaryAdamW, 1e-3)):
-            trained, resumed = zip(*pool.run(fit, tmp_path, make), strict=True)
-            assert_replicas(trained, expected, tolerance)
-            assert_replicas(resumed, resumed[0], 0)
-        assert_replicas(pool.run(fleet_data_parallel), expected, 0)
+    pool = new_ranks(2)
+    pool.run(join_fleet, {"dp_degree": 2})
+    for make, tolerance in ((None, 0), (BinaryAdamW, 1e-3)):
+        trained, resumed = zip(*pool.run(fit, tmp_path, make), strict=True)
+        assert_replicas(trained, expected, tolerance)
+        assert_replicas(resumed, resumed[0], 0)
+    assert_replicas(pool.run(fleet_data_parallel), expected, 0)
 
 
 def summed():

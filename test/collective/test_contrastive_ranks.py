@@ -9,7 +9,7 @@ from test_wrappers import kept
 
 import reference
 from paddle_ext.distributed import topology
-from paddle_ext.distributed.channel import Channel, GlooChannel
+from paddle_ext.distributed.channel import Channel
 from paddle_ext.nn import _strip, contrastive_loss
 from paddle_ext.optimizer import BinarySGD
 from reference import assert_near, clip_loss, pairs
@@ -173,16 +173,16 @@ def payload(wire):
     def count(patch, owner, name, parts):
         method = getattr(owner, name)
 
-        def counted(channel, x):
+        def counted(channel, x, *rest):
             sent.append(np.asarray(x).nbytes // parts)
-            return method(channel, x)
+            return method(channel, x, *rest)
 
         patch.setattr(owner, name, counted)
 
     with pytest.MonkeyPatch.context() as patch:
         count(patch, Channel, "gather_bytes", 1)
-        count(patch, GlooChannel, "all_gather", 1)
-        count(patch, GlooChannel, "all_to_all", dist.get_world_size())
+        count(patch, Channel, "all_gather", 1)
+        count(patch, Channel, "all_to_all", dist.get_world_size())
         loss_and_gradients(*pairs(0, 64, 512), 10.0, wire_dtype=wire)
     return sum(sent)
 

@@ -83,9 +83,14 @@ def hybrid(degrees):
 
 
 @pytest.fixture(scope="module")
-def eight_ranks():
+def kept_eight_ranks():
     with rank_pool.start(8) as pool:
         yield pool
+
+
+@pytest.fixture
+def eight_ranks(kept_eight_ranks, on_backend):
+    return on_backend(kept_eight_ranks)
 
 
 def test_four_nodes_of_two_have_both_levels_and_a_down_leg(eight_ranks):

@@ -192,6 +192,7 @@ def calls_in_a_step(tensor_count, bucket_numel):
     return [name.removeprefix("paddle_ext_").rstrip("_") for name in events]
 
 
+@pytest.mark.gloo_only
 def test_calls_grow_with_the_buckets_not_the_tensors(ranks):
     few, many = (ranks(2).run(calls_in_a_step, count, 2**24)[0] for count in (2, 100))
     assert few == many

@@ -11,10 +11,9 @@ import paddle.distributed as dist
 import pytest
 from jobs import SHAPES, assert_replicas, follow, references
 
-from benchmarks import ranks as rank_pool
 from flows import Replay, in_mode, snapshot
-from paddle_ext._commands import self_test
-from paddle_ext.distributed.channel import GlooChannel, Pending
+from paddle_ext._commands.self_test import kernels, report
+from paddle_ext.distributed.channel import Channel, Pending
 from paddle_ext.optimizer import BinarySGD, TernarySGD
 from reference import randoms
 
@@ -194,11 +193,11 @@ def own_groups():
     return jobs.train("binary", {"group": alone if dist.get_rank() == 2 else pair})[0]
 
 
-def test_a_group_exchanges_only_among_its_ranks():
-    with rank_pool.start(3) as pool:
-        pool.run(jobs.use_a_store_for_each_group)
-        pool.run(jobs.join)
-        *pair, alone = pool.run(own_groups)
+def test_a_group_exchanges_only_among_its_ranks(new_ranks):
+    pool = new_ranks(3)
+    pool.run(jobs.use_a_store_for_each_group)
+    pool.run(jobs.join)
+    *pair, alone = pool.run(own_groups)
     assert_replicas(pair, follow(references(), range(6), 2))
     third = follow(references(), range(6), 1, grads_of=lambda step, _, s: jobs.grads(step, 2, s))
     assert_replicas([alone], third)
@@ -237,12 +236,30 @@ def test_a_killed_rank_gives_the_others_an_error():
 def run_self_test(broken):
     with in_mode("dynamic"), pytest.MonkeyPatch.context() as patch:
         if broken:
-            patch.setattr(GlooChannel, "all_to_all", lambda _, tensor: Pending(lambda: tensor))
-        return dict(self_test.exchange())
+            patch.setattr(Channel, "all_to_all", lambda _, tensor: Pending(lambda: tensor))
+        found = report.run(lambda *_: None)
+        return found.passed, found.failed, found.not_checked
 
 
-@pytest.mark.parametrize("broken", [False, True])
-def test_the_doctor_checks_the_exchange(ranks, broken):
-    for results in ranks(4).run(run_self_test, broken):
-        assert len(results) == 9
-        assert results == {name: name.endswith("PIR") or not broken for name in results}
+def test_the_doctor_checks_the_exchange(ranks):
+    for result in ranks(4).run(run_self_test, False):
+        assert result == (13, [], ["the GPU kernels: Paddle is on no GPU"])
+
+
+def test_the_doctor_finds_a_broken_exchange(ranks):
+    for _, failed, not_checked in ranks(3).run(run_self_test, True):
+        for name in ("contrastive", "BinarySGD, one level, PIR", "training against dense"):
+            assert any(line.startswith(name) and "wrong values" in line for line in failed), name
+        assert not_checked[-1].startswith("two levels")
+
+
+def check_a_kernel():
+    """No collective may run, since on a GPU job the CPU's half would hand its tensors to NCCL."""
+    with in_mode("dynamic"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Channel, "__init__", None)
+        checks = dict(kernels.checks("cpu"))
+        return [checks[name]() for name in checks if "ary" in name and "float32" in name]
+
+
+def test_the_doctors_kernel_checks_send_nothing(ranks):
+    assert ranks(2).run(check_a_kernel) == [[True] * 5] * 2

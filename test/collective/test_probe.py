@@ -68,5 +68,5 @@ def printed():
 def test_rank_0_prints_the_link_and_a_verdict(ranks):
     first, second = ranks(2).run(printed)
     assert second == ""
-    assert re.match(r"2 ranks on gloo all-reduce at [\d,]+ Mbit/s\.\nFor 300,000 parameters", first)
+    assert re.match(r"2 ranks on (gloo|nccl) all-reduce at [\d,]+ Mbit/s\.\nFor 300,000 par", first)
     assert "won't pay" in first

@@ -164,10 +164,15 @@ def expected_of_sharded(split):
 
 
 @pytest.fixture(scope="module")
-def two_by_two():
+def kept_two_by_two():
     with rank_pool.start(4) as pool:
         pool.run(join, {"dp_degree": 2, "sharding_degree": 2})
         yield pool
+
+
+@pytest.fixture
+def two_by_two(kept_two_by_two, on_backend):
+    return on_backend(kept_two_by_two)
 
 
 @pytest.mark.parametrize("split", [False, True])

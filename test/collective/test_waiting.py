@@ -195,3 +195,16 @@ def test_a_job_ends_with_its_cause_and_without_an_abort(case, status, said):
             first.send_signal(signal.SIGINT)
         _, errors = first.communicate(timeout=60)
     assert (first.returncode, said in errors) == (status, True), errors
+
+
+def program_against_a_checkpoint():
+    with in_mode("pir"):
+        one = jobs.replay()
+        jobs.run(one, [0])
+        with pytest.raises(Exception, match="different calls"):
+            jobs.run(one, [9]) if dist.get_rank() else one.optimizer.consolidated_state_dict()
+        return jobs.run(one, [1])
+
+
+def test_a_programs_run_that_meets_another_call_is_an_error_and_changes_nothing(ranks):
+    assert_replicas(ranks(2).run(program_against_a_checkpoint), follow(references(), range(2), 2))

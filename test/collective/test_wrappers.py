@@ -18,7 +18,6 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 from paddle.distributed.fleet.utils import mix_precision_utils
 from paddle.nn.functional import cross_entropy
 
-from benchmarks import ranks as rank_pool
 from flows import Training, assign, batch, in_mode, mlp, value
 from paddle_ext.distributed.topology import batch_group
 from paddle_ext.optimizer import Adam, BinarySGD
@@ -194,9 +193,9 @@ def fit(folder):
         return values
 
 
-def test_model_fit(ranks, tmp_path):
-    with rank_pool.start(2) as pool:
-        assert_replicas(pool.run(fit, tmp_path), ranks(2).run(unwrapped)[0], 0)
+def test_model_fit(new_ranks, ranks, tmp_path):
+    pool = new_ranks(2)
+    assert_replicas(pool.run(fit, tmp_path), ranks(2).run(unwrapped)[0], 0)
 
 
 def sharded():
@@ -229,9 +228,9 @@ def fleet_data_parallel():
     return [value(param) for param in model.parameters()]
 
 
-def test_fleet_data_parallel(ranks):
-    with rank_pool.start(2) as pool:
-        assert_replicas(pool.run(fleet_data_parallel), ranks(2).run(unwrapped)[0], 0)
+def test_fleet_data_parallel(new_ranks, ranks):
+    pool = new_ranks(2)
+    assert_replicas(pool.run(fleet_data_parallel), ranks(2).run(unwrapped)[0], 0)
 
 
 def fleet_with(degrees):
@@ -244,12 +243,11 @@ def fleet_with(degrees):
 
 
 @pytest.mark.parametrize("option", ["sharding_degree", "sep_degree"])
-def test_fleets_own_reductions_are_refused(option):
-    with rank_pool.start(2) as pool:
-        assert all(
-            f"{option}=2" in message
-            for message in pool.run(fleet_with, {"dp_degree": 1, option: 2})
-        )
+def test_fleets_own_reductions_are_refused(new_ranks, option):
+    pool = new_ranks(2)
+    assert all(
+        f"{option}=2" in message for message in pool.run(fleet_with, {"dp_degree": 1, option: 2})
+    )
 
 
 def tied_stages(topology, third_layer):
@@ -301,9 +299,9 @@ def pipeline():
     return stage, start, grads, [value(param) for param in params], tied_weight
 
 
-def test_a_pipeline_exchanges_within_each_stage_and_keeps_tied_weights_equal():
-    with rank_pool.start(4) as pool:
-        results = pool.run(pipeline)
+def test_a_pipeline_exchanges_within_each_stage_and_keeps_tied_weights_equal(new_ranks):
+    pool = new_ranks(4)
+    results = pool.run(pipeline)
     assert_replicas([[tied] for *_, tied in results], [results[0][-1]], 0)
     for stage in (0, 1):
         replicas = [result for result in results if result[0] == stage]

@@ -1,47 +1,94 @@
-"""`paddle-ext doctor --self-test`. With no GPU, the CPU plays both parts."""
+"""`paddle-ext doctor --self-test`. The CPU plays the GPU, with a fault that it must find."""
 
+import re
 from pathlib import Path
 
+import numpy as np
+import paddle
 import pytest
 
 from codegen.schema import parse
-from paddle_ext._commands import self_test
 from paddle_ext._commands.cli import main
-from paddle_ext._paddle import direct
+from paddle_ext._commands.self_test import kernels
+from paddle_ext._paddle import direct, modes
 
 OPS = {op.kernel for op in parse(Path(__file__).parents[2] / "ops.yaml")}
 
 
-def test_it_runs_every_op_and_fails_where_one_device_skips_any(dynamic, monkeypatch):
-    called, devices, call, set_device = set(), [], direct.call, self_test.paddle.set_device
+@pytest.fixture
+def outcomes(dynamic, monkeypatch):
+    """outcomes(on_gpu, pattern) runs the checks that match. `on_gpu` gets each op's name, its
+    inputs by name, and a function that runs it."""
+    devices, call = ["cpu"], direct.call
+    monkeypatch.setattr(paddle, "set_device", devices.append)
 
-    def switch(device):
-        devices.append(device)
-        set_device("cpu")
+    def run(on_gpu, pattern):
+        def intercepted(op, inputs, attrs):
+            if devices[-1] != "gpu":
+                return call(op, inputs, attrs)
+            named = {slot.name: one for slot, one in zip(op.inputs, inputs, strict=True)}
+            return on_gpu(
+                op.name.removeprefix("paddle_ext_"), named, lambda: call(op, inputs, attrs)
+            )
 
-    def faulty(op, *arguments):
-        called.add(name := op.name.removeprefix("paddle_ext_"))
-        if not (devices[-1] == "gpu" and name == broken):
-            call(op, *arguments)
+        monkeypatch.setattr(direct, "call", intercepted)
+        checks = kernels.checks("gpu")
+        return ((name, check()) for name, check in checks if re.search(pattern, name))
 
-    monkeypatch.setattr(self_test.paddle, "set_device", switch)
-    monkeypatch.setattr(self_test, "_TOLERANCES", {"float32": 1e-5})
-    monkeypatch.setattr(direct, "call", faulty)
-    broken = None
-    assert all(passed for _, passed in self_test.kernels("gpu"))
+    return run
+
+
+def test_it_runs_every_op_and_fails_where_one_is_skipped(outcomes):
+    called = set()
+    assert all(dict(outcomes(lambda op, _, run: (called.add(op), run()), "")).values())
     assert called == OPS
-    for broken in sorted(OPS):
-        assert not all(passed for _, passed in self_test.kernels("gpu")), broken
+    for skipped in sorted(OPS):
+        found = outcomes(lambda op, _, run, skipped=skipped: op == skipped or run(), "^[^61]*$")
+        assert not all(passed for _, passed in found), skipped
 
 
-def test_every_type_passes(dynamic):
-    assert dict(self_test.kernels("cpu"))["TernaryAdamW, bfloat16"]
+@pytest.mark.parametrize("codec", ["binary", "ternary", "4-bit"])
+def test_a_scale_that_is_one_step_off_in_every_packet_fails(outcomes, codec):
+    def on_gpu(op, inputs, run):
+        run()
+        if op == "reduce":
+            packets = inputs["packets"].numpy()
+            packets[..., -2] ^= 1
+            modes.write(inputs["packets"], packets)
+
+    assert dict(outcomes(on_gpu, f"the {codec} mean")) == {f"the {codec} mean": False}
 
 
-def test_it_says_what_it_could_not_check_and_fails_loudly(dynamic, capsys, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
+def test_a_fault_in_one_types_last_block_fails_that_type_alone(outcomes, dtype):
+    def on_gpu(op, inputs, run):
+        run()
+        if "param" in inputs and modes.dtype_of(param := inputs["param"][0]) == dtype:
+            values = param.numpy()
+            values[-40:] = 0
+            modes.write(param, np.array(values))
+
+    found = dict(outcomes(on_gpu, r"^(AdamW|BinarySGD), b?float"))
+    assert len(found) == 8
+    assert found == {name: not name.endswith(f" {dtype}") for name in found}
+
+
+def test_it_ends_with_a_report_that_says_what_failed_and_what_was_not_checked(
+    dynamic, capsys, monkeypatch
+):
     main(["doctor", "--self-test"])
     assert capsys.readouterr().out.count("not checked") == 2
-    monkeypatch.setattr(self_test.paddle, "get_device", lambda: "gpu:0")
-    monkeypatch.setattr(self_test, "kernels", lambda _: [("ASGD", False)])
-    with pytest.raises(SystemExit, match="1 check"):
+    monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
+    checks = [("ASGD", lambda: False), ("Adam", lambda: 1 / 0), ("AdamW", lambda: True)]
+    monkeypatch.setattr(kernels, "checks", lambda _: checks)
+    with pytest.raises(SystemExit, match="2 check"):
         main(["doctor", "--self-test"])
+    report = re.search(r"```text\n(.*)```\n$", capsys.readouterr().out, re.DOTALL)[1]
+    for line in (
+        f"Paddle +{paddle.__version__}",
+        "passed +1 of 3 checks",
+        "FAILED +ASGD, on rank 0: wrong values",
+        "FAILED +Adam, on rank 0: ZeroDivisionError",
+        "not checked +the exchange",
+    ):
+        assert re.search(line, report)

@@ -5,6 +5,7 @@ import functools
 import json
 import statistics
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,9 +75,10 @@ def launch_on_two_hosts(suite, output, command):
     with hosts.two_hosts() as pair, contextlib.ExitStack() as stack:
         launchers = []
         for node, host in enumerate(pair):
-            launcher = launch.command(1, output / f"node{node}", host.address)[1:]
+            launcher = launch.command(1, output / f"node{node}", host.address)
+            launcher[launcher.index(sys.executable)] = ENVIRONMENTS / suite / "bin/python"
             job = ["--nnodes", "2", "--rank", node, "--master", f"{pair[0].address}:29400"]
-            arguments = [*host.prefix, ENVIRONMENTS / suite / "bin/python", *launcher, *job]
+            arguments = [*host.prefix, *launcher, *job]
             log = output / f"launcher{node}.log"
             started = launch.started([*map(str, arguments + command)], log, host.interface)
             launchers.append(stack.enter_context(started))

@@ -1,15 +1,16 @@
 """Print the versions, instruction set, threads and devices in use."""
 
 import argparse
-import itertools
 import platform
 import sys
+from collections.abc import Iterator
 from importlib.metadata import version
 
 import paddle
+import paddle.distributed as dist
 
 from paddle_ext import _built_against, _library
-from paddle_ext._commands import self_test
+from paddle_ext._commands.self_test import report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,42 +23,44 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    _show(
-        "paddle-ext",
-        f"{version('paddle-ext')}, built against Paddle {_built_against.PADDLE_VERSION}",
-    )
-    _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    _show("Paddle", paddle.__version__)
-    _show("NumPy", version("numpy"))
+    # Before the checks too, in case one ends the process.
+    for fact in _facts():
+        _show(*fact)
+    if not args.self_test:
+        return
+    found = report.run(_show)
+    print("\nPaste this into a bug report:\n```text")
+    for fact in _facts():
+        _show(*fact)
+    if dist.is_initialized():
+        _show("ranks", f"{dist.get_world_size()}, on {dist.get_group(0).backend}")
+    _show("passed", f"{found.passed} of {found.passed + len(found.failed)} checks")
+    for outcome, lines in (("FAILED", found.failed), ("not checked", found.not_checked)):
+        for line in lines:
+            _show(outcome, line)
+    print("```", flush=True)
+    if found.failed:
+        sys.exit(f"paddle-ext: {len(found.failed)} check(s) failed. Don't train with this install.")
+
+
+def _facts() -> Iterator[tuple[str, str]]:
+    built = _built_against.PADDLE_VERSION
+    yield "paddle-ext", f"{version('paddle-ext')}, built against Paddle {built}"
+    yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    cuda = f", for CUDA {paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else ""
+    yield "Paddle", paddle.__version__ + cuda
+    yield "NumPy", version("numpy")
     choices = ", ".join(_library.INSTRUCTION_SETS)
-    _show("instruction set", f"{_library.INSTRUCTION_SET} (PADDLE_EXT_ISA picks from {choices})")
-    _show("threads", f"{_library.THREADS} (set by OMP_NUM_THREADS)")
-    _show("CUDA build", _built_against.CUDA)
-    _show("devices", ", ".join(["cpu", *paddle.device.get_available_device()]))
+    yield "instruction set", f"{_library.INSTRUCTION_SET} (PADDLE_EXT_ISA picks from {choices})"
+    yield "threads", f"{_library.THREADS} (set by OMP_NUM_THREADS)"
+    yield "CUDA build", _built_against.CUDA
+    gpus = range(paddle.device.cuda.device_count())
+    names = (f"gpu:{i} ({paddle.device.cuda.get_device_name(i)})" for i in gpus)
+    yield "devices", ", ".join(["cpu", *names])
     registered = paddle.base.core._get_registered_phi_kernels()
     kernels = [keys for name, keys in registered.items() if name.startswith("paddle_ext_")]
     backends = sorted({b for b in ("cpu", "gpu") for keys in kernels if b in str(keys).lower()})
-    _show("kernels", f"{len(kernels)} in PHI's registry, for {' and '.join(backends)}")
-    if args.self_test:
-        _run_self_test()
-
-
-def _run_self_test() -> None:
-    checks = []
-    if paddle.get_device().startswith("gpu"):
-        checks.append(self_test.kernels(paddle.get_device()))
-    else:
-        _show("not checked", "the GPU kernels, since Paddle sees no GPU")
-    if paddle.distributed.get_world_size() > 1:
-        checks.append(self_test.exchange())
-    else:
-        _show("not checked", "the exchange, which needs python -m paddle.distributed.launch")
-    failed = 0
-    for name, passed in itertools.chain(*checks):
-        _show("ok" if passed else "FAILED", name)
-        failed += not passed
-    if failed:
-        sys.exit(f"paddle-ext: {failed} check(s) failed. Don't train with this install.")
+    yield "kernels", f"{len(kernels)} in PHI's registry, for {' and '.join(backends)}"
 
 
 def _show(name: str, value: str) -> None:

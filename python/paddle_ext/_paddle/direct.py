@@ -16,7 +16,6 @@ from paddle import profiler
 from paddle_ext import _library
 from paddle_ext._paddle.tensor_list import TensorList
 
-_DONE, _NOT_CONTIGUOUS, _INVALID_ARGUMENT = range(3)
 _PYTHON_OP = profiler.TracerEventType.PythonOp
 _word, _double = struct.Struct("q").pack, struct.Struct("d").pack
 _NONE, _ONE = _word(0), _word(1)
@@ -81,10 +80,7 @@ def _run(op: OpSpec, inputs: list[Any], attrs: Sequence[Any]) -> bool:
             words.append(_double(value))
         else:
             raise ValueError(f"{op.name}: {name} must be finite, but is {value}.")
-    status, message = _library.call(op.index, b"".join(words))
-    if status > _NOT_CONTIGUOUS:
-        raise (ValueError if status == _INVALID_ARGUMENT else RuntimeError)(message)
-    return status == _DONE
+    return _library.call(op.index, b"".join(words))
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ from paddle.base import core
 
 # The headers of these agree on all that the library inlines, so one build serves them all.
 _ALIKE = {"3.0", "3.1", "3.2", "3.3"}
+# We rely on private parts of Paddle, so a release is admitted only once it has passed the tests.
+_SUPPORTED = {"2.6", *_ALIKE}
 
 # Paddle 2.6 has the beginnings of PIR, but no custom ops in it.
 HAS_PIR = not paddle.__version__.startswith("2.")
@@ -19,6 +21,18 @@ def kernel_dtype(name: str) -> Any:
     return getattr(core.VarDesc.VarType, name.upper().replace("FLOAT", "FP"))
 
 
+def _series(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def check_supported() -> None:
+    if _series(paddle.__version__) not in _SUPPORTED:
+        raise ImportError(
+            f"paddle-ext supports Paddle {', '.join(sorted(_SUPPORTED))}, but this is Paddle "
+            f"{paddle.__version__}. Install one of those, or a later paddle-ext."
+        )
+
+
 def can_load(built_against: str) -> bool:
-    series = {".".join(version.split(".")[:2]) for version in (built_against, paddle.__version__)}
+    series = {_series(built_against), _series(paddle.__version__)}
     return len(series) == 1 or series <= _ALIKE

@@ -164,10 +164,7 @@ class Agreement:
         self._counters.add(Traffic(across=(ranks - 1) * message_bytes))
 
     def vote_in_program(self, skip: Tensor) -> Tensor:
-        if self._peers.voters is None:
-            return skip
-        votes = ProgramChannel(self._peers.voters).all_gather(paddle.cast(skip, "int32"))()
-        return paddle.cast(votes.max(keepdim=True), "bool")
+        return ProgramChannel(self._peers.voters).vote(skip) if self._peers.voters else skip
 
 
 def first_difference(facts: list[dict[str, Any]], ranks: list[int]) -> str | None:

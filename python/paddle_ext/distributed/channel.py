@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import queue
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,9 +16,11 @@ from typing import Any
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle import _C_ops
+from paddle.distributed.communication.group import _GroupManager
 
 from paddle_ext import _library
-from paddle_ext._paddle import views
+from paddle_ext._paddle import modes, views
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed import waiting
 from paddle_ext.distributed.waiting import Call
@@ -85,8 +89,25 @@ def stop_threads() -> None:
         stop_thread(group_id)
 
 
+# Those that have had a channel, by id. Paddle does not know of the ones that we have made.
+_groups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# By their task, the tensors of NCCL's collectives that nothing has waited for.
+_in_flight: dict[Any, tuple[Tensor, ...]] = {}
+
+
+def group_of(group_id: int) -> Any:
+    """The group that a program names."""
+    if group := _groups.get(group_id) or _GroupManager.group_map_by_id.get(group_id):
+        return group
+    raise ValueError(
+        f"This program was built for the group {group_id}, which this process has not joined: "
+        "call init_parallel_env in dynamic mode, or build the program again."
+    )
+
+
 def open_channel(group: Any) -> Channel:
     """A channel that runs its collectives at once."""
+    _groups[group.id] = group
     return GlooChannel(group) if group.backend.lower() == "gloo" else Channel(group)
 
 
@@ -97,28 +118,48 @@ class Channel:
         self.group = group
         self.size: int = group.nranks
         self.rank: int = group.rank
-        waiting.watch(group)
+
+    @functools.cached_property
+    def _device(self) -> Any:
+        """The backend crashes on a tensor that is anywhere else."""
+        return paddle.CUDAPlace(dist.ParallelEnv().device_id)
 
     def all_to_all(self, tensor: Tensor) -> Pending:
         """Rank k gets the k-th part of the first axis from each rank, in rank order."""
-        out = paddle.empty_like(tensor)
-        task = dist.alltoall_single(
-            out_tensor=out, in_tensor=tensor, group=self.group, sync_op=False
-        )
-        return _after(task.wait, out, tensor)
+        return self._on_device(self._all_to_all, tensor)
 
     def all_gather(self, tensor: Tensor) -> Pending:
         """Joins the ranks' tensors along the first axis."""
-        out = self._room_to_gather(tensor)
-        task = self.group.process_group.all_gather_into_tensor(out, tensor, False)
-        return _after(task.wait, out, tensor)
+        return self._on_device(self._all_gather, tensor)
 
-    def _room_to_gather(self, tensor: Tensor) -> Tensor:
-        return paddle.empty([self.size * tensor.shape[0], *tensor.shape[1:]], tensor.dtype)
+    def _on_device(self, start: Callable[[Tensor], Pending], tensor: Tensor) -> Pending:
+        """The result comes back to where the tensor was."""
+        pending, home = start(modes.moved(tensor, self._device)), tensor.place
+        return Pending(lambda: modes.moved(pending(), home), pending.is_done)
+
+    def _all_to_all(self, tensor: Tensor) -> Pending:
+        out = self._room(tensor, 1)
+        task = dist.alltoall_single(
+            out_tensor=out, in_tensor=tensor, group=self.group, sync_op=False
+        )
+        return _after(_held(task, out, tensor), out)
+
+    def _all_gather(self, tensor: Tensor) -> Pending:
+        out = self._room(tensor, self.size)
+        task = self.group.process_group.all_gather_into_tensor(out, tensor, False)
+        return _after(_held(task, out, tensor), out)
+
+    def _room(self, tensor: Tensor, copies: int) -> Tensor:
+        shape = [copies * tensor.shape[0], *tensor.shape[1:]]
+        return _C_ops.empty(shape, tensor.dtype, self._device)
+
+    def _from_host(self, array: Array) -> Tensor:
+        return paddle.to_tensor(array, place=self._device)
 
     def _run(self, method: str, *arguments: Any, interruptible: bool = False) -> None:
         """A collective whose result the host needs."""
         task = getattr(self.group.process_group, method)(*arguments, False)
+        wait = _held(task, *arguments)
 
         def is_done(seconds: float) -> bool:
             start = time.monotonic()
@@ -130,12 +171,12 @@ class Channel:
 
         waiting.wait(is_done, self.group.ranks, interruptible)
         # On NCCL, only `wait` is sure to make the computing stream wait for the collective's.
-        task.wait()
+        wait()
 
     def gather_bytes(self, message: Array, interruptible: bool = False) -> Array:
         """Every rank's message. The messages must be equally long, and not empty."""
-        tensor = paddle.to_tensor(message[None])
-        out = self._room_to_gather(tensor)
+        tensor = self._from_host(message[None])
+        out = self._room(tensor, self.size)
         self._run("all_gather_into_tensor", out, tensor, interruptible=interruptible)
         return out.numpy()
 
@@ -159,14 +200,14 @@ class Channel:
 
     def broadcast(self, array: Array) -> Array:
         """The first rank's array. It travels as bytes, since Gloo lacks some types."""
-        tensor = paddle.to_tensor(np.frombuffer(array.tobytes(), np.uint8))
+        tensor = self._from_host(np.frombuffer(array.tobytes(), np.uint8))
         self._run("broadcast", tensor, 0)
         return tensor.numpy().view(array.dtype).reshape(array.shape)
 
     def total(self, array: Array) -> Array:
         if not array.size:
             return array
-        tensor = paddle.to_tensor(array)
+        tensor = self._from_host(array)
         self._run("all_reduce", tensor, paddle.base.core.ReduceOp.SUM)
         return tensor.numpy()
 
@@ -174,6 +215,7 @@ class Channel:
 class GlooChannel(Channel):
     def __init__(self, group: Any) -> None:
         super().__init__(group)
+        self._device = paddle.CPUPlace()
         _library.set_gloo_timeout(group.id, TIMEOUT_SECONDS)
 
     def _run(self, method: str, *arguments: Any, interruptible: bool = False) -> None:
@@ -182,24 +224,21 @@ class GlooChannel(Channel):
     def gather_bytes(self, message: Array, interruptible: bool = False) -> Array:
         if not self._is_small(message.nbytes):
             return super().gather_bytes(message, interruptible)
-        copies = paddle.to_tensor(np.repeat(message[None], self.size, axis=0))
+        copies = self._from_host(np.repeat(message[None], self.size, axis=0))
         return self._all_to_all(copies, interruptible)().numpy()
 
-    def all_gather(self, tensor: Tensor) -> Pending:
+    def _all_gather(self, tensor: Tensor) -> Pending:
         if self._is_small(tensor.size * tensor.element_size()):
-            return self.all_to_all(paddle.concat([tensor] * self.size))
-        out = self._room_to_gather(tensor)
+            return self._all_to_all(paddle.concat([tensor] * self.size))
+        out = self._room(tensor, self.size)
         return self._start([("all_gather_into_tensor", out, tensor)], out)
 
     def _is_small(self, part_bytes: int) -> bool:
         return self.size > 2 and part_bytes <= _SMALL_BYTES
 
-    def all_to_all(self, tensor: Tensor) -> Pending:
-        return self._all_to_all(tensor, False)
-
-    def _all_to_all(self, tensor: Tensor, interruptible: bool) -> Pending:
+    def _all_to_all(self, tensor: Tensor, interruptible: bool = False) -> Pending:
         """Gloo has none. Every rank must make equally many calls, since they are numbered."""
-        out, size = paddle.empty_like(tensor), tensor.shape[0] // self.size
+        out, size = self._room(tensor, 1), tensor.shape[0] // self.size
 
         def part(whole: Tensor, rank: int) -> Tensor:
             return views.rows(whole, rank * size, (rank + 1) * size)
@@ -265,8 +304,20 @@ def _different_calls(places: list[tuple[int, int]], ranks: list[int]) -> str:
     )
 
 
-def _after(wait: Callable[[], Any], out: Tensor, *in_flight: Tensor) -> Pending:
-    def result(keep_alive: tuple[Tensor, ...] = in_flight) -> Tensor:
+def _held(task: Any, *tensors: Tensor) -> Callable[[], None]:
+    """Returns the wait. Paddle would reuse a freed output's memory while NCCL still writes it, so
+    the tensors stay even if an error makes the caller drop them."""
+    _in_flight[task] = tensors
+
+    def wait() -> None:
+        task.wait()
+        _in_flight.pop(task, None)
+
+    return wait
+
+
+def _after(wait: Callable[[], Any], out: Tensor) -> Pending:
+    def result() -> Tensor:
         wait()
         return out
 

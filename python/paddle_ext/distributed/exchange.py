@@ -17,7 +17,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
-import paddle
 import paddle.distributed as dist
 
 from paddle_ext import _arguments, _ops
@@ -266,12 +265,7 @@ class Exchange:
             )
         self.connect()
         params, grads = TensorList.of(params), TensorList.of(grads)
-        from_scaler = isinstance(found_inf, modes.TENSOR_TYPES)
-        unfit = (
-            paddle.assign(paddle.cast(found_inf, "bool"))
-            if from_scaler
-            else modes.scratch([1], "bool")
-        )
+        unfit = modes.scratch([1], "bool")
         measured = None
         if likely_plan and likely_plan.checks and self.knows(params):
             measured = likely_plan.measure_own(grads, None, found=unfit, limit=limit)
@@ -287,6 +281,9 @@ class Exchange:
             if np.array_equal(self._places(params), present.nonzero()[0]):
                 return Step(params, grads, skipped, None, agreed_rates, agreed, measured)
         else:
+            if isinstance(found_inf, modes.TENSOR_TYPES):
+                # Paddle 3.3's logical_or takes no legacy variables.
+                unfit = (unfit.astype("int32") + found_inf.astype("int32")).astype("bool")
             present, skip_update = self._vote_in_program(params, unfit)
         own = dict(zip(map(id, params), grads, strict=True))
         local = {id(param): param for param in params if is_local(param)}
@@ -366,6 +363,10 @@ class Exchange:
 
     def bucket_limit(self, numel: int, parts: int) -> int:
         return layout.bucket_limit(numel, self.route.world_size, self._options.bucket_numel, parts)
+
+    @property
+    def has_overlapped(self) -> bool:
+        return self._overlap_route is not None
 
     def start_overlap(self, digest: int) -> bool:
         """Collective. Whether all replicas mean to send the same buckets during this pass."""

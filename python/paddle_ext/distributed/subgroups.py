@@ -49,7 +49,7 @@ def join(parent: Channel, members: list[int], host: str, shared: bool) -> Channe
     if shared:
         _shared[(backend, *ranks)] = group
     channel = open_channel(group)
-    # NCCL makes its communicator at the first collective, and a program looks for one that exists.
+    # NCCL connects at the first collective. Later, ranks might reach two new groups in two orders.
     channel.gather_json(None)
     return channel
 

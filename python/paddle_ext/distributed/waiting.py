@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import paddle.distributed as dist
 from paddle.base import core
 
-from paddle_ext import _interrupts, _library
+from paddle_ext import _interrupts
 
 # A rank that has waited half of this says so in Paddle's store, where the others look.
 _REPORT_SECONDS = 30.0
@@ -68,8 +68,6 @@ class _Process:
     calls: dict[tuple[int, ...], int] = {}  # noqa: RUF012 - one for the process
     # Of a call that an error has ended: its key in the store, its number of ranks, and what it was.
     left_early: tuple[str, int, Call] | None = None
-    # By a group's id, for the collectives of programs.
-    ranks_of: dict[int, Sequence[int]] = {}  # noqa: RUF012 - likewise
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -79,11 +77,6 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 def _store() -> Any:
     return core.create_or_get_global_tcp_store()
-
-
-def watch(group: Any) -> None:
-    _Process.ranks_of[group.id] = group.ranks
-    _watchdog()
 
 
 def is_out_of_step() -> bool:
@@ -154,13 +147,6 @@ def lose(error: Exception) -> RuntimeError:
     )
 
 
-def _current() -> _Wait | None:
-    if in_program := _library.program_collective():
-        group_id, number = in_program
-        return _Wait(Call.PROGRAM, _Process.ranks_of.get(group_id, ()), number)
-    return _Process.wait
-
-
 @functools.cache
 def _watchdog() -> tuple[threading.Thread, threading.Event]:
     stopped = threading.Event()
@@ -179,7 +165,7 @@ def stop_watchdog() -> None:
 
 def _watch(stopped: threading.Event) -> None:
     while not stopped.wait(_TICK_SECONDS):
-        if current := _current():
+        if current := _Process.wait:
             # The store is in rank 0's process, which may have ended.
             with contextlib.suppress(Exception):
                 _follow(current, stopped)
@@ -189,10 +175,10 @@ def _follow(current: _Wait, stopped: threading.Event) -> None:
     start, key = time.monotonic(), f"paddle_ext/waiting/{dist.get_rank()}"
 
     def lasts(seconds: float) -> bool:
-        while _current() == current and time.monotonic() < start + seconds:
+        while _Process.wait == current and time.monotonic() < start + seconds:
             if stopped.wait(_TICK_SECONDS):
                 return False
-        return _current() == current
+        return _Process.wait == current
 
     if not lasts(_REPORT_SECONDS / 2):
         return

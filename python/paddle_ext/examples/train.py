@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from paddle_ext import _arguments
+import paddle
+
+from paddle_ext import _arguments, _built_against
 from paddle_ext.distributed import launch
 from paddle_ext.examples import data
 
@@ -42,6 +44,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--model", type=str.lower, choices=("resnet8", "resnet20", "mlp"), default="resnet8")
     add("--optimizer", type=_optimizer, choices=OPTIMIZERS, nargs="+", default=OPTIMIZERS)
     add("--ranks", type=_positive(int), default=2, help="processes to start (default: 2)")
+    add(
+        "--device",
+        type=str.lower,
+        choices=("cpu", "gpu"),
+        help="default: gpu if there is one for each rank, and otherwise cpu",
+    )
     add("--epochs", type=_positive(int), help="default: 8 on digits, 1 with --data")
     add("--batch-size", type=_positive(int), default=32, help="images a rank (default: 32)")
     add(
@@ -52,6 +60,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=int, default=0)
     parser.set_defaults(run=run)
+
+
+def _device(asked: str | None, ranks: int) -> str:
+    gpus = paddle.device.cuda.device_count()
+    fault = None
+    if gpus < ranks:
+        fault = f"--ranks {ranks} needs as many GPUs, and Paddle sees {gpus}"
+    elif not _built_against.CUDA.startswith("on"):
+        fault = f"in this build of paddle-ext, CUDA is {_built_against.CUDA}"
+    if fault and asked == "gpu":
+        raise ValueError(f"--device is gpu, but {fault}.")
+    if fault and gpus and not asked:
+        print(f"Training on the CPU: {fault}.")
+    return asked or ("cpu" if fault else "gpu")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -70,10 +92,11 @@ def run(args: argparse.Namespace) -> None:
         )
     if not 0 <= args.seed < 2**31:
         raise ValueError(f"--seed must be from 0 to {2**31 - 1}, but is {args.seed}.")
+    args.device = _device(args.device, args.ranks)
     args.epochs = args.epochs or (1 if args.data else 8)
     print(
         f"{args.model} on {args.data or 'digits'} ({len(train.labels):,} training and "
-        f"{len(test.labels):,} test images), {args.ranks} rank(s) on 127.0.0.1",
+        f"{len(test.labels):,} test images), {args.ranks} rank(s) on the {args.device.upper()}",
         flush=True,
     )
     results = []
@@ -96,7 +119,8 @@ def _events(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
         folder = Path(name)
         (folder / "options.json").write_text(json.dumps(options, default=str))
         script = Path(__file__).with_name("train_rank.py")
-        arguments = [*launch.command(options["ranks"], folder), str(script), name]
+        command = launch.command(options["ranks"], folder, on_gpus=options["device"] == "gpu")
+        arguments = [*command, str(script), name]
         with (
             (folder / "events").open("w+") as events,
             launch.started(arguments, folder / "launcher.log") as launcher,

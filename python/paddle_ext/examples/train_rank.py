@@ -73,8 +73,9 @@ def _train(name: str, options: Namespace, train: data.Images, test: data.Images)
         optimizer.step()
         optimizer.clear_grad()
         schedule.step()
-        times.append(time.perf_counter() - start)
+        # Reading the loss waits for a GPU.
         losses.append(loss.item())
+        times.append(time.perf_counter() - start)
         if step % min(100, -(-len(batches) // _REPORTS)) == 0:
             yield {"step": step, "steps": len(batches), "loss": statistics.fmean(losses)}
             losses.clear()
@@ -92,7 +93,7 @@ def _train(name: str, options: Namespace, train: data.Images, test: data.Images)
 
 def main(folder: Path) -> None:
     options = Namespace(**json.loads((folder / "options.json").read_text()))
-    paddle.set_device("cpu")
+    paddle.set_device(options.device)
     if options.ranks > 1:
         dist.init_parallel_env()
     train, test = data.load(options.data and Path(options.data))

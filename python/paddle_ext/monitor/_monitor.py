@@ -26,8 +26,8 @@ class GradientMonitor:
     """Dumps statistics of the gradients that an optimizer is about to use.
 
     They are taken after unscaling, and before clipping or compression. Each rank writes only the
-    gradients that it holds, in the format of mstt's ``grad_probe``; ``paddle-ext grad-compare``
-    compares two dumps. Training's results don't change.
+    gradients that it holds, in the format of mstt 8.3.3's ``grad_probe``;
+    ``paddle-ext grad-compare`` compares two dumps. Training's results don't change.
 
     Args:
         model: A ``Layer``, wrapped or not, or a ``paddle.Model``. It names the parameters.

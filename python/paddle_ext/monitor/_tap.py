@@ -5,10 +5,8 @@ from __future__ import annotations
 import secrets
 import traceback
 from collections.abc import Callable
-from typing import Any
 
-from paddle_ext import _library
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import callback, modes
 from paddle_ext._paddle.direct import OpSpec, Slot
 from paddle_ext._paddle.modes import Tensor
 
@@ -20,17 +18,19 @@ _TAP = OpSpec("paddle_ext_tap", -1, _INPUTS, ("token", "index"), (("turn_out", 1
 _listeners: dict[int, tuple[Callable[[int], bool], Visitor]] = {}
 
 
-@_library.Listener
-def _listen(token: int, first: int, count: int, addresses: Any) -> None:
+def _show(tensors: callback.Tensors, token: int, first: int) -> None:
     # A detached monitor's taps, and those of a saved program, have no listener.
     if token in _listeners:
         wanted, visit = _listeners[token]
         try:
             if wanted(first):
-                with modes.eagerly_on_this_thread():
-                    visit(first, list(map(_library.shared_tensor, addresses[:count])))
+                with tensors as shown:
+                    visit(first, shown)
         except Exception:
             traceback.print_exc()
+
+
+callback.register(_TAP, _show)
 
 
 class Taps:
@@ -49,7 +49,6 @@ class Taps:
             return
         if not (shown := tensors()):
             return
-        _library.listen(_listen)
         self._tokens.append(token := secrets.randbits(63))
         _listeners[token] = wanted, visit
         modes.run_op(_TAP, (shown, modes.turn(_TAP.name)), (token, list(range(len(shown)))))

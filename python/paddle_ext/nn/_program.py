@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
-from typing import Any
-
 import paddle
-import paddle.distributed as dist
 
-from paddle_ext import _library
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import callback, modes
 from paddle_ext._paddle.direct import OpSpec, Slot
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed import channel
 from paddle_ext.nn._peers import WIRE_DTYPES, Request
 from paddle_ext.nn._solution import math_dtype, solve
 
@@ -31,6 +27,7 @@ def append(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list
     dtype = math_dtype(image, text)
     # PIR aborts on a custom op that writes a tensor with no axes.
     loss, by_scale = paddle.zeros([1], dtype), paddle.zeros([1], dtype)
+    # In PIR, zeros_like prints a warning.
     results = loss, 0 * paddle.cast(image, dtype), 0 * paddle.cast(text, dtype), by_scale
     attrs = (
         _NONE if request.group is None else request.group.id,
@@ -43,30 +40,14 @@ def append(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list
     return [loss.reshape([]), *slopes]
 
 
-def _run(attrs: list[int], tensors: list[Tensor]) -> None:
-    group_id, wire, wanted = attrs
-    group = None if group_id == _NONE else dist.get_group(group_id)
-    if group is None and group_id != _NONE:
-        raise ValueError(f"The program was built for the group {group_id}, which this job lacks.")
+def _run(tensors: callback.Tensors, group_id: int, wire: int, wanted: int) -> None:
+    group = None if group_id == _NONE else channel.group_of(group_id)
     bits = [bool(wanted >> bit & 1) for bit in range(3)]
     request = Request(group, None if wire == _NONE else WIRE_DTYPES[wire], bits)
-    image, text, scale, *targets, _ = tensors
-    for result, target in zip(solve(image, text, scale, request), targets, strict=True):
-        if result is not None and 0 not in target.shape:
-            paddle.assign(result.reshape(target.shape), target)
+    with tensors as (image, text, scale, *targets):
+        for result, target in zip(solve(image, text, scale, request), targets, strict=True):
+            if result is not None:
+                modes.overwrite(target, result)
 
 
-@_library.Solver
-def _solve(attrs: Any, addresses: Any, error: int, error_size: int) -> None:
-    try:
-        # The program may be running inside the caller's auto_cast.
-        with modes.eagerly_on_this_thread(), modes.without_autocast():
-            _run(
-                attrs[: len(_OP.attrs)], list(map(_library.shared_tensor, addresses[: len(_NAMES)]))
-            )
-    except BaseException as fault:
-        message = f"contrastive_loss: {type(fault).__name__}: {fault}".encode()[:error_size]
-        ctypes.memmove(error, message, len(message))
-
-
-_library.solve_with(_solve)
+callback.register(_OP, _run)

@@ -19,7 +19,8 @@ def math_dtype(image: Tensor, text: Tensor) -> str:
 
 def solve(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list[Tensor]:
     """Collective. The loss, then its slopes by the three inputs, with None for some unwanted."""
-    with paddle.no_grad(), modes.on_device_of(image):
+    with paddle.no_grad(), modes.on_device_of(image, text):
+        image, text = (modes.moved(x, modes.place()) for x in (image, text))
         peers = meet(image, text, scale, request)
         with waiting.together(request.group.ranks) if request.group else nullcontext():
             loss, *slopes = _solve(image, text, scale.item(), peers)
