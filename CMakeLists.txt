@@ -35,6 +35,10 @@ add_library(paddle_headers INTERFACE)
 target_compile_definitions(paddle_headers INTERFACE PADDLE_WITH_CUSTOM_KERNEL)
 target_compile_options(paddle_headers INTERFACE -O2 -Wall -ffp-contract=off)
 target_include_directories(paddle_headers SYSTEM INTERFACE ${paddle_dir}/include)
+if(paddle_version VERSION_LESS 3 AND EXISTS ${paddle_dir}/libs/libdnnl.so.3)
+  target_include_directories(paddle_headers INTERFACE phi_kernels/glue/paddle26)
+  target_compile_options(paddle_headers INTERFACE "SHELL:-include dnnl.hpp")
+endif()
 
 add_library(paddle_ext MODULE
   ${generated}/register_cpu.cc ${generated}/glue.cc

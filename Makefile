@@ -10,7 +10,7 @@ GPU_BUILD ?= build/gpu-wheel
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 PIP := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
-CXX_SOURCES := $(shell find phi_kernels test benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu*')
+CXX_SOURCES := $(shell find phi_kernels test benchmarks -name '*.h*' -o -name '*.cc' -o -name '*.cu*')
 SUITES := $(patsubst test/suites/%.txt,build/suites/%,$(wildcard test/suites/*.txt))
 BUILD_SOURCES := ops.yaml ops_format1.yaml CMakeLists.txt pyproject.toml $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
 	$(shell find codegen -name '*.py' -o -path '*/templates/*')

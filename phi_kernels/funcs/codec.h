@@ -1,5 +1,5 @@
 // The wire format of a block, and the math that every device must do alike.
-// docs/compression.md derives it.
+// docs/compression-method.md derives it.
 #pragma once
 
 #include "phi_kernels/funcs/types.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <list>
+#include <typeinfo>
 
 #include "paddle/phi/api/include/context_pool.h"
 
@@ -66,9 +67,9 @@ bool IsContiguous(const phi::DenseTensorMeta& meta) {
 }
 
 const phi::DenseTensor* DenseOf(const paddle::Tensor& tensor) {
-  static const auto kDense = phi::DenseTensor().type_info();
   const phi::TensorBase* impl = tensor.impl().get();
-  return impl && impl->type_info() == kDense ? static_cast<const phi::DenseTensor*>(impl) : nullptr;
+  const bool is_dense = impl && typeid(*impl) == typeid(phi::DenseTensor);
+  return is_dense ? static_cast<const phi::DenseTensor*>(impl) : nullptr;
 }
 
 bool IsWritten(const Op& op, int input) {

@@ -1,5 +1,7 @@
 // Works on the paddle::Tensor inside a Python tensor, which follows the object's header: see
 // paddle/utils/pybind.h.
+#include <algorithm>
+
 #include "phi_kernels/funcs/codec.h"
 #include "phi_kernels/glue/guarded.h"
 #include "phi_kernels/glue/op.h"
@@ -23,6 +25,14 @@ extern "C" Status paddle_ext_check_layout(const paddle::Tensor* tensor, int64_t 
                            dense->meta().dtype == phi::DataType::FLOAT32 &&
                            dense->meta().offset == 0 && dense->data() == data,
                        "The shape, type or data of %s is not where it should be.", name);
+    // Kernels copy tensors, with Paddle's constructor, into as many bytes as the header says.
+    alignas(phi::DenseTensor) unsigned char bytes[2 * sizeof(phi::DenseTensor)];
+    std::fill(std::begin(bytes), std::end(bytes), 0xA5);
+    auto* copy = new (bytes) phi::DenseTensor(*dense);
+    const bool fits = std::all_of(bytes + sizeof(*copy), std::end(bytes),
+                                  [](const volatile unsigned char& x) { return x == 0xA5; });
+    copy->~DenseTensor();
+    PADDLE_EXT_REQUIRE(fits, "A DenseTensor takes more than %d bytes.", sizeof(*copy));
   });
 }
 
@@ -38,17 +48,15 @@ extern "C" Status paddle_ext_digest(const int64_t* addresses, int64_t count, int
   });
 }
 
-// Turns a contiguous tensor, in place, into a view of itself from the element `first` on.
+// Makes a tensor show its buffer from the element `first` on, in this shape.
 extern "C" Status paddle_ext_narrow(paddle::Tensor* tensor, int64_t first, const int64_t* shape,
                                     int64_t rank) noexcept {
   return Guarded([&] {
     PADDLE_EXT_REQUIRE(tensor->is_dense_tensor(), "%s must be dense.", tensor->name());
-    auto view =
-        std::make_shared<phi::DenseTensor>(*static_cast<phi::DenseTensor*>(tensor->impl().get()));
+    auto* view = static_cast<phi::DenseTensor*>(tensor->impl().get());
     phi::DenseTensorMeta meta(view->dtype(), phi::DDim(shape, rank));
     meta.offset = view->meta().offset + first * phi::SizeOf(view->dtype());
     view->set_meta(meta);
-    tensor->set_impl(std::move(view));
   });
 }
 
