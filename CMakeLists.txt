@@ -23,13 +23,18 @@ message(STATUS "Building against Paddle ${paddle_version} in ${paddle_dir}")
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(GLOB_RECURSE generator_sources CONFIGURE_DEPENDS codegen/*.py codegen/templates/*)
-file(GLOB kernel_headers CONFIGURE_DEPENDS phi_kernels/impl/*.h phi_kernels/infermeta/*.h)
+file(GLOB kernel_headers CONFIGURE_DEPENDS phi_kernels/impl/*.h phi_kernels/infermeta/*.h
+     phi_kernels/funcs/*.h phi_kernels/cpu/*_loop.h)
 add_custom_command(
   OUTPUT ${generated}/kernels.h ${generated}/register_cpu.cc ${generated}/register_gpu.cc
-         ${generated}/glue.cc ${generated}/paddle_ext/_ops.py
+         ${generated}/glue.cc ${generated}/loop_table.h ${generated}/loop_table.cc
+         ${generated}/paddle_ext/_ops.py
   COMMAND ${Python_EXECUTABLE} -B -m codegen ops.yaml ops_format1.yaml ${generated}
   DEPENDS ops.yaml ops_format1.yaml ${generator_sources} ${kernel_headers}
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+include_directories(${generated})
+# Several targets compile its files, and must not run it at once.
+add_custom_target(generate DEPENDS ${generated}/kernels.h)
 
 add_library(paddle_headers INTERFACE)
 target_compile_definitions(paddle_headers INTERFACE PADDLE_WITH_CUSTOM_KERNEL)
@@ -56,7 +61,8 @@ target_link_libraries(paddle_ext PRIVATE paddle_headers OpenMP::OpenMP_CXX ${CMA
 set_target_properties(paddle_ext PROPERTIES SKIP_BUILD_RPATH ON)
 
 function(add_loops name lanes)
-  add_library(loops_${name} OBJECT phi_kernels/cpu/loops.cc)
+  add_library(loops_${name} OBJECT ${generated}/loop_table.cc)
+  add_dependencies(loops_${name} generate)
   target_compile_definitions(loops_${name} PRIVATE
     PADDLE_EXT_LOOPS=k${name}Loops PADDLE_EXT_LANES=${lanes})
   # Without contraction, every instruction set rounds alike and replicas stay identical.

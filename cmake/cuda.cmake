@@ -31,6 +31,7 @@ add_library(gpu_launchers OBJECT ${launchers})
 target_compile_options(gpu_launchers PRIVATE -fmad=false)
 
 add_library(gpu_layer OBJECT ${generated}/register_gpu.cc)
+add_dependencies(gpu_layer generate)
 target_compile_definitions(gpu_layer PRIVATE PADDLE_WITH_CUDA)
 target_include_directories(gpu_layer SYSTEM PRIVATE ${nvidia_headers})
 target_link_libraries(gpu_layer PRIVATE paddle_headers)

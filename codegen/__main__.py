@@ -6,9 +6,15 @@ from pathlib import Path
 
 import jinja2
 
+from codegen import loops
 from codegen.schema import SchemaError, parse
 
 _HERE = Path(__file__).parent
+
+
+def _headers(pattern: str) -> list[str]:
+    found = (_HERE.parent / "phi_kernels").glob(pattern)
+    return sorted(path.relative_to(_HERE.parent).as_posix() for path in found)
 
 
 def main() -> None:
@@ -20,11 +26,14 @@ def main() -> None:
         ops = parse(*args.ops_yaml)
     except SchemaError as error:
         sys.exit(str(error))
-    headers = [
-        path.relative_to(_HERE.parent).as_posix()
-        for folder in ("infermeta", "impl")
-        for path in sorted((_HERE.parent / "phi_kernels" / folder).glob("*.h"))
-    ]
+    loop_headers = _headers("cpu/*_loop.h")
+    values = {
+        "ops": ops,
+        "headers": _headers("infermeta/*.h") + _headers("impl/*.h"),
+        "formula_headers": _headers("funcs/*.h"),
+        "loop_headers": loop_headers,
+        "loops": loops.find(_HERE.parent / header for header in loop_headers),
+    }
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "templates"),
         undefined=jinja2.StrictUndefined,
@@ -33,10 +42,12 @@ def main() -> None:
         keep_trailing_newline=True,
     )
     for name in templates.list_templates(["j2"]):
-        text = templates.get_template(name).render(ops=ops, headers=headers)
+        text = templates.get_template(name).render(values)
         target = args.output / name.removesuffix(".j2")
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(text, encoding="utf-8")
+        # An unchanged file keeps its date, so that editing a loop doesn't rebuild every kernel.
+        if not target.exists() or target.read_text("utf-8") != text:
+            target.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,8 @@ void AdamChunksWith(const AdamTensor<T> t, const AdamStep<T> step, int64_t begin
 }
 
 template <typename T>
-void AdamChunks(const AdamTensor<T>& t, const AdamOptions<T>& options, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP void AdamChunks(const AdamTensor<T>& t, const AdamOptions<T>& options,
+                                int64_t begin, int64_t end) {
   (t.moment2_max.data ? AdamChunksWith<T, true> : AdamChunksWith<T, false>)(t, {t, options}, begin,
                                                                             end);
 }

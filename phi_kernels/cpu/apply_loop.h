@@ -2,6 +2,7 @@
 #pragma once
 
 #include "phi_kernels/cpu/exchange_loop.h"
+#include "phi_kernels/cpu/loops.h"
 #include "phi_kernels/funcs/compressed_adam.h"
 #include "phi_kernels/funcs/momentum.h"
 
@@ -68,7 +69,8 @@ double SumOfSquares(Block& x) {
   return total;
 }
 
-void DecodeChunks(const DecodeTensor& t, const DecodeOptions& options, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP void DecodeChunks(const DecodeTensor& t, const DecodeOptions& options,
+                                  int64_t begin, int64_t end) {
   const int64_t shards = options.Shards();
   Decoder decoder(t.span, options);
   SlotCursor slot(t.span.first_slot + begin * kChunkBlocks, options.world_size);
@@ -119,8 +121,8 @@ void ApplyBlocks(const Tensor t, const ApplyOptions<T>& options, int64_t begin, 
 }
 
 template <typename T>
-void MomentumBlocks(const MomentumTensor<T>& t, const MomentumOptions<T>& options, int64_t begin,
-                    int64_t end) {
+PADDLE_EXT_LOOP void MomentumBlocks(const MomentumTensor<T>& t, const MomentumOptions<T>& options,
+                                    int64_t begin, int64_t end) {
   using V = Register<T>;
   ApplyBlocks<T>(t, options, begin, end,
                  [rule = options.RuleOf(t), velocity = t.velocity](
@@ -133,8 +135,8 @@ void MomentumBlocks(const MomentumTensor<T>& t, const MomentumOptions<T>& option
 }
 
 template <typename T>
-void AdamwBlocks(const AdamwTensor<T>& t, const AdamwOptions<T>& options, int64_t begin,
-                 int64_t end) {
+PADDLE_EXT_LOOP void AdamwBlocks(const AdamwTensor<T>& t, const AdamwOptions<T>& options,
+                                 int64_t begin, int64_t end) {
   using V = Register<T>;
   ApplyBlocks<T>(t, options, begin, end,
                  [step = options.StepOf(t), decay = options.weight_decay, first = t.moment1,
@@ -150,8 +152,8 @@ void AdamwBlocks(const AdamwTensor<T>& t, const AdamwOptions<T>& options, int64_
 }
 
 template <typename T>
-void DescendBlocks(const DescentTensor& t, const DescentOptions<T>& options, int64_t begin,
-                   int64_t end) {
+PADDLE_EXT_LOOP void DescendBlocks(const DescentTensor& t, const DescentOptions<T>& options,
+                                   int64_t begin, int64_t end) {
   using V = Register<T>;
   ApplyBlocks<T>(
       t, options, begin, end,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "phi_kernels/cpu/convert.h"
+#include "phi_kernels/cpu/loops.h"
 #include "phi_kernels/funcs/asgd.h"
 
 namespace paddle_ext::cpu {
@@ -123,7 +124,8 @@ void StepInStages(const AsgdStep<T> step, int size, const T* grad, T* weight, T*
 }
 
 template <typename T>
-void AsgdChunks(const AsgdTensor<T>& t, const AsgdStep<T>& step, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP void AsgdChunks(const AsgdTensor<T>& t, const AsgdStep<T>& step, int64_t begin,
+                                int64_t end) {
   alignas(64) T grad_scratch[kAsgdChunk], weight_scratch[kAsgdChunk];
   for (int64_t chunk = begin; chunk < end; ++chunk) {
     const int64_t offset = chunk * kAsgdChunk;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "phi_kernels/cpu/convert.h"
+#include "phi_kernels/cpu/loops.h"
 #include "phi_kernels/cpu/units.h"
 
 namespace paddle_ext::cpu {
@@ -31,7 +32,7 @@ PADDLE_EXT_INLINE const float* WholeBlock(Array array, int64_t offset, int valid
   return scratch.Data();
 }
 
-float LargestMagnitude(const GradientView& t, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP float LargestMagnitude(const GradientView& t, int64_t begin, int64_t end) {
   Block scratch;
   Ints largest{};
   for (int64_t offset = begin * kBlock; offset < end * kBlock; offset += kBlock) {
@@ -82,7 +83,8 @@ void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t
   }
 }
 
-void EncodeBlocks(const EncodeTensor& t, const EncodeOptions& options, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP void EncodeBlocks(const EncodeTensor& t, const EncodeOptions& options,
+                                  int64_t begin, int64_t end) {
   WithPlanes(options.packets.codec,
              [&](auto planes) { EncodeBlocksWith<planes()>(t, options, begin, end); });
 }
@@ -146,7 +148,8 @@ void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t
   }
 }
 
-void ReduceBlocks(const ReduceTensor& t, const ReduceOptions& options, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP void ReduceBlocks(const ReduceTensor& t, const ReduceOptions& options,
+                                  int64_t begin, int64_t end) {
   WithPlanes(options.packets.codec, [&](auto planes) {
     ReduceBlocksWith<planes(), false>(t, options, begin, end, [](float*, int64_t) {});
   });

@@ -49,40 +49,40 @@ const cpu::TypedLoops<T>& TypedLoops() {
 }  // namespace
 
 template <typename T>
-void Launch(Cpu, const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>& options) {
+static void Run(const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>& options) {
   if (Skips(options)) return;
   const auto steps = ForEach(tensors, [&](const auto& t) { return PlanAsgdStep(t, options); });
   cpu::ParallelFor(ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, kAsgdChunk); }),
                    kAsgdChunk, [&](size_t i, int64_t begin, int64_t end) {
-                     TypedLoops<T>().asgd(tensors[i], steps[i], begin, end);
+                     TypedLoops<T>().AsgdChunks(tensors[i], steps[i], begin, end);
                    });
   for (size_t i = 0; i < tensors.size(); ++i) EndAsgdStep(tensors[i], steps[i].slot);
 }
 
 template <typename T>
-void Launch(Cpu, const std::vector<MomentumTensor<T>>& tensors, const MomentumOptions<T>& options) {
-  RunApply(TypedLoops<T>().momentum, tensors, options);
+static void Run(const std::vector<MomentumTensor<T>>& tensors, const MomentumOptions<T>& options) {
+  RunApply(TypedLoops<T>().MomentumBlocks, tensors, options);
 }
 
 template <typename T>
-void Launch(Cpu, const std::vector<AdamwTensor<T>>& tensors, const AdamwOptions<T>& options) {
+static void Run(const std::vector<AdamwTensor<T>>& tensors, const AdamwOptions<T>& options) {
   if (Skips(options)) return;
-  RunApply(TypedLoops<T>().adamw, tensors, options);
+  RunApply(TypedLoops<T>().AdamwBlocks, tensors, options);
   for (const auto& t : tensors) EndAdamw(t, options);
 }
 
 template <typename T>
-void Launch(Cpu, const std::vector<DescentTensor>& tensors, const DescentOptions<T>& options) {
-  RunApply(TypedLoops<T>().descend, tensors, options);
+static void Run(const std::vector<DescentTensor>& tensors, const DescentOptions<T>& options) {
+  RunApply(TypedLoops<T>().DescendBlocks, tensors, options);
 }
 
 template <typename T>
-void Launch(Cpu, const std::vector<AdamTensor<T>>& tensors, const AdamOptions<T>& options) {
+static void Run(const std::vector<AdamTensor<T>>& tensors, const AdamOptions<T>& options) {
   if (Skips(options)) return;
   cpu::ParallelFor(
       ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, cpu::kAdamChunk); }),
       cpu::kAdamChunk, [&](size_t i, int64_t begin, int64_t end) {
-        TypedLoops<T>().adam(tensors[i], options, begin, end);
+        TypedLoops<T>().AdamChunks(tensors[i], options, begin, end);
       });
   for (const auto& t : tensors) EndAdamStep(t, options);
 }
@@ -90,57 +90,46 @@ void Launch(Cpu, const std::vector<AdamTensor<T>>& tensors, const AdamOptions<T>
 template <typename T>
 void LaunchFold(Cpu, const Tile<T>& tile, const Totals<double>& totals) {
   cpu::ParallelFor({tile.rows}, tile.columns, [&](size_t, int64_t begin, int64_t end) {
-    TypedLoops<T>().fold_rows(tile, totals, begin, end);
+    TypedLoops<T>().FoldRows(tile, totals, begin, end);
   });
   cpu::ParallelFor({CeilDiv(tile.columns, cpu::kTileStrip)}, tile.rows * cpu::kTileStrip,
                    [&](size_t, int64_t begin, int64_t end) {
-                     TypedLoops<T>().fold_columns(tile, totals, begin, end);
+                     TypedLoops<T>().FoldColumns(tile, totals, begin, end);
                    });
 }
 
 template <typename T>
 void LaunchWeigh(Cpu, const Tile<T>& tile, const Totals<T>& totals) {
   cpu::ParallelFor({tile.rows}, tile.columns, [&](size_t, int64_t begin, int64_t end) {
-    TypedLoops<T>().weigh_rows(tile, totals, begin, end);
+    TypedLoops<T>().WeighRows(tile, totals, begin, end);
   });
 }
 
-#define PADDLE_EXT_INSTANTIATE(T)                                                              \
-  template void LaunchFold(Cpu, const Tile<T>&, const Totals<double>&);                        \
-  template void LaunchWeigh(Cpu, const Tile<T>&, const Totals<T>&);                            \
-  template void Launch(Cpu, const std::vector<AsgdTensor<T>>&, const AsgdOptions<T>&);         \
-  template void Launch(Cpu, const std::vector<AdamTensor<T>>&, const AdamOptions<T>&);         \
-  template void Launch(Cpu, const std::vector<MomentumTensor<T>>&, const MomentumOptions<T>&); \
-  template void Launch(Cpu, const std::vector<AdamwTensor<T>>&, const AdamwOptions<T>&);       \
-  template void Launch(Cpu, const std::vector<DescentTensor>&, const DescentOptions<T>&);
-PADDLE_EXT_INSTANTIATE(float)
-PADDLE_EXT_INSTANTIATE(double)
-
-void Launch(Cpu, const std::vector<MomentsTensor>& tensors, const MomentsOptions& options) {
-  RunStage(cpu::ActiveLoops().moments, tensors, options, options.world_size);
+static void Run(const std::vector<MomentsTensor>& tensors, const MomentsOptions& options) {
+  RunStage(cpu::ActiveLoops().MomentsBlocks, tensors, options, options.world_size);
 }
 
-void Launch(Cpu, const std::vector<EncodeTensor>& tensors, const EncodeOptions& options) {
-  RunStage(cpu::ActiveLoops().encode, tensors, options);
+static void Run(const std::vector<EncodeTensor>& tensors, const EncodeOptions& options) {
+  RunStage(cpu::ActiveLoops().EncodeBlocks, tensors, options);
 }
 
-void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& options) {
-  RunStage(cpu::ActiveLoops().reduce, tensors, options, options.world_size);
+static void Run(const std::vector<ReduceTensor>& tensors, const ReduceOptions& options) {
+  RunStage(cpu::ActiveLoops().ReduceBlocks, tensors, options, options.world_size);
 }
 
-void Launch(Cpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options) {
+static void Run(const std::vector<DecodeTensor>& tensors, const DecodeOptions& options) {
   if (Skips(options)) return;
-  RunStage(cpu::ActiveLoops().decode, tensors, options, kChunkBlocks);
+  RunStage(cpu::ActiveLoops().DecodeChunks, tensors, options, kChunkBlocks);
   for (const DecodeTensor& t : tensors) {
     EndDecode(t, t.norm ? std::accumulate(t.squares, t.squares + Chunks(t.span.numel), 0.0) : 0);
   }
 }
 
-void Launch(Cpu, const std::vector<RescaleTensor>& tensors, const RescaleOptions& options) {
+static void Run(const std::vector<RescaleTensor>& tensors, const RescaleOptions& options) {
   cpu::ParallelFor(
       ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, cpu::kAdamChunk); }),
       cpu::kAdamChunk, [&](size_t i, int64_t begin, int64_t end) {
-        cpu::ActiveLoops().rescale(tensors[i], options, begin, end);
+        cpu::ActiveLoops().RescaleChunks(tensors[i], options, begin, end);
       });
 }
 
@@ -148,7 +137,7 @@ void LaunchMeasure(Cpu, const std::vector<MeasureTensor>& tensors, const Measure
   if (Skips(options)) return;
   cpu::ParallelFor(ForEach(tensors, cpu::MeasureUnits), kChunkBlocks * kBlock,
                    [&](size_t i, int64_t begin, int64_t end) {
-                     cpu::ActiveLoops().measure(tensors[i], options, begin, end);
+                     cpu::ActiveLoops().MeasurePieces(tensors[i], options, begin, end);
                    });
   for (const MeasureTensor& t : tensors) {
     for (int sum = 0; t.sketch && sum < kSketchSums; ++sum) EndSketchSum(t, sum);
@@ -156,13 +145,13 @@ void LaunchMeasure(Cpu, const std::vector<MeasureTensor>& tensors, const Measure
   }
 }
 
-void Launch(Cpu, const std::vector<CombineTensor>& tensors, const CombineOptions& options) {
+static void Run(const std::vector<CombineTensor>& tensors, const CombineOptions& options) {
   for (const CombineTensor& t : tensors) {
     for (int64_t i = 0; i < t.words; ++i) CombineWord(t, options, i);
   }
 }
 
-void Launch(Cpu, const std::vector<SketchTensor>& tensors, const SketchOptions& options) {
+static void Run(const std::vector<SketchTensor>& tensors, const SketchOptions& options) {
   for (const SketchTensor& t : tensors) {
     for (int64_t i = 0; i < t.count; ++i) NormOfSketch(t, options, i);
   }
@@ -179,7 +168,7 @@ void LaunchSummary(Cpu, const std::vector<SummaryTensor>& tensors, const Summary
     for (int64_t piece = begin; piece < end; ++piece) {
       const SummaryTensor t{tensors[i].x, tensors[i].numel, &rows[i][piece * columns]};
       ResetSummary(t.row, options);
-      cpu::ActiveLoops().summarise(t, options, piece * kPiece, Min((piece + 1) * kPiece, t.numel));
+      cpu::ActiveLoops().Summarise(t, options, piece * kPiece, Min((piece + 1) * kPiece, t.numel));
     }
   });
   for (size_t i = 0; i < tensors.size(); ++i) {
@@ -200,7 +189,7 @@ void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, float limit, boo
   cpu::ParallelFor(ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, kBlock); }), kBlock,
                    [&](size_t i, int64_t begin, int64_t end) {
                      const float largest =
-                         cpu::ActiveLoops().largest_magnitude(tensors[i], begin, end);
+                         cpu::ActiveLoops().LargestMagnitude(tensors[i], begin, end);
                      if (!(largest <= limit)) unfit = true;
                    });
   *found = unfit;
@@ -211,5 +200,30 @@ void LaunchCount(Cpu, int64_t* counters, const bool* skip_update, int64_t warn_e
     std::fprintf(stderr, PADDLE_EXT_SKIP_WARNING, run);
   }
 }
+
+template <typename Tensor, typename Options>
+void Launch(Cpu, const std::vector<Tensor>& tensors, const Options& options) {
+  Run(tensors, options);
+}
+
+#define PADDLE_EXT_INSTANTIATE(Tensor, Options) \
+  template void Launch(Cpu, const std::vector<Tensor>&, const Options&);
+#define PADDLE_EXT_INSTANTIATE_TYPED(T)                                 \
+  template void LaunchFold(Cpu, const Tile<T>&, const Totals<double>&); \
+  template void LaunchWeigh(Cpu, const Tile<T>&, const Totals<T>&);     \
+  PADDLE_EXT_INSTANTIATE(AsgdTensor<T>, AsgdOptions<T>)                 \
+  PADDLE_EXT_INSTANTIATE(AdamTensor<T>, AdamOptions<T>)                 \
+  PADDLE_EXT_INSTANTIATE(MomentumTensor<T>, MomentumOptions<T>)         \
+  PADDLE_EXT_INSTANTIATE(AdamwTensor<T>, AdamwOptions<T>)               \
+  PADDLE_EXT_INSTANTIATE(DescentTensor, DescentOptions<T>)
+PADDLE_EXT_INSTANTIATE_TYPED(float)
+PADDLE_EXT_INSTANTIATE_TYPED(double)
+PADDLE_EXT_INSTANTIATE(MomentsTensor, MomentsOptions)
+PADDLE_EXT_INSTANTIATE(EncodeTensor, EncodeOptions)
+PADDLE_EXT_INSTANTIATE(ReduceTensor, ReduceOptions)
+PADDLE_EXT_INSTANTIATE(DecodeTensor, DecodeOptions)
+PADDLE_EXT_INSTANTIATE(RescaleTensor, RescaleOptions)
+PADDLE_EXT_INSTANTIATE(CombineTensor, CombineOptions)
+PADDLE_EXT_INSTANTIATE(SketchTensor, SketchOptions)
 
 }  // namespace paddle_ext

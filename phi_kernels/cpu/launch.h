@@ -14,23 +14,9 @@ namespace paddle_ext {
 
 struct Cpu {};
 
-template <typename T>
-void Launch(Cpu, const std::vector<AdamTensor<T>>& tensors, const AdamOptions<T>& options);
-template <typename T>
-void Launch(Cpu, const std::vector<AsgdTensor<T>>& tensors, const AsgdOptions<T>& options);
-template <typename T>
-void Launch(Cpu, const std::vector<MomentumTensor<T>>& tensors, const MomentumOptions<T>& options);
-template <typename T>
-void Launch(Cpu, const std::vector<DescentTensor>& tensors, const DescentOptions<T>& options);
-template <typename T>
-void Launch(Cpu, const std::vector<AdamwTensor<T>>& tensors, const AdamwOptions<T>& options);
-void Launch(Cpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options);
-void Launch(Cpu, const std::vector<RescaleTensor>& tensors, const RescaleOptions& options);
-void Launch(Cpu, const std::vector<CombineTensor>& tensors, const CombineOptions& options);
-void Launch(Cpu, const std::vector<SketchTensor>& tensors, const SketchOptions& options);
-void Launch(Cpu, const std::vector<MomentsTensor>& tensors, const MomentsOptions& options);
-void Launch(Cpu, const std::vector<EncodeTensor>& tensors, const EncodeOptions& options);
-void Launch(Cpu, const std::vector<ReduceTensor>& tensors, const ReduceOptions& options);
+// launch.cc instantiates it for each op.
+template <typename Tensor, typename Options>
+void Launch(Cpu, const std::vector<Tensor>& tensors, const Options& options);
 template <typename T>
 void LaunchFold(Cpu, const Tile<T>& tile, const Totals<double>& totals);
 template <typename T>

@@ -1,4 +1,4 @@
-// The vectorised loops of one instruction set. Each works on units [begin, end) of one tensor.
+// What the vectorised loops and their launchers share.
 #pragma once
 
 #include "phi_kernels/funcs/asgd.h"
@@ -7,6 +7,10 @@
 #include "phi_kernels/funcs/side_info.h"
 #include "phi_kernels/funcs/summary.h"
 #include "phi_kernels/funcs/tile.h"
+
+// Marks a function of a *_loop.h file, which works on units [begin, end) of one tensor. The
+// generator puts it into `Loops`, or into `TypedLoops<T>` if it is a template on `typename T`.
+#define PADDLE_EXT_LOOP
 
 namespace paddle_ext::cpu {
 
@@ -21,29 +25,5 @@ PADDLE_EXT_INLINE int64_t MeasureUnits(const MeasureTensor& t) {
 
 template <typename Tensor, typename Options>
 using Loop = void (*)(const Tensor&, const Options&, int64_t begin, int64_t end);
-
-template <typename T>
-struct TypedLoops {
-  Loop<AsgdTensor<T>, AsgdStep<T>> asgd;
-  Loop<AdamTensor<T>, AdamOptions<T>> adam;
-  Loop<MomentumTensor<T>, MomentumOptions<T>> momentum;
-  Loop<AdamwTensor<T>, AdamwOptions<T>> adamw;
-  Loop<DescentTensor, DescentOptions<T>> descend;
-  Loop<Tile<T>, Totals<double>> fold_rows, fold_columns;
-  Loop<Tile<T>, Totals<T>> weigh_rows;
-};
-
-struct Loops : TypedLoops<float>, TypedLoops<double> {
-  float (*largest_magnitude)(const GradientView&, int64_t begin, int64_t end);
-  Loop<MeasureTensor, MeasureOptions> measure;
-  Loop<EncodeTensor, EncodeOptions> encode;
-  Loop<ReduceTensor, ReduceOptions> reduce;
-  Loop<MomentsTensor, MomentsOptions> moments;
-  Loop<DecodeTensor, DecodeOptions> decode;
-  Loop<RescaleTensor, RescaleOptions> rescale;
-  Loop<SummaryTensor, SummaryOptions> summarise;
-};
-
-extern const Loops kBaselineLoops, kAvx2Loops, kAvx512Loops;
 
 }  // namespace paddle_ext::cpu

@@ -102,8 +102,8 @@ void MeasurePiece(const MeasureTensor& t, Squares& squares, int64_t piece) {
   }
 }
 
-void MeasurePieces(const MeasureTensor& t, const MeasureOptions& options, int64_t begin,
-                   int64_t end) {
+PADDLE_EXT_LOOP void MeasurePieces(const MeasureTensor& t, const MeasureOptions& options,
+                                   int64_t begin, int64_t end) {
   const int64_t units = MeasureUnits(t), chunks = t.sketch ? Chunks(t.span.numel) : 0;
   const uint32_t key = SketchKey(options.seed, *t.span.step);
   Squares squares(t, options);

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "phi_kernels/cpu/exchange_loop.h"
+#include "phi_kernels/cpu/loops.h"
 #include "phi_kernels/funcs/compressed_adam.h"
 
 namespace paddle_ext::cpu {
 namespace {
 
-void MomentsBlocks(const MomentsTensor& t, const MomentsOptions& options, int64_t begin,
-                   int64_t end) {
+PADDLE_EXT_LOOP void MomentsBlocks(const MomentsTensor& t, const MomentsOptions& options,
+                                   int64_t begin, int64_t end) {
   const auto advance = [step = OwnerStep(t, options), moment1 = t.moment1, moment2 = t.moment2](
                            float* mean, int64_t offset) PADDLE_EXT_LAMBDA {
     for (int i = 0; i < kBlock; i += kLanes) {

@@ -33,7 +33,8 @@ void RescaleChunksAs(const RescaleTensor t, int64_t begin, int64_t end) {
   }
 }
 
-void RescaleChunks(const RescaleTensor& t, const RescaleOptions&, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP void RescaleChunks(const RescaleTensor& t, const RescaleOptions&, int64_t begin,
+                                   int64_t end) {
   (t.x.dtype == DType::kFloat64 ? RescaleChunksAs<double> : RescaleChunksAs<float>)(t, begin, end);
 }
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "loop_table.h"
 #include "phi_kernels/cpu/loops.h"
 
 namespace paddle_ext::cpu {

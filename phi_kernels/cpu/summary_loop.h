@@ -1,6 +1,7 @@
 #pragma once
 
 #include "phi_kernels/cpu/convert.h"
+#include "phi_kernels/cpu/loops.h"
 #include "phi_kernels/funcs/summary.h"
 
 namespace paddle_ext::cpu {
@@ -85,7 +86,8 @@ void SummariseAs(const SummaryTensor& t, const SummaryOptions& options, int64_t 
 }
 
 // Adds the elements [begin, end) to the row.
-void Summarise(const SummaryTensor& t, const SummaryOptions& options, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP void Summarise(const SummaryTensor& t, const SummaryOptions& options, int64_t begin,
+                               int64_t end) {
   (t.x.dtype == DType::kFloat64 ? SummariseAs<double> : SummariseAs<float>)(t, options, begin, end);
 }
 

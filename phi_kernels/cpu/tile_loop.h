@@ -56,7 +56,8 @@ PADDLE_EXT_INLINE Register<T> Negatives(const Tile<T>& t, int64_t row, int64_t c
 
 // In sixteen sums at every vector width, so that all instruction sets round alike.
 template <typename T>
-void FoldRows(const Tile<T>& t, const Totals<double>& totals, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP void FoldRows(const Tile<T>& t, const Totals<double>& totals, int64_t begin,
+                              int64_t end) {
   using V = Register<T>;
   constexpr int kWidth = sizeof(V) / sizeof(T);
   for (int64_t row = begin; row < end; ++row) {
@@ -83,7 +84,8 @@ void FoldRows(const Tile<T>& t, const Totals<double>& totals, int64_t begin, int
 }
 
 template <typename T>
-void FoldColumns(const Tile<T>& t, const Totals<double>& totals, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP void FoldColumns(const Tile<T>& t, const Totals<double>& totals, int64_t begin,
+                                 int64_t end) {
   using V = Register<T>;
   constexpr int kWidth = sizeof(V) / sizeof(T);
   for (int64_t first = begin * kTileStrip; first < end * kTileStrip; first += kTileStrip) {
@@ -106,7 +108,8 @@ void FoldColumns(const Tile<T>& t, const Totals<double>& totals, int64_t begin, 
 }
 
 template <typename T>
-void WeighRows(const Tile<T>& t, const Totals<T>& totals, int64_t begin, int64_t end) {
+PADDLE_EXT_LOOP void WeighRows(const Tile<T>& t, const Totals<T>& totals, int64_t begin,
+                               int64_t end) {
   using V = Register<T>;
   for (int64_t row = begin; row < end; ++row) {
     T* logits = t.logits + row * t.columns;

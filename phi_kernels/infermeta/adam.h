@@ -8,7 +8,6 @@ template <typename Args>
 void AdamInferMeta(const Args& a) {
   CheckUpdate(a);
   CheckAdamOptions(a);
-  a.param.Leads({&a.grad, &a.moment1, &a.moment2, &a.moment2_max, &a.beta1_pow, &a.beta2_pow});
   const DataType dtype = a.param[0].dtype(), math_type = MathType(dtype);
   const DataType moment_type = a.moment1[0].Is({dtype, math_type}).dtype();
   for (size_t i = 0; i < a.param.size(); ++i) {

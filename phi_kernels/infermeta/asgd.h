@@ -8,7 +8,6 @@ namespace paddle_ext {
 template <typename Args>
 void AsgdInferMeta(const Args& a) {
   CheckUpdate(a);
-  a.param.Leads({&a.grad, &a.d, &a.y, &a.m, &a.y_scale, &a.filled});
   a.batch_index.IsScalar(DataType::INT64);
   PADDLE_EXT_REQUIRE(!a.batch_index || a.filled, "asgd_: batch_index needs filled.");
   const DataType dtype = a.param[0].dtype();

@@ -87,23 +87,25 @@ struct MetaList {
   size_t size() const { return items.size(); }
   const Meta& operator[](size_t i) const { return items[i]; }
 
-  // `lists` must be as long as this one, or absent.
-  void Leads(std::initializer_list<const MetaList*> lists) const {
-    for (const MetaList* list : lists) {
-      if (*list) Counts(list->name, list->size());
-    }
-  }
-
   void Counts(const char* other, size_t count) const {
     PADDLE_EXT_REQUIRE(count == size(), "%s: %s has %d items, but %s has %d.", op, other, count,
                        name, size());
   }
 };
 
+// The generated code calls it on an op's lists of tensors, before the op's own checks.
+inline void CheckLengths(std::initializer_list<const MetaList*> lists) {
+  const MetaList* first = nullptr;
+  for (const MetaList* list : lists) {
+    if (!*list) continue;
+    if (!first) first = list;
+    first->Counts(list->name, list->size());
+  }
+}
+
 // The arguments that every update op has.
 template <typename Args>
 void CheckUpdate(const Args& a) {
-  a.param.Leads({&a.master_param});
   const DataType dtype = a.param[0].dtype();
   a.learning_rate.IsScalar(MathType(dtype));
   a.skip_update.IsScalar(DataType::BOOL);

@@ -155,7 +155,6 @@ inline void CheckSharded(const Meta& state, int64_t numel, int64_t shards, int64
 
 template <typename Args>
 void MeasureInferMeta(const Args& a) {
-  a.grad.Leads({&a.up_residual, &a.down_residual, &a.step});
   CheckTensors(a, [&](size_t i) { return a.grad[i].numel(); });
   CheckShardRange(a.step.op, a.own_shard, 1, a.world_size);
   CheckShardRange(a.step.op, 0, a.node_shards, a.world_size);
@@ -204,7 +203,6 @@ inline void CheckResidualIsGiven(const MetaList& residual, Codec codec) {
 
 template <typename Args>
 void CheckEncode(const Args& a, Codec codec) {
-  a.grad.Leads({&a.residual, &a.step});
   CheckResidualIsGiven(a.residual, codec);
   const phi::DDim dims = CheckPackets(a.packets, codec);
   CheckSpans(a, dims, dims[0], [&](size_t i) { return a.grad[i].numel(); });
@@ -221,7 +219,6 @@ void EncodeInferMeta(const Args& a) {
 
 template <typename Args>
 void CheckOwnerState(const Args& a, const MetaList& state) {
-  a.step.Leads({&state});
   for (size_t i = 0; i < state.size(); ++i) {
     CheckSharded(state[i], a.numel[i], a.packets.dims()[0], a.world_size);
   }
@@ -276,7 +273,6 @@ inline int64_t CheckSources(const Meta& packets, Codec codec, int64_t sources) {
 template <typename Args>
 void DecodeInferMeta(const Args& a) {
   a.step.Counts("numel", a.numel.size());
-  a.step.Leads({&a.grad});
   const int64_t shards = CheckSources(a.packets, CheckBits(a), a.sources);
   CheckShardRange(a.step.op, a.first_shard, shards, a.world_size);
   CheckSpans(a, a.packets.dims(), a.world_size, [&](size_t i) { return a.numel[i]; });
@@ -291,7 +287,6 @@ void DecodeInferMeta(const Args& a) {
 
 template <typename Args>
 void RescaleInferMeta(const Args& a) {
-  a.x.Leads({&a.moment2});
   CheckRoom(a.factor, DataType::FLOAT32, a.x.size());
   CheckRoom(a.excess, DataType::FLOAT32, a.moment2.size());
   for (size_t i = 0; i < a.x.size(); ++i) {
@@ -305,8 +300,6 @@ template <typename Args>
 void CheckApply(const Args& a, Codec codec, int64_t sources,
                 std::initializer_list<const MetaList*> states) {
   CheckUpdate(a);
-  a.param.Leads({&a.step});
-  a.param.Leads(states);
   const int64_t shards = CheckSources(a.packets, codec, sources);
   CheckSpans(a, a.packets.dims(), shards, [&](size_t i) { return a.param[i].numel(); });
   for (const MetaList* state : states) {
@@ -327,7 +320,6 @@ void DecodeAdamwInferMeta(const Args& a) {
   CheckApply(a, CheckBits(a), a.sources, {&a.moment1, &a.moment2});
   CheckCorrections(a);
   CheckAdamOptions(a);
-  a.param.Leads({&a.beta1_pow, &a.beta2_pow});
   for (const MetaList* powers : {&a.beta1_pow, &a.beta2_pow}) {
     for (const Meta& power : powers->items) power.IsScalar(MathType(a.param[0].dtype()));
   }

@@ -3,6 +3,7 @@
 #include <random>
 #include <vector>
 
+#include "loop_table.h"
 #include "phi_kernels/cpu/loops.h"
 
 namespace paddle_ext::cpu {
@@ -57,7 +58,7 @@ void RunAsgd(DType dtype, DType history) {
                           kNumel,
                           3};
     static_cast<const cpu::TypedLoops<T>&>(cpu::kLoops)
-        .asgd(t, {step % 3, step % 3, T(0.1), T(0.01)}, 0, CeilDiv(kNumel, kAsgdChunk));
+        .AsgdChunks(t, {step % 3, step % 3, T(0.1), T(0.01)}, 0, CeilDiv(kNumel, kAsgdChunk));
   }
   Absorb(param, y, d, scales);
 }
@@ -79,8 +80,8 @@ void RunAdam(DType dtype, bool amsgrad) {
                           &beta2_pow,
                           kNumel};
     static_cast<const cpu::TypedLoops<T>&>(cpu::kLoops)
-        .adam(t, {&rate, nullptr, 0.9, 0.99, 1e-8, 1, 0.1, 0.01}, 0,
-              CeilDiv(kNumel, cpu::kAdamChunk));
+        .AdamChunks(t, {&rate, nullptr, 0.9, 0.99, 1e-8, 1, 0.1, 0.01}, 0,
+                    CeilDiv(kNumel, cpu::kAdamChunk));
   }
   Absorb(param, m, v, largest);
 }
@@ -112,36 +113,37 @@ void RunExchange(DType dtype, Codec codec, int sources, Rule rule) {
       std::fill_n(&grad[grad.size() / 8 * (step + source)], grad.size() / 8, 0);
       const MeasureTensor t{span,        {grad.data(), dtype}, up.data(),
                             down.data(), sketch.data(),        workspace.data()};
-      if (source == 0) cpu::kLoops.measure(t, {nullptr, 0, 0, 1, 7}, 0, cpu::MeasureUnits(t));
+      if (source == 0) cpu::kLoops.MeasurePieces(t, {nullptr, 0, 0, 1, 7}, 0, cpu::MeasureUnits(t));
       for (int64_t column = 0; column < span.units.columns; ++column) EndColumn(t, column);
       const Packets own{sent.data() + source * mean.size(), 1, kLength, codec};
-      cpu::kLoops.encode({span, {grad.data(), dtype}, up.data()}, {own, nullptr, 7}, 0, kBlocks);
+      cpu::kLoops.EncodeBlocks({span, {grad.data(), dtype}, up.data()}, {own, nullptr, 7}, 0,
+                               kBlocks);
       if (step == 1) grad.back() = grad[grad.size() - 2] = 0xFF;
       digest += BitCast<uint32_t>(
-          cpu::kLoops.largest_magnitude({{grad.data(), dtype}, kNumel}, 0, kBlocks));
+          cpu::kLoops.LargestMagnitude({{grad.data(), dtype}, kNumel}, 0, kBlocks));
     }
     const DecodeTensor t{span, {decoded.data(), dtype}, &norm, squares.data()};
-    cpu::kLoops.decode(t, {{received, nullptr, sources, 7, Leg::kUp, false}, 0, 1}, 0, 1);
-    cpu::kLoops.rescale({t.grad, {workspace.data(), DType::kFloat32}, &half, &half, kMatrix}, {}, 0,
-                        CeilDiv(kMatrix, cpu::kAdamChunk));
+    cpu::kLoops.DecodeChunks(t, {{received, nullptr, sources, 7, Leg::kUp, false}, 0, 1}, 0, 1);
+    cpu::kLoops.RescaleChunks({t.grad, {workspace.data(), DType::kFloat32}, &half, &half, kMatrix},
+                              {}, 0, CeilDiv(kMatrix, cpu::kAdamChunk));
     Absorb(decoded, squares, workspace, codes);
     const ReduceOptions reduce{received, reduced, nullptr, sources, 0, 1, 7};
     const ApplyOptions<T> apply{
         {reduced, nullptr, 1, 7, Leg::kDown, rule == Rule::kSharded}, 1, &rate};
     const Corrections corrections{&half, nullptr, nullptr};
     if (rule == Rule::kSharded || rule == Rule::kFormat1) {
-      cpu::kLoops.moments({{span, down.data()}, corrections, m.data(), v.data()},
-                          {reduce, {0.9, 0.99, 1e-8}, rule == Rule::kFormat1}, 0, kBlocks);
-      loops.descend({span, weights}, {apply, 0.01}, 0, kBlocks);
+      cpu::kLoops.MomentsBlocks({{span, down.data()}, corrections, m.data(), v.data()},
+                                {reduce, {0.9, 0.99, 1e-8}, rule == Rule::kFormat1}, 0, kBlocks);
+      loops.DescendBlocks({span, weights}, {apply, 0.01}, 0, kBlocks);
       continue;
     }
-    cpu::kLoops.reduce({span, down.data()}, reduce, 0, kBlocks);
+    cpu::kLoops.ReduceBlocks({span, down.data()}, reduce, 0, kBlocks);
     if (rule == Rule::kAdamw) {
-      loops.adamw({span, weights, corrections, first.data(), second.data(), &power, &power},
-                  {apply, {0.9, 0.99, 1e-8}, 0.01}, 0, kBlocks);
+      loops.AdamwBlocks({span, weights, corrections, first.data(), second.data(), &power, &power},
+                        {apply, {0.9, 0.99, 1e-8}, 0.01}, 0, kBlocks);
     } else {
-      loops.momentum({span, weights, &half, first.data()}, {apply, {0.9, 0.01, 1, true}}, 0,
-                     kBlocks);
+      loops.MomentumBlocks({span, weights, &half, first.data()}, {apply, {0.9, 0.01, 1, true}}, 0,
+                           kBlocks);
     }
   }
   Absorb(param, up, down, m, v, first, second, sent, mean);
@@ -155,10 +157,10 @@ void RunTile() {
   std::vector<double> sums(kRows + kColumns, -INFINITY);
   const Tile<T> tile{logits.data(), kRows, kColumns, 590};
   const cpu::TypedLoops<T>& loops = cpu::kLoops;
-  loops.fold_rows(tile, {&sums[0], &sums[kRows]}, 0, kRows);
-  loops.fold_columns(tile, {&sums[0], &sums[kRows]}, 0, CeilDiv(kColumns, cpu::kTileStrip));
+  loops.FoldRows(tile, {&sums[0], &sums[kRows]}, 0, kRows);
+  loops.FoldColumns(tile, {&sums[0], &sums[kRows]}, 0, CeilDiv(kColumns, cpu::kTileStrip));
   std::vector<T> totals(sums.begin(), sums.end());
-  loops.weigh_rows(tile, {&totals[0], &totals[kRows]}, 0, kRows);
+  loops.WeighRows(tile, {&totals[0], &totals[kRows]}, 0, kRows);
   Absorb(sums, logits);
 }
 
@@ -167,7 +169,7 @@ void RunAll(DType dtype) {
   auto values = Random(dtype, kNumel);
   const float bounds[] = {-1, 0.7};
   std::vector<double> row(kAtMost + 2);
-  cpu::kLoops.summarise({{values.data(), dtype}, kNumel, row.data()}, {bounds, 2}, 0, kNumel);
+  cpu::kLoops.Summarise({{values.data(), dtype}, kNumel, row.data()}, {bounds, 2}, 0, kNumel);
   Absorb(row);
   RunTile<T>();
   for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);
