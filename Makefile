@@ -15,9 +15,10 @@ SUITES := $(patsubst test/suites/%.txt,build/suites/%,$(wildcard test/suites/*.t
 BUILD_SOURCES := ops.yaml ops_format1.yaml CMakeLists.txt pyproject.toml $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
 	$(shell find codegen -name '*.py' -o -path '*/templates/*')
 
+BENCHMARKS := $(addprefix bench-,contrastive convergence memory network probe projection traffic)
+
 .PHONY: demo test lint format docs build wheel test-oldest test-install test-gpu-wheel \
-	test-gpu-headers test-nccl test-suites gpu clean bench bench-accuracy bench-contrastive \
-	bench-convergence bench-traffic bench-memory bench-network bench-probe bench-projection
+	test-gpu-headers test-nccl test-suites gpu clean bench bench-accuracy $(BENCHMARKS)
 
 demo: build
 	paddle-ext train $(ARGS)
@@ -104,26 +105,8 @@ bench: build $(VENV)/.bench
 bench-accuracy: build $(VENV)/.bench
 	python -m benchmarks.history_accuracy $(ARGS)
 
-bench-contrastive: build $(VENV)/.bench
-	python -m benchmarks.contrastive $(ARGS)
-
-bench-convergence: build $(VENV)/.bench
-	python -u -m benchmarks.convergence $(ARGS)
-
-bench-traffic: build $(VENV)/.bench
-	python -m benchmarks.traffic $(ARGS)
-
-bench-memory: build $(VENV)/.bench
-	python -m benchmarks.memory $(ARGS)
-
-bench-network: build $(VENV)/.bench
-	python -m benchmarks.network $(ARGS)
-
-bench-probe: build $(VENV)/.bench
-	python -m benchmarks.probe $(ARGS)
-
-bench-projection: build $(VENV)/.bench
-	python -m benchmarks.projection $(ARGS)
+$(BENCHMARKS): bench-%: build $(VENV)/.bench
+	python -u -m benchmarks.$* $(ARGS)
 
 clean:
 	rm -rf build dist .venv .venv-oldest .venv-gpu

@@ -7,4 +7,4 @@ logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 python -m paddle.distributed.launch --nproc_per_node 2 --host 127.0.0.1 --enable_gpu_log False \
   --log_dir "$logs" job.py
-python _ce.py < "$logs/workerlog.0"
+python ../persist.py < "$logs/workerlog.0"

@@ -14,11 +14,3 @@ tracking_kpis = [
     DurationKpi("step_time", 0.2, unit_repr="ms"),
     CostKpi("peak_memory", 0.1, 0, unit_repr="MiB"),
 ]
-
-if __name__ == "__main__":
-    records = [line.split() for line in sys.stdin if line.startswith("kpis\t")]
-    for kpi in tracking_kpis:
-        for _, name, value in records:
-            if name == kpi.name:
-                kpi.add_record(float(value))
-                kpi.persist()

@@ -2,4 +2,4 @@
 set -euo pipefail
 # The baselines are the CPU's.
 export CUDA_VISIBLE_DEVICES=-1
-python job.py | python _ce.py
+python job.py | python ../persist.py
