@@ -241,6 +241,7 @@ def step_inside_to_static():
         assert_close(*results)
 
 
+@needs_paddle_3
 def test_a_step_inside_to_static_on_the_legacy_ir():
     script = (
         "import sys; sys.path += sys.argv[1:]; import test_drop_in as t; t.step_inside_to_static()"
