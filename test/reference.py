@@ -61,13 +61,18 @@ def _mix(x):
     return x ^ x >> 31
 
 
-def diagonal(seed, step, leg, count):
+def hashes(seed, step, leg, count):
+    """Sixteen words for each block."""
     key = _mix(_mix(int(seed) + 0x9E3779B97F4A7C15) + 2 * step + leg) % 2**32
     x = np.arange(16 * count, dtype=np.uint32) * np.uint32(0x9E3779B1) + np.uint32(key)
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
     x ^= x >> 16
-    bits = x.reshape(count, 1, 16) >> (31 - np.arange(16)).reshape(1, 16, 1) & 1
+    return x.reshape(count, 16)
+
+
+def diagonal(seed, step, leg, count):
+    bits = hashes(seed, step, leg, count)[:, None] >> (31 - np.arange(16)).reshape(1, 16, 1) & 1
     return 1.0 - 2.0 * bits.reshape(count, BLOCK)
 
 
@@ -184,7 +189,9 @@ class AdamW(Adam):
 
 def sketch(x, seed, step):
     x = blocks(x)
-    return to_bfloat16((x * diagonal(~seed, step, UP, len(x))).reshape(-1, 64).sum(axis=0))
+    sums = (hashes(~seed, step, UP, len(x))[:, :1] + np.arange(BLOCK)) % 64
+    signed = x * diagonal(~seed, step, UP, len(x))
+    return to_bfloat16(np.bincount(sums.ravel(), signed.ravel(), 64))
 
 
 def nearest_unit(mean_square):

@@ -10,21 +10,29 @@ namespace {
 // Returns the largest magnitude.
 float SketchChunk(const MeasureTensor& t, uint32_t key, int64_t chunk) {
   constexpr int kRows = kSketchSums / 16;
-  Floats sums[kRows][kStrips] = {};
+  // Twice as many, so that a shifted block needs no wrapping around.
+  alignas(64) float totals[2 * kSketchSums] = {};
   Ints largest[4] = {};
   Block scratch;
   const int64_t last = Min((chunk + 1) * kChunkBlocks, t.span.Blocks());
   for (int64_t block = chunk * kChunkBlocks; block < last; ++block) {
     const float* grad = WholeBlock(t.grad, block * kBlock, t.span.Valid(block), scratch);
     const Signs signs(key, block);
+    Floats sums[kRows][kStrips] = {};
     ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
       if (strip == 0) PrefetchPart(t.grad.data, SizeOf(t.grad.dtype), block * kBlock, row);
       const Floats x = Load<Floats>(grad + IndexOf(row, strip));
       largest[row % 4] = LargerMagnitude(largest[row % 4], x);
       sums[row % kRows][strip] += signs.Apply(x, row, strip);
     });
+    float* shifted = totals + SketchShift(key, block);
+    PADDLE_EXT_UNROLL
+    for (int i = 0; i < kRows * kStrips; ++i) {
+      Store(shifted + i * kLanes,
+            Load<Floats>(shifted + i * kLanes) + sums[i / kStrips][i % kStrips]);
+    }
   }
-  __builtin_memcpy(t.ChunkSums(chunk), sums, sizeof(sums));
+  for (int i = 0; i < kSketchSums; ++i) t.ChunkSums(chunk)[i] = totals[i] + totals[kSketchSums + i];
   for (const Ints& one : largest) largest[0] = LargerMagnitude(largest[0], BitCast<Floats>(one));
   return LargestLane(largest[0]);
 }

@@ -14,6 +14,13 @@ PADDLE_EXT_INLINE uint32_t SketchKey(int64_t seed, int64_t step) {
   return RotationKey(~seed, step, Leg::kUp);
 }
 
+// A block's element i goes into the sum (i + shift) % 64. Without the shift, a matrix's column
+// could fall into one sum, and a pretrained model has most of its gradient in a few columns.
+PADDLE_EXT_INLINE int SketchShift(uint32_t key, int64_t block) {
+  // The signs don't use these bits.
+  return ColumnSigns<uint32_t>(key, block, 0) % kSketchSums;
+}
+
 PADDLE_EXT_INLINE uint16_t ToSketch(float x) { return RoundToBfloat16(BitCast<uint32_t>(x)) >> 16; }
 PADDLE_EXT_INLINE float FromSketch(uint32_t bits) { return BitCast<float>(bits << 16); }
 

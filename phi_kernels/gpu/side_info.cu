@@ -71,8 +71,16 @@ PADDLE_EXT_DEVICE void SketchChunk(const MeasureTensor& t, const MeasurePass& pa
   if (pass.found && !AllWithin(grads, pass.limit)) *pass.found = true;
   const uint32_t key = SketchKey(pass.seed, *t.span.step);
   PADDLE_EXT_FOR_EACH(part, kBlocks) {
-    const Floats x = Signs(key, unit * kBlocks + part).Apply(grads[part]);
-    PADDLE_EXT_FOR_EACH(i, kPerLane) sums[i] += x[i];
+    Floats x = Signs(key, unit * kBlocks + part).Apply(grads[part]);
+    // The warp then holds 128 consecutive values, four to a lane, and rotates them.
+    PADDLE_EXT_FOR_EACH(i, 4) x[i] += x[i + 4];
+    const int shift = SketchShift(key, unit * kBlocks + part);
+    PADDLE_EXT_FOR_EACH(i, 4) {
+      const int from = (4 * Lane() + i - shift) & (4 * kWarp - 1);
+      // Every lane asks for the same one of the four. An index would move them to memory.
+      const float asked = from & 2 ? (from & 1 ? x[3] : x[2]) : (from & 1 ? x[1] : x[0]);
+      sums[i] += FromLane(from / 4, asked);
+    }
   }
   const float* shared = Share(sums);
   __syncthreads();
