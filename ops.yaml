@@ -175,7 +175,7 @@
 
 # x[i] *= factor[i], and then moment2[i] -= excess[i] * x[i]^2.
 - op: rescale_
-  args: (Tensor[] x, Tensor[] moment2, Tensor factor, Tensor excess)
+  args: (Tensor[] x, Tensor[] moment2, Tensor factor, Tensor excess, bool by_rows=false)
   output: Tensor[](x_out){x.size()}, Tensor[](moment2_out){x.size()}
   infer_meta:
     func: RescaleInferMeta

@@ -115,7 +115,12 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
             _struct(arrival=_ARRIVAL, first_shard=_INT, world_size=_INT),
         ),
         "rescale": (
-            _struct(x=_ARRAY, moment2=_ARRAY, factor=_POINTER, excess=_POINTER, numel=_INT),
+            _struct(
+                x=_ARRAY,
+                moment2=_ARRAY,
+                **_all("factor excess", _POINTER),
+                **_all("numel columns", _INT),
+            ),
             _struct(skip_update=_POINTER),
         ),
         "descent": (_struct(span=_SPAN, weights=_WEIGHTS), _struct(apply=apply, weight_decay=math)),

@@ -163,6 +163,7 @@ struct RescaleTensor {
   const float* factor;
   const float* excess;
   int64_t numel;
+  int64_t columns;  // with these, each row has its own excess; otherwise 0
 };
 
 struct RescaleOptions {

@@ -1,5 +1,5 @@
-// The units of a matrix. The rotation spreads a block's noise evenly, so a quiet row or column
-// would drown in the noise of loud ones. Each element is therefore divided by the product of its
+// The units of a matrix. The rotation spreads a block's noise evenly, so a small row or column
+// would get more noise than signal. Each element is therefore divided by the product of its
 // row's and its column's unit before the codec, and multiplied by it afterwards.
 #pragma once
 

@@ -10,7 +10,7 @@ PADDLE_EXT_INLINE int64_t Units(const RescaleTensor& t, const RescaleOptions&) {
 
 template <typename T>
 PADDLE_EXT_DEVICE void RescaleAs(const RescaleTensor& t, Window window) {
-  const T factor = *t.factor, excess = t.moment2.data ? *t.excess : 0;
+  const T factor = *t.factor;
   Values<T> x = window.Load<T>(t.x);
   if (factor != 1) {
     PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] *= factor;
@@ -18,9 +18,20 @@ PADDLE_EXT_DEVICE void RescaleAs(const RescaleTensor& t, Window window) {
     // The optimizer will square the value as it is stored.
     if (t.x.dtype != kDTypeOf<T>) x = window.Load<T>(t.x);
   }
-  if (excess == 0) return;
+  if (!t.moment2.data) return;
   Values<T> v = window.Load<T>(t.moment2);
-  PADDLE_EXT_FOR_EACH(i, kPerLane) v[i] = WithoutExcess(v[i], x[i], excess);
+  if (!t.columns) {
+    const T excess = *t.excess;
+    PADDLE_EXT_FOR_EACH(i, kPerLane) v[i] = WithoutExcess(v[i], x[i], excess);
+  } else {
+    // Columns are fewer than 2^31, so only one division needs 64 bits.
+    const float* excess = t.excess + window.offset / t.columns;
+    const uint32_t first = window.offset % t.columns, columns = t.columns;
+    PADDLE_EXT_FOR_EACH(i, kPerLane) {
+      const T own = excess[(first + Min(IndexOf(i), window.valid - 1)) / columns];
+      v[i] = WithoutExcess(v[i], x[i], own);
+    }
+  }
   window.Store(t.moment2, v);
 }
 

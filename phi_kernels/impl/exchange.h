@@ -175,10 +175,14 @@ void Decode(const Context& dev_ctx, const Args& a) {
 
 template <typename Context, typename Args>
 void Rescale(const Context& dev_ctx, const Args& a) {
+  const float* excess = a.moment2 ? Data<float>(a.excess) : nullptr;
   const auto tensors = Table(a.x.size(), [&](size_t i) {
-    return RescaleTensor{ArrayOf(*a.x_out[i]), a.moment2 ? ArrayOf(*a.moment2_out[i]) : Array{},
-                         Data<float>(a.factor) + i, a.moment2 ? Data<float>(a.excess) + i : nullptr,
-                         a.x[i]->numel()};
+    const RescaleTensor t{
+        ArrayOf(*a.x_out[i]),      a.moment2 ? ArrayOf(*a.moment2_out[i]) : Array{},
+        Data<float>(a.factor) + i, excess,
+        a.x[i]->numel(),           a.by_rows ? a.x[i]->dims()[1] : 0};
+    if (excess) excess += a.by_rows ? a.x[i]->dims()[0] : 1;
+    return t;
   });
   Launch(DeviceOf(dev_ctx), tensors, RescaleOptions{});
 }

@@ -288,11 +288,18 @@ void DecodeInferMeta(const Args& a) {
 template <typename Args>
 void RescaleInferMeta(const Args& a) {
   CheckRoom(a.factor, DataType::FLOAT32, a.x.size());
-  CheckRoom(a.excess, DataType::FLOAT32, a.moment2.size());
+  int64_t excesses = 0;
   for (size_t i = 0; i < a.x.size(); ++i) {
-    a.x[i].IsFloating();
-    if (a.moment2) a.moment2[i].Is({DataType::FLOAT32, DataType::FLOAT64}).Holds(a.x[i].numel());
+    const phi::DDim& dims = a.x[i].IsFloating().dims();
+    PADDLE_EXT_REQUIRE(
+        !a.by_rows || (dims.size() == 2 && dims[1] <= INT32_MAX),
+        "%s must be a matrix of under 2^31 columns for by_rows, but has the shape [%s].",
+        a.x[i].Label(), dims);
+    if (!a.moment2) continue;
+    a.moment2[i].Is({DataType::FLOAT32, DataType::FLOAT64}).Holds(a.x[i].numel());
+    excesses += a.by_rows ? dims[0] : 1;
   }
+  CheckRoom(a.excess, DataType::FLOAT32, excesses);
 }
 
 // `states` have the shape of their parameter.

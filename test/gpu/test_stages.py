@@ -377,6 +377,14 @@ def test_rescale(device, dtype):
     assert_close([device.get(tensor["x"]), device.get(tensor["moment2"])], [x, v - x * x / 4], 1e-6)
 
 
+@pytest.mark.parametrize("shape", [(700, 1), (9, 100), (3, 768), (2, 1025)])
+def test_rescale_by_rows(device, shape):
+    x, v, excess = randoms(0, [shape, shape, (shape[0], 1)])
+    tensor = {"x": device.put(x), "moment2": device.put(v), "numel": x.size, "columns": shape[1]}
+    device.run("rescale", [tensor | {"factor": device.put([1]), "excess": device.put(abs(excess))}])
+    assert_close([device.get(tensor["moment2"]).reshape(shape)], [v - abs(excess) * x * x], 1e-5)
+
+
 def test_a_vanishing_block_has_scale_zero_and_leaves_no_denormals(device):
     job = Job(device, "binary", "momentum", 1, shapes=[(300,)])
     assert not reference.unpack(job.encode([np.full(300, 1e-40)], 0)[0])[1].any()

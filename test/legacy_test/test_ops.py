@@ -338,6 +338,41 @@ def test_a_program_warns_of_a_long_run_of_skips(capfd):
     assert capfd.readouterr().err.count("last 20 steps were all skipped") == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_rescale_gives_each_row_its_excess(dtype):
+    shapes = [(700, 1), (90, 100), (0, 4), (3, 768), (2, 1025)]
+    xs, vs = randoms(0, shapes), randoms(1, shapes)
+    excess = [abs(x) for x in randoms(2, [(rows, 1) for rows, _ in shapes])]
+    moments = [paddle.to_tensor(v, dtype) for v in vs]
+    given = {"x": [paddle.to_tensor(x, dtype) for x in xs], "moment2": moments, "by_rows": True}
+    flat = paddle.to_tensor(np.concatenate(excess, None), "float32")
+    with pytest.raises(ValueError, match="excess must hold at least 795 elements"):
+        _ops.rescale_(factor=paddle.ones([5]), excess=flat[1:], **given)
+    _ops.rescale_(factor=paddle.full([5], 2.0), excess=flat, **given)
+    expected = [v - 4 * e * x * x for x, v, e in zip(xs, vs, excess, strict=True)]
+    reference.assert_close([moment.numpy() for moment in moments], expected, 1e-5)
+
+
+@pytest.mark.parametrize("columns", [64, 256, 768, 4096])
+@pytest.mark.parametrize("part", [np.s_[:, :], np.s_[:, 5], np.s_[:, ::64], np.s_[:4]], ids=str)
+def test_the_sketch_finds_the_norm_wherever_the_gradient_lies(columns, part):
+    grad = np.zeros((500, columns), "float32")
+    grad[part] = np.random.default_rng(0).normal(size=grad[part].shape)
+    tensor, errors = paddle.to_tensor(grad), []
+    for step in range(30):
+        side_info, *_ = _ops.measure_(
+            grad=[tensor],
+            step=[paddle.full([1], step, "int64")],
+            side_info=paddle.zeros([128], "uint8"),
+            workspace=paddle.zeros([grad.size // 32]),
+            first_slot=[0],
+            index=[0],
+        )
+        (norm,) = _ops.sketch_norm_(side_info=side_info, true_norm=paddle.zeros([1]), ranks=1)
+        errors.append(norm.item() / np.linalg.norm(grad) - 1)
+    assert np.sqrt(np.mean(np.square(errors))) < 0.13
+
+
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from([1, 3, 64, 257, 5000]), st.integers(2, 40_000), st.integers(0, 2**63 - 1))
 def test_the_sketch_and_the_units_are_the_references(columns, numel, seed):

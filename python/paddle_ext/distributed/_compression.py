@@ -177,6 +177,7 @@ class Compression:
             self.exchange._average,
             limit=LARGEST_GRADIENT if is_linear else LARGEST_SQUARED_GRADIENT,
             sketch=any(member.needs_sketch for member in members),
+            vocabularies={key for member in members for key in member.vocabularies},
             loss_scale=loss_scale,
             found_inf=any(bool(member.found_inf) for member in members),
             rates=self._rates(),

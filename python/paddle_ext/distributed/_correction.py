@@ -14,7 +14,7 @@ import paddle
 
 from paddle_ext import _ops
 from paddle_ext._paddle import any_optimizer, modes
-from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.modes import Array, Tensor
 
 SMALLEST_RHO = 1 / 20
 # A gradient is scaled by its norm ratio and back, so the ratio must stay well inside float16.
@@ -29,11 +29,12 @@ class CorrectedClip:
         clip: Any,
         run_clip: Callable[[Any, Any], Any],
         norm_ratios: Mapping[int, float],
+        row_rhos: Mapping[int, Array],
         adam: Any = None,
         group: Mapping[str, Any] | None = None,
     ) -> None:
         """`run_clip` calls the clip. `adam` is the optimizer, if its v is to be corrected."""
-        self._run_clip = run_clip
+        self._run_clip, self._row_rhos = run_clip, row_rhos
         self._clip, self._ratios, self._adam, self._group = clip, norm_ratios, adam, group or {}
 
     def __getattr__(self, name: str) -> Any:
@@ -57,7 +58,7 @@ class CorrectedClip:
             copied = [i for i, (p, g) in enumerate(decoded) if not modes.is_same(clipped[id(p)], g)]
             _rescale([decoded[i][1] for i in copied], undo[copied])
             decoded = [(param, clipped[id(param)]) for param, _ in decoded]
-        self._finish(decoded, undo, np.square(ratios).clip(SMALLEST_RHO, 1))
+        self._finish(decoded, undo, np.square(ratios))
         return pairs
 
     def _finish(self, pairs: list[tuple[Tensor, Tensor]], undo: Any, rho: Any) -> None:
@@ -73,17 +74,23 @@ class CorrectedClip:
         gain = (1 - beta2) / beta2 if beta2 else 0.0
         held = [i for i, v in enumerate(moments) if v is not None]
         regularized = [i for i in held if any_optimizer.is_regularized(self._adam, params[i])]
-        plain = sorted({*held} - {*regularized})
-        rest = sorted({*range(len(params))} - {*plain}) if self._clip else []
-        _rescale(
-            [grads[i] for i in plain],
-            undo[plain],
-            moment2=[moments[i] for i in plain],
-            excess=paddle.to_tensor(gain * (1 - rho[plain]), "float32"),
-        )
+        unregularized = {*held} - {*regularized}
+        by_rows = {i for i in unregularized if id(params[i]) in self._row_rhos}
+        plain = sorted(unregularized - by_rows)
+        rest = sorted({*range(len(params))} - unregularized) if self._clip else []
+
+        def correct(chosen: list[int], rhos: Array, **options: Any) -> None:
+            excess = paddle.to_tensor(gain * (1 - rhos.clip(SMALLEST_RHO, 1)), "float32")
+            own, held = [grads[i] for i in chosen], [moments[i] for i in chosen]
+            _rescale(own, undo[chosen], moment2=held, excess=excess, **options)
+
+        correct(plain, rho[plain])
+        for i in by_rows:
+            correct([i], self._row_rhos[id(params[i])], by_rows=True)
         _rescale([grads[i] for i in rest], undo[rest])
         for i in regularized:
-            self._correct_regularized(params[i], grads[i], moments[i], gain, float(rho[i]))
+            own = float(rho[i].clip(SMALLEST_RHO, 1))
+            self._correct_regularized(params[i], grads[i], moments[i], gain, own)
 
     def _correct_regularized(
         self, param: Tensor, grad: Tensor, moment2: Tensor, gain: float, rho: float

@@ -19,6 +19,7 @@ from paddle_ext.distributed import layout
 from paddle_ext.distributed._correction import CorrectedClip
 from paddle_ext.distributed.gradient_exchange import Average
 from paddle_ext.distributed.placement import Encoding
+from paddle_ext.distributed.row_shares import is_vocabulary
 
 
 class Averager(Protocol):
@@ -69,6 +70,8 @@ class Member:
         # At 4 bits the noise is smaller than the sketch's own error.
         self._is_noisy = bits < 4
         self._corrects_v = is_adam and self._is_noisy
+        corrected = any_optimizer.params(self.optimizer) if self._corrects_v else []
+        self.vocabularies = {id(p) for p in corrected if is_vocabulary(p.shape) and not is_local(p)}
 
     def params(self) -> list[Tensor]:
         """Those that this rank updates and its replicas share. They may be slices."""
@@ -146,8 +149,9 @@ class Member:
         """Those of the members that this one replaces in the middle of a step."""
         if done := [average for average in averages if average is not None]:
             norms = {key: pair for average in done for key, pair in average.norms.items()}
+            rows = {key: rhos for average in done for key, rhos in average.row_rhos.items()}
             if len(done) == len(averages):
-                self.average = Average(self.params(), any(one.skipped for one in done), norms)
+                self.average = Average(self.params(), any(one.skipped for one in done), norms, rows)
 
     def hook(self, averager: Averager, patches: Patches, cleanup: contextlib.ExitStack) -> None:
         self._averager, self._cleanup = averager, cleanup
@@ -223,12 +227,13 @@ class Member:
     def _update(self, call: StepCall) -> Any:
         assert self.average is not None
         adam, ratios = self.optimizer if self._corrects_v else None, self.average.norm_ratios
+        rows = self.average.row_rhos
 
         def corrected(clip: Any, group: Mapping[str, Any]) -> Any:
             if not (clip or adam):
                 return clip
             return CorrectedClip(
-                clip, self._clip_together, ratios if self._is_noisy else {}, adam, group
+                clip, self._clip_together, ratios if self._is_noisy else {}, rows, adam, group
             )
 
         if isinstance(group := call.pairs, dict):

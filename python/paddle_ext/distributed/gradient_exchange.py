@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,14 @@ import paddle
 
 from paddle_ext import _interrupts
 from paddle_ext._paddle import modes
-from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed.exchange import Exchange, Options, Source, Step
 from paddle_ext.distributed.overlap import Arrived, Overlap
 from paddle_ext.distributed.pipeline import Stages
 from paddle_ext.distributed.placement import LAYOUT, OTHER_RANKS_RESIDUALS, RESIDUALS, Layout
 from paddle_ext.distributed.plan import Measured
+from paddle_ext.distributed.row_shares import RowShares
 from paddle_ext.distributed.stats import Stats, Traffic
 from paddle_ext.distributed.table import Table
 from paddle_ext.distributed.transfer import Transfer
@@ -33,6 +34,8 @@ class Average:
     skipped: bool
     # By a parameter's id: the norm of the true mean, and that of the decoded one.
     norms: dict[int, tuple[float, float]]
+    # By a vocabulary matrix's id: each row's true squared norm over its decoded one.
+    row_rhos: dict[int, Array] = field(default_factory=dict)
 
     @property
     def norm_ratios(self) -> dict[int, float]:
@@ -175,11 +178,15 @@ class GradientExchange:
         *,
         limit: float,
         sketch: bool = False,
+        vocabularies: Collection[int] = (),
         loss_scale: float = 1.0,
         found_inf: Any = None,
         rates: Sequence[float] = (),
     ) -> Average:
-        """Collective. Replaces the parameters' gradients by the decoded mean, unless it skips."""
+        """Collective. Replaces the parameters' gradients by the decoded mean, unless it skips.
+
+        `vocabularies` has the ids of those that need `row_rhos`.
+        """
         params, own = modes.with_gradients({id(param): param for param in params}.values())
         with (
             _interrupts.held(),
@@ -195,15 +202,20 @@ class GradientExchange:
             step = self._exchange.agree(params, grads, found_inf, limit, rates, remarks, likely)
             stale, irregular = step.remarks
             usable = set() if step.skipped else set(map(id, step.params)) - stale
+            by_rows, row_rhos = _gradients_of(vocabularies, step), {}
             with self._exchange.together():
+                shares = RowShares([*by_rows.values()], self._exchange.route) if by_rows else None
                 arrived = self._overlap.conclude(usable, irregular)
                 norms = self._decode(step, arrived, sketch, loss_scale)
+                if shares:
+                    rhos = shares.rhos([norms[key][0] for key in by_rows], self._exchange.counters)
+                    row_rhos = dict(zip(by_rows, rhos, strict=True))
             if step.grads.words != own.words:
                 held = set(map(id, own))
                 for param, grad in zip(step.params, step.grads, strict=True):
                     if id(grad) not in held:
                         modes.set_gradient(param, grad)
-        return Average(step.params, step.skipped, norms)
+        return Average(step.params, step.skipped, norms, row_rhos)
 
     def _decode(
         self, step: Step, arrived: Iterable[Arrived], sketch: bool, loss_scale: float
@@ -282,6 +294,13 @@ class GradientExchange:
                 self._loss_scales[key] = loss_scale
                 for name in self._states[key].keys() & set(RESIDUALS):
                     self._states[key][name].scale_(loss_scale / before)
+
+
+def _gradients_of(keys: Collection[int], step: Step) -> dict[int, Tensor]:
+    if step.skipped or not keys:
+        return {}
+    pairs = zip(map(id, step.params), step.grads, strict=True)
+    return {key: grad for key, grad in pairs if key in keys}
 
 
 def _load(state_dict: Mapping[str, Any], key: str, tensor: Tensor) -> None:

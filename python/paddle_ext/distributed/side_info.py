@@ -27,6 +27,11 @@ class SideInfo(NamedTuple):
     true_norm: Tensor | None
 
 
+def measure_workspace(numel: int, columns: int, tensors: int) -> Tensor:
+    """For tensors of so many elements and columns in all: see MeasureWorkspace in side_info.h."""
+    return modes.scratch([numel // 32 + columns + 64 * tensors], "float32")
+
+
 class SideInfoLayout:
     def __init__(self, route: Route, codes: Index, sketched: int) -> None:
         """`codes` counts each tensor's codes. The first `sketched` tensors get a sketch."""

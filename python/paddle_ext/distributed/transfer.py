@@ -17,7 +17,7 @@ from paddle_ext.distributed.layout import DENSE, Bucket, Shards
 from paddle_ext.distributed.pipeline import Stages
 from paddle_ext.distributed.placement import RESIDUALS
 from paddle_ext.distributed.program_channel import in_this_mode
-from paddle_ext.distributed.side_info import SideInfo, SideInfoLayout
+from paddle_ext.distributed.side_info import SideInfo, SideInfoLayout, measure_workspace
 from paddle_ext.distributed.stats import Traffic
 from paddle_ext.distributed.table import Table
 
@@ -103,14 +103,12 @@ class Transfer:
         """Adds this rank's sketches and units to the side information."""
         if not (self.is_sketched or self._all_columns):
             return packed
-        # A bound on the partial sums: see MeasureWorkspace in funcs/side_info.h.
-        workspace = self.bucket.numel // 32 + self._all_columns + 64 * len(self._steps)
         return _ops.measure_(
             grad=grads.take(self.bucket.positions),
             up_residual=self._up,
             down_residual=None if self.encoding.sends_direction else self._down,
             side_info=packed,
-            workspace=modes.scratch([workspace], "float32"),
+            workspace=measure_workspace(self.bucket.numel, self._all_columns, len(self._steps)),
             skip_update=skip_update,
             index=self.bucket.positions if self.is_sketched else (),
             own_shard=self.route.own_shard.first,

@@ -69,7 +69,10 @@ def _average(bits: int) -> list[Array]:
     _ops.decode_(packets=packets, grad=grads[:1], reduced=True, **common)
     moment2, halves = paddle.ones([numel]), paddle.full([1], 0.5)
     _ops.rescale_(x=grads[:1], moment2=[moment2], factor=halves, excess=halves)
-    return [grads[0].numpy(), moment2.numpy()]
+    matrix, by_rows = paddle.ones([7, 100]), paddle.ones([7, 100])
+    excess = paddle.arange(7, dtype="float32") / 8
+    _ops.rescale_(x=[matrix], moment2=[by_rows], factor=halves, excess=excess, by_rows=True)
+    return [grads[0].numpy(), moment2.numpy(), by_rows.numpy()]
 
 
 def _combine() -> list[Array]:
