@@ -4,12 +4,15 @@ import argparse
 import itertools
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks import ranks
-from benchmarks.convergence import report, studies, training
+from benchmarks.convergence import pretrained, report, studies, training, wall_clock
+from benchmarks.convergence.tasks import FINE_TUNING
 from benchmarks.convergence.training import Run
 
 # They shorten a step, and change no method more than another.
@@ -21,14 +24,33 @@ _FASTER = {
 }
 
 
+# Each table is printed once all of its runs are there.
+_REPORTS = {
+    report.show_fine_tuned: studies.FINE_TUNED_RUNS,
+    report.show_resnet: studies.RESNET_RUNS,
+    report.show_rates: studies.RATE_RUNS,
+    report.show_from_scratch: studies.FROM_SCRATCH_RUNS,
+}
+
+
+def _save(result: dict[str, Any], path: Path) -> None:
+    # A run that is cut off leaves no file, and so is made again.
+    path.with_suffix(".part").write_text(json.dumps(result))
+    path.with_suffix(".part").replace(path)
+
+
 def _make(pool: ranks.Ranks, run: Run, path: Path) -> None:
     parts = pool.run(training.train, run, timeout=3600)
     result = parts[0] | {key: sum(part[key] for part in parts) for key in ("loss", "accuracy")}
     result["curve"] = np.mean([part["curve"] for part in parts], axis=0).tolist()
-    # A run that is cut off leaves no file, and so is made again.
-    path.with_suffix(".part").write_text(json.dumps(result))
-    path.with_suffix(".part").replace(path)
+    _save(result, path)
     print("{}: loss {loss:.4f}, {accuracy:.2f}%, {seconds:.0f} s".format(path.stem, **result))
+
+
+def _load(paths: dict[Run, Path]) -> report.Results | None:
+    if not all(path.exists() for path in paths.values()):
+        return None
+    return {run: json.loads(path.read_text()) for run, path in paths.items()}
 
 
 def main() -> None:
@@ -39,17 +61,31 @@ def main() -> None:
     )
     options = parser.parse_args()
     options.results.mkdir(parents=True, exist_ok=True)
-    paths = {run: options.results / f"{'-'.join(map(str, run))}.json" for run in studies.runs()}
-    wanted = [run for run, path in paths.items() if any(map(path.match, options.only))]
-    missing = sorted((run for run in wanted if not paths[run].exists()), key=lambda run: run.ranks)
+
+    def paths_of(runs: Iterable[Run], prefix: str = "") -> dict[Run, Path]:
+        return {run: options.results / f"{prefix}{'-'.join(map(str, run))}.json" for run in runs}
+
+    def missing(paths: dict[Run, Path]) -> list[Run]:
+        wanted = (run for run, path in paths.items() if any(map(path.match, options.only)))
+        return sorted((run for run in wanted if not paths[run].exists()), key=lambda run: run.ranks)
+
+    paths = paths_of(itertools.chain(*_REPORTS.values()))
+    timed = paths_of(wall_clock.RUNS, "timed_")
     os.environ.update(_FASTER | os.environ)
-    for size, runs in itertools.groupby(missing, key=lambda run: run.ranks):
+    if any(run.task in FINE_TUNING for run in missing(paths)):
+        pretrained.check_logits()
+    for size, runs in itertools.groupby(missing(paths), key=lambda run: run.ranks):
         with ranks.start(size) as pool:
             pool.run(training.join)
             for run in runs:
                 _make(pool, run, paths[run])
-    if all(path.exists() for path in paths.values()):
-        report.show({run: json.loads(path.read_text()) for run, path in paths.items()})
+    for run in missing(timed):
+        _save(wall_clock.measure(run), timed[run])
+    for show, needed in _REPORTS.items():
+        if results := _load(paths_of(needed)):
+            show(results)
+    if results := _load(timed):
+        wall_clock.show(results)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ import paddle.distributed as dist
 BETA1, BETA2, EPSILON, CLIP_NORM = 0.9, 0.999, 1e-8, 1.0
 # Tang et al. keep 15% to 20% of the steps dense.
 DENSE_SHARE = 0.2
+# How many times fewer bytes than dense `compress` sends on the Llama.
+_OUR_SAVING = 26
 
 
 def ring_bytes(payload: int) -> int:
@@ -103,3 +105,36 @@ class LocalMoments(Baseline):
 
     def _direction(self, grad: Any) -> Any:
         return self._mean(self._adam(_clipped(grad)), grad.nbytes)
+
+
+class PowerSgd(Baseline):
+    """Vogels et al., 2019, with error feedback and a warm start; then dense Adam. Its rank is the
+    lowest at which it sends at least our bytes. Vectors travel dense."""
+
+    def __init__(self, params: list[Any], schedule: Any, task: Any) -> None:
+        super().__init__(params, schedule, task)
+        self._shapes = [param.shape for param in params]
+        sides = sum(sum(shape) for shape in self._shapes if len(shape) == 2)
+        rank = -(-self._weights.size // (_OUR_SAVING * sides))
+        random = np.random.default_rng(0)
+        self._right = [random.standard_normal((s[-1], rank), np.float32) for s in self._shapes]
+
+    def _means(self, parts: list[Any]) -> list[Any]:
+        flat = np.concatenate(parts, None)
+        means = np.split(self._mean(flat, flat.nbytes), np.cumsum([x.size for x in parts])[:-1])
+        return [mean.reshape(part.shape) for mean, part in zip(means, parts, strict=True)]
+
+    def _direction(self, grad: Any) -> Any:
+        self._up += grad
+        owed = list(map(np.reshape, np.split(self._up, self._starts[1:]), self._shapes))
+        matrices = [i for i, x in enumerate(owed) if x.ndim == 2]
+        sent = self._means(
+            [x @ q if x.ndim == 2 else x for x, q in zip(owed, self._right, strict=True)]
+        )
+        left = [np.linalg.qr(sent[i])[0] for i in matrices]
+        right = self._means([owed[i].T @ p for i, p in zip(matrices, left, strict=True)])
+        for i, p, q in zip(matrices, left, right, strict=True):
+            self._right[i], sent[i] = q, p @ q.T
+        for x, mean in zip(owed, sent, strict=True):
+            x -= mean if x.ndim == 2 else x
+        return self._adam(_clipped(np.concatenate(sent, None)))

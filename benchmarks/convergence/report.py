@@ -9,7 +9,7 @@ from scipy import stats
 from benchmarks import figures
 from benchmarks.convergence import studies
 from benchmarks.convergence.studies import Study
-from benchmarks.convergence.tasks import ADAMW_TASKS, TASKS
+from benchmarks.convergence.tasks import ADAMW_TASKS, RATES, TASKS
 from benchmarks.convergence.training import CURVE_POINTS, Run
 
 LABELS = {
@@ -39,7 +39,10 @@ def _gap(results: Results, pooled: Sequence[Study]) -> str:
         for seed, gap in zip(study.seeds, gaps, strict=True):
             by_seed.setdefault(seed, []).append(gap)
     # Runs that share a seed share their dense run, so they count as one.
-    means = [np.mean(gaps) for gaps in by_seed.values()]
+    return _interval([np.mean(gaps) for gaps in by_seed.values()])
+
+
+def _interval(means: Any) -> str:
     if len(means) < _SEEDS_FOR_AN_INTERVAL:
         return f"{np.mean(means):+.2f}".replace("-", "−")
     margin = stats.t.ppf(0.975, len(means) - 1) * stats.sem(means)
@@ -60,7 +63,7 @@ def _print(*cells: Any) -> None:
     print(f"| {' | '.join(map(str, cells))} |")
 
 
-def show(results: Results) -> None:
+def show_from_scratch(results: Results) -> None:
     sizes = [f"{ranks} ranks" for ranks in studies.RANKS]
     _print("job", "bits", "seeds", "dense", *sizes, "all three", "saving")
     print("|---" + "|--:" * 8 + "|")
@@ -93,3 +96,50 @@ def _draw(results: Results) -> None:
             panel.set_ylim(0.97 * dense.min(), 1.05 * dense[CURVE_POINTS // 10])
             panel.set(title=task.title, xlabel="step", ylabel="training loss")
             panel.legend(fontsize="small")
+
+
+def show_fine_tuned(results: Results) -> None:
+    start = results[studies.BEFORE_FINE_TUNING]["loss"]
+    print(f"\nBefore fine-tuning, the held-out loss is {start:.3f}.\n")
+    print(
+        "| job | dense | compressed | % of dense's gain | each seed | saving |\n|---"
+        + "|--:" * 5
+        + "|"
+    )
+    for study in studies.FINE_TUNED:
+        own, dense = (_values(results, runs, "loss") for runs in (study.runs(), study.dense_runs()))
+        kept = 100 * (start - own) / (start - dense)
+        losses, each = (
+            (f"{x.mean():.3f}" for x in (dense, own)),
+            ", ".join(f"{x:.1f}" for x in kept),
+        )
+        _print(
+            TASKS[study.task].title, *losses, _interval(kept)[1:], each, _saving(results, [study])
+        )
+
+
+def show_resnet(results: Results) -> None:
+    print("\n| job | dense | points against dense | saving |\n|---|--:|--:|--:|")
+    cells = (cell(results, [studies.PRETRAINED_RESNET]) for cell in (_dense, _gap, _saving))
+    _print(TASKS[studies.PRETRAINED_RESNET.task].title, *cells)
+
+
+def show_rates(results: Results) -> None:
+    labels = [
+        f"1 bit, {n} ranks" if method == "1bit" else "PowerSGD" for method, n in studies.SWEPT
+    ]
+    rows, rates = list(studies.BY_RATE.values()), [task.peak_rate for task in RATES.values()]
+    print(f"\n| rate | dense | {' | '.join(labels)} |\n" + "|--:" * (2 + len(labels)) + "|")
+    for rate, row in zip(rates, rows, strict=True):
+        _print(rate, _dense(results, row), *(_gap(results, [study]) for study in row))
+    _print("saving", "", *(_saving(results, [study]) for study in rows[0]))
+    with figures.panels("rates") as (axes,):
+        for label, column in zip(labels, zip(*rows, strict=True), strict=True):
+            losses = [_values(results, study.runs(), "loss").mean() for study in column]
+            axes.semilogx(rates, losses, "o-", label=label, markersize=3)
+        dense = [_values(results, row[0].dense_runs(), "loss").mean() for row in rows]
+        axes.semilogx(rates, dense, "ko--", label="dense", markersize=3)
+        axes.set(title="Llama, 300 steps of 8", xlabel="peak rate", ylabel="held-out loss")
+        axes.set_xticks(rates, map(str, rates))
+        axes.minorticks_off()
+        axes.legend(fontsize="small")

@@ -1,9 +1,11 @@
 """Which runs are made. A task whose seeds scatter more gets more of them."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
-from benchmarks.convergence.tasks import TASKS
-from benchmarks.convergence.training import Run
+from benchmarks.convergence.tasks import FINE_TUNING, RATES, TASKS
+from benchmarks.convergence.training import UNTRAINED, Run
 
 RANKS = (2, 3, 4)
 
@@ -51,10 +53,21 @@ OTHER_METHODS = [
     Study("llama300", method, 4, range(3))
     for method in ("1bit", "2bit", "sharded", "sign", "onebit_adam")
 ] + [Study("vit_skewed", method, 4, range(3)) for method in ("1bit", "local_moments")]
+FINE_TUNED = [Study(task, "1bit", 2, range(3)) for task in FINE_TUNING]
+BEFORE_FINE_TUNING = Run(FINE_TUNED[0].task, UNTRAINED, 2, 0)
+PRETRAINED_RESNET = Study("resnet18", "1bit", 2, range(4))
+# PowerSGD is linear, so like a dense job it gives the same result at any number of ranks.
+SWEPT = [("1bit", 2), ("1bit", 4), ("1bit", 8), ("powersgd", 2)]
+BY_RATE = {task: [Study(task, *one, range(3)) for one in SWEPT] for task in RATES}
 
 
-def runs() -> list[Run]:
-    studies = [study for row in BY_RANKS.values() for study in row] + OTHER_METHODS
+def runs_of(studies: Iterable[Study]) -> list[Run]:
     return list(
         dict.fromkeys(run for study in studies for run in study.dense_runs() + study.runs())
     )
+
+
+FROM_SCRATCH_RUNS = runs_of([*chain(*BY_RANKS.values()), *OTHER_METHODS])
+FINE_TUNED_RUNS = [BEFORE_FINE_TUNING, *runs_of(FINE_TUNED)]
+RESNET_RUNS = runs_of([PRETRAINED_RESNET])
+RATE_RUNS = runs_of(chain(*BY_RATE.values()))

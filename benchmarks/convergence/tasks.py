@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import paddle
+from tokenizers import Tokenizer
 
+from benchmarks.convergence import pretrained
 from benchmarks.convergence.models import LanguageModel, VisionTransformer, llama
 from paddle_ext.examples import data, models
 
@@ -54,6 +56,12 @@ def _words() -> tuple[Examples, Examples]:
 @functools.cache
 def _bytes() -> tuple[Examples, Examples]:
     return _windows(np.frombuffer(_bible().encode(), np.uint8).astype(int), BYTE_CONTEXT, 40_000)
+
+
+@functools.cache
+def _tokens() -> tuple[Examples, Examples]:
+    tokenizer = Tokenizer.from_file(str(pretrained.folder("GPT2_WEIGHTS") / "tokenizer.json"))
+    return _windows(np.array(tokenizer.encode(_bible()).ids), BYTE_CONTEXT, 4096)
 
 
 @dataclass(frozen=True)
@@ -152,3 +160,28 @@ TASKS |= {
         depends_on_ranks=True,
     ),
 }
+FINE_TUNING = {
+    f"gpt2_{rate}": Task(
+        f"distilgpt2, rate {rate}",
+        _tokens,
+        pretrained.gpt2,
+        "loss",
+        "AdamW",
+        {"weight_decay": 0.01},
+        peak_rate=float(rate),
+        batch=4,
+        steps=60,
+    )
+    for rate in ("2e-5", "1e-4")
+}
+RATES = {
+    f"llama_{rate}": replace(_LLAMA, peak_rate=rate)
+    for rate in (0.0005, 0.001, 0.002, 0.004, 0.008)
+}
+TASKS |= FINE_TUNING | RATES
+TASKS["resnet18"] = replace(
+    TASKS["resnet"],
+    title="ResNet-18, pretrained",
+    build=lambda: pretrained.resnet18_for_grey_images(data.CLASSES),
+    steps=200,
+)

@@ -15,10 +15,13 @@ from benchmarks.convergence.tasks import TASKS, Examples, Task
 from paddle_ext.distributed import compress
 
 CURVE_POINTS = 20
+# The method that takes no step.
+UNTRAINED = "untrained"
 _BITS = {"1bit": 1, "2bit": 2, "4bit": 4}
 _BASELINES = {
     "sign": baselines.SignFeedback,
     "onebit_adam": baselines.OneBitAdam,
+    "powersgd": baselines.PowerSgd,
     "local_moments": baselines.LocalMoments,
 }
 
@@ -34,7 +37,7 @@ def join() -> None:
     dist.init_parallel_env()
 
 
-def _batches(run: Run, task: Task, targets: Any) -> Any:
+def batches(run: Run, task: Task, targets: Any) -> Any:
     """This rank's examples for every step. They depend on the seed, and not on the method. Unless
     the shards are skewed, a step's examples are the same at any number of ranks."""
     rng, rank = np.random.default_rng(run.seed), dist.get_rank()
@@ -43,8 +46,8 @@ def _batches(run: Run, task: Task, targets: Any) -> Any:
         pool = np.array_split(np.argsort(targets, kind="stable"), run.ranks)[rank]
         batch //= run.ranks
     epochs = [rng.permutation(pool) for _ in range(-(-task.steps * batch // len(pool)))]
-    batches = np.concatenate(epochs)[: task.steps * batch].reshape(task.steps, batch)
-    return batches if task.skewed else np.array_split(batches, run.ranks, axis=1)[rank]
+    rows = np.concatenate(epochs)[: task.steps * batch].reshape(task.steps, batch)
+    return rows if task.skewed else np.array_split(rows, run.ranks, axis=1)[rank]
 
 
 def _optimizer(method: str, task: Task, schedule: Any, params: list[Any]) -> Any:
@@ -63,38 +66,54 @@ def _loss(logits: Any, targets: Any) -> Any:
     )
 
 
+def own_parts(count: int) -> list[tuple[Any, float]]:
+    """This rank's batches of so many held-out examples, and each one's share of them."""
+    own = np.arange(dist.get_rank(), count, dist.get_world_size())
+    return [(rows, len(rows) / count) for rows in np.array_split(own, -(-len(own) // 50))]
+
+
+def schedule_of(task: Task) -> Any:
+    warm_up = task.steps // 10
+    decay = paddle.optimizer.lr.CosineAnnealingDecay(task.peak_rate, task.steps - warm_up)
+    return paddle.optimizer.lr.LinearWarmup(decay, warm_up, 0.0, task.peak_rate)
+
+
 @paddle.no_grad()
 def _evaluate(model: Any, test: Examples) -> dict[str, float]:
     """This rank's part of the means."""
     model.eval()
     inputs, targets = test
-    own = np.arange(dist.get_rank(), len(targets), dist.get_world_size())
     sums = {"loss": 0.0, "accuracy": 0.0}
-    for rows in np.array_split(own, -(-len(own) // 50)):
-        logits, share = model(paddle.to_tensor(inputs[rows])), len(rows) / len(targets)
+    for rows, share in own_parts(len(targets)):
+        logits = model(paddle.to_tensor(inputs[rows]))
         sums["loss"] += share * _loss(logits, targets[rows]).item()
         sums["accuracy"] += share * 100 * np.mean(logits.numpy().argmax(-1) == targets[rows])
+    model.train()
     return sums
 
 
-def train(run: Run) -> dict[str, Any]:
+def train(run: Run, every: int = 0) -> dict[str, Any]:
+    """With `every`, a timeline has the seconds and the held-out loss after each so many steps."""
     task, began = TASKS[run.task], time.perf_counter()
     (inputs, targets), test = task.load()
     paddle.seed(run.seed)
     model = task.build()
+    if run.method == UNTRAINED:
+        return _evaluate(model, test) | {"curve": [], "seconds": time.perf_counter() - began}
     params = [param for param in model.parameters() if not param.stop_gradient]
-    warm_up = task.steps // 10
-    decay = paddle.optimizer.lr.CosineAnnealingDecay(task.peak_rate, task.steps - warm_up)
-    schedule = paddle.optimizer.lr.LinearWarmup(decay, warm_up, 0.0, task.peak_rate)
-    if run.method == "dense":
+    schedule = schedule_of(task)
+    # Under compress, DataParallel changes only the time.
+    if run.method == "dense" or every:
         model = paddle.DataParallel(model)
     optimizer = sender = _optimizer(run.method, task, schedule, params)
 
-    losses = []
+    losses, seconds = [], 0.0
+    timeline = [(seconds, _evaluate(model, test)["loss"])] if every else []
     with contextlib.ExitStack() as stack:
         if run.method in _BITS:
             sender = stack.enter_context(compress(model, optimizer, bits=_BITS[run.method]))
-        for examples in _batches(run, task, targets):
+        for examples in batches(run, task, targets):
+            start = time.perf_counter()
             # The ranks' parts of a batch may differ by one example.
             weight = len(examples) * run.ranks / task.batch
             loss = weight * _loss(model(paddle.to_tensor(inputs[examples])), targets[examples])
@@ -103,9 +122,13 @@ def train(run: Run) -> dict[str, Any]:
             model.clear_gradients(set_to_zero=False)
             schedule.step()
             losses.append(loss.item())
+            seconds += time.perf_counter() - start
+            if every and len(losses) % every == 0:
+                timeline.append((seconds, _evaluate(model, test)["loss"]))
+                dist.barrier()
 
     dense = task.steps * baselines.ring_bytes(4 * sum(int(param.size) for param in params))
     sent = dense if run.method == "dense" else getattr(sender, "stats", sender).bytes_sent
     curve = [float(part.mean()) for part in np.array_split(np.array(losses), CURVE_POINTS)]
     result = {"saving": dense / sent, "curve": curve, "seconds": time.perf_counter() - began}
-    return _evaluate(model, test) | result
+    return {"timeline": timeline} if every else _evaluate(model, test) | result
