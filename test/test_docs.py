@@ -6,7 +6,6 @@ import pkgutil
 import re
 import shlex
 import subprocess
-import textwrap
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +21,9 @@ from paddle_ext.examples import train
 
 ROOT = Path(__file__).parents[1]
 RFCS = sorted(ROOT.glob("rfc/*.md"))
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("docs/zh/*.rst"))]
+ENGLISH = sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("docs/reference/*.md")])
+# The other Chinese pages have the English ones' code.
+PAGES = [ROOT / "README.md", *ENGLISH, ROOT / "docs/zh/quick_start.md", *RFCS]
 PUBLIC = ["paddle_ext.install"] + [
     f"paddle_ext.{package}.{name}"
     for package in paddle_ext.__all__
@@ -44,10 +45,11 @@ def sandbox(tmp_path, monkeypatch):
 
 def blocks(page):
     """Each block's language and text."""
-    fenced = r"(?ms)^```(\w*)\n(.*?)^```"
-    indented = r"(?m)^\.\. code-block:: (\w+)\n\n((?:    .*\n|\n)+)"
-    found = re.findall(fenced if page.suffix == ".md" else indented, page.read_text("utf-8"))
-    return [(language, textwrap.dedent(text)) for language, text in found]
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text("utf-8"))
+
+
+def path_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def run_command(line):
@@ -66,7 +68,7 @@ def run_command(line):
         subprocess.run(["bash", "-c", line], check=True, timeout=200)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES + RFCS if blocks(p)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=path_of)
 def test_a_pages_examples_run_in_order(page, sandbox):
     names = {}
     for language, text in blocks(page):
@@ -150,9 +152,7 @@ def test_an_rfc_has_the_codes_signatures_and_ops(rfc):
     assert f"| 文件名 | {rfc.name} |" in rfc.read_text("utf-8")
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES + RFCS if p.suffix == ".md"], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=path_of)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
@@ -162,17 +162,23 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
 
 
-@pytest.mark.parametrize(
-    ("page", "pattern"),
-    [
-        ("zh/troubleshooting.rst", r"(?m)^``(.*)``$"),
-        ("troubleshooting.md", r"(?m)^\| `([^`]*)` \|"),
-    ],
-)
-def test_troubleshooting_quotes_real_messages(page, pattern):
+def outline(page):
+    """What a translation keeps: the code, and each heading, table row and list item."""
+    code = [(language, re.sub("#.*", "", text)) for language, text in blocks(page)]
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
+    return code, re.findall(r"(?m)^(#+ |\||- |\d\. )", prose)
+
+
+@pytest.mark.parametrize("page", [p for p in ENGLISH if p.name != "benchmarks.md"], ids=path_of)
+def test_the_chinese_manual_has_the_same_page(page):
+    assert outline(ROOT / "docs/zh" / page.relative_to(ROOT / "docs")) == outline(page)
+
+
+@pytest.mark.parametrize("page", ["troubleshooting.md", "zh/troubleshooting.md"])
+def test_troubleshooting_quotes_real_messages(page):
     sources = [*ROOT.glob("python/**/*.py"), *ROOT.glob("phi_kernels/glue/*.cc")]
     code = "".join(path.read_text("utf-8") for path in sources)
-    quoted = re.findall(pattern, (ROOT / "docs" / page).read_text("utf-8"))
+    quoted = re.findall(r"(?m)^\| `([^`]*)` \|", (ROOT / "docs" / page).read_text("utf-8"))
     assert quoted
     assert [message for message in quoted if message not in code] == []
 

@@ -16,7 +16,7 @@ EVERY = 10
 POWER_RANK = 22
 LABELS = {
     "dense": "Paddle, dense",
-    "1bit": "Paddle under paddle-ext run",
+    "1bit": "Paddle, under compress",
     "torch_powersgd": f"PyTorch, PowerSGD at rank {POWER_RANK}",
 }
 RUNS = [Run("gpt2_1e-4", method, 2, 0) for method in LABELS]

@@ -10,6 +10,8 @@ from docutils.utils.math.latex2mathml import tex2mathml
 
 project = html_title = "paddle-ext 中文手册"
 language = "zh_CN"
+extensions = ["myst_parser"]
+myst_heading_anchors = 3
 html_theme = "nature"
 html_show_copyright = html_show_sourcelink = False
 html_math_renderer = "mathml"
