@@ -48,15 +48,17 @@ extern "C" Status paddle_ext_digest(const int64_t* addresses, int64_t count, int
   });
 }
 
-// Makes a tensor show its buffer from the element `first` on, in this shape.
+// Turns a contiguous tensor, in place, into a view of itself from the element `first` on.
 extern "C" Status paddle_ext_narrow(paddle::Tensor* tensor, int64_t first, const int64_t* shape,
                                     int64_t rank) noexcept {
   return Guarded([&] {
     PADDLE_EXT_REQUIRE(tensor->is_dense_tensor(), "%s must be dense.", tensor->name());
-    auto* view = static_cast<phi::DenseTensor*>(tensor->impl().get());
+    auto view =
+        std::make_shared<phi::DenseTensor>(*static_cast<phi::DenseTensor*>(tensor->impl().get()));
     phi::DenseTensorMeta meta(view->dtype(), phi::DDim(shape, rank));
     meta.offset = view->meta().offset + first * phi::SizeOf(view->dtype());
     view->set_meta(meta);
+    tensor->set_impl(std::move(view));
   });
 }
 

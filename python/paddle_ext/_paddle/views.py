@@ -6,8 +6,6 @@ Paddle's `_slice` leaks 64 bytes a call, and indexing copies under `FLAGS_use_st
 import math
 from collections.abc import Sequence
 
-import paddle
-
 from paddle_ext import _library
 from paddle_ext._paddle.modes import Tensor
 
@@ -16,10 +14,7 @@ def elements(whole: Tensor, first: int, shape: Sequence[int]) -> Tensor:
     """Consecutive elements of a contiguous tensor, in this shape."""
     if not (whole.is_contiguous() and 0 <= first <= math.prod(whole.shape) - math.prod(shape)):
         raise ValueError(f"A tensor of shape {whole.shape} has no view {shape} at {first}.")
-    if 0 in shape:
-        return paddle.empty(shape, whole.dtype)
-    view = paddle.Tensor()
-    whole._share_buffer_to(view)
+    view = whole.detach()
     _library.narrow(view, first, shape)
     return view
 
