@@ -57,8 +57,8 @@ FINE_TUNED = [Study(task, "1bit", 2, range(3)) for task in FINE_TUNING]
 BEFORE_FINE_TUNING = Run(FINE_TUNED[0].task, UNTRAINED, 2, 0)
 PRETRAINED_RESNET = Study("resnet18", "1bit", 2, range(4))
 # PowerSGD is linear, so like a dense job it gives the same result at any number of ranks.
-SWEPT = [("1bit", 2), ("1bit", 4), ("1bit", 8), ("powersgd", 2)]
-BY_RATE = {task: [Study(task, *one, range(3)) for one in SWEPT] for task in RATES}
+SWEPT = {("1bit", 2): 3, ("1bit", 4): 3, ("1bit", 8): 2, ("powersgd", 2): 3}
+BY_RATE = {task: [Study(task, *one, range(n)) for one, n in SWEPT.items()] for task in RATES}
 
 
 def runs_of(studies: Iterable[Study]) -> list[Run]:
