@@ -29,6 +29,10 @@ class Host:
         (link,) = json.loads(self.ip("-s", "-j", "link", "show", interface or self.interface))
         return int(link["stats64"]["tx"]["bytes"])
 
+    def use_large_frames(self) -> None:
+        """They keep the kernel's share of the two cores small, as a real card does."""
+        self.ip("link", "set", self.interface, "gso_max_segs", "44")
+
     def limit(self, rate: str) -> None:
         shaper = ["root", "tbf", "rate", rate, "burst", "128kb", "latency", "50ms"]
         _run(*self.prefix, "tc", "qdisc", "replace", "dev", self.interface, *shaper)

@@ -41,9 +41,8 @@ def on_each_link(network: str, links: list[str], rounds: int) -> dict[str, Times
     results: dict[str, Times] = {link: {} for link in LINKS if link in links}
     for names in CONTENDERS[network]:
         with hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
-            # Large frames keep the kernel's share of the two cores small, as a real card does.
             for host in pair:
-                host.ip("link", "set", host.interface, "gso_max_segs", "44")
+                host.use_large_frames()
             pool.run(network_jobs.prepare, network, names, pair[0].address, timeout=300)
             for link, times in results.items():
                 for host in pair if link != UNSHAPED else ():

@@ -58,7 +58,7 @@ def main() -> None:
     with hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
         for rate, label in RATES.items():
             for host in pair:
-                host.ip("link", "set", host.interface, "gso_max_segs", "44")
+                host.use_large_frames()
                 host.limit(rate)
             for name, (_, _, kind) in JOBS.items():
                 alone, numel = max(pool.run(probe.time_job, name, "alone"))

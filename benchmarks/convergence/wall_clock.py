@@ -71,8 +71,7 @@ def measure(run: Run) -> dict[str, Any]:
     with pretrained.found_beforehand(), hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
         pool.run(training.join)
         for host in pair:
-            # Large frames keep the kernel's share of the two cores small, as a real card does.
-            host.ip("link", "set", host.interface, "gso_max_segs", "44")
+            host.use_large_frames()
             host.limit("1gbit")
         job = (
             (_in_pytorch, run, pair[0].address)
