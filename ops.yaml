@@ -173,7 +173,8 @@
   inplace: (grad -> grad_out), (step -> step_out), (decoded_norm -> decoded_norm_out),
     (workspace -> workspace_out)
 
-# x[i] *= factor[i], and then moment2[i] -= excess[i] * x[i]^2.
+# x[i] *= factor[i], and then moment2[i] -= excess[i] * x[i]^2. With by_rows, excess has a number for
+# each row of each matrix in turn.
 - op: rescale_
   args: (Tensor[] x, Tensor[] moment2, Tensor factor, Tensor excess, bool by_rows=false)
   output: Tensor[](x_out){x.size()}, Tensor[](moment2_out){x.size()}

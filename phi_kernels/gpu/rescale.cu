@@ -18,7 +18,7 @@ PADDLE_EXT_DEVICE void RescaleAs(const RescaleTensor& t, Window window) {
     // The optimizer will square the value as it is stored.
     if (t.x.dtype != kDTypeOf<T>) x = window.Load<T>(t.x);
   }
-  if (!t.moment2.data) return;
+  if (!t.moment2.data || (!t.columns && *t.excess == 0)) return;
   Values<T> v = window.Load<T>(t.moment2);
   if (!t.columns) {
     const T excess = *t.excess;
