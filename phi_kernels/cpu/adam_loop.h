@@ -2,6 +2,7 @@
 
 #include "phi_kernels/cpu/convert.h"
 #include "phi_kernels/cpu/loops.h"
+#include "phi_kernels/funcs/adam.h"
 
 namespace paddle_ext::cpu {
 namespace {

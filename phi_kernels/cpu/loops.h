@@ -1,12 +1,7 @@
 // What the vectorised loops and their launchers share.
 #pragma once
 
-#include "phi_kernels/funcs/asgd.h"
-#include "phi_kernels/funcs/compressed_adam.h"
-#include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/side_info.h"
-#include "phi_kernels/funcs/summary.h"
-#include "phi_kernels/funcs/tile.h"
 
 // Marks a function of a *_loop.h file, which works on units [begin, end) of one tensor. The
 // generator puts it into `Loops`, or into `TypedLoops<T>` if it is a template on `typename T`.

@@ -3,6 +3,7 @@
 
 #include "phi_kernels/cpu/convert.h"
 #include "phi_kernels/cpu/loops.h"
+#include "phi_kernels/funcs/compressed_adam.h"
 
 namespace paddle_ext::cpu {
 namespace {

@@ -2,6 +2,7 @@
 
 #include "phi_kernels/cpu/loops.h"
 #include "phi_kernels/cpu/simd.h"
+#include "phi_kernels/funcs/tile.h"
 
 namespace paddle_ext::cpu {
 namespace {
