@@ -58,7 +58,7 @@ class CorrectedClip:
             copied = [i for i, (p, g) in enumerate(decoded) if not modes.is_same(clipped[id(p)], g)]
             _rescale([decoded[i][1] for i in copied], undo[copied])
             decoded = [(param, clipped[id(param)]) for param, _ in decoded]
-        self._finish(decoded, undo, np.square(ratios))
+        self._finish(decoded, undo, np.square(ratios).clip(SMALLEST_RHO, 1))
         return pairs
 
     def _finish(self, pairs: list[tuple[Tensor, Tensor]], undo: Any, rho: Any) -> None:
@@ -80,17 +80,16 @@ class CorrectedClip:
         rest = sorted({*range(len(params))} - unregularized) if self._clip else []
 
         def correct(chosen: list[int], rhos: Array, **options: Any) -> None:
-            excess = paddle.to_tensor(gain * (1 - rhos.clip(SMALLEST_RHO, 1)), "float32")
-            own, held = [grads[i] for i in chosen], [moments[i] for i in chosen]
-            _rescale(own, undo[chosen], moment2=held, excess=excess, **options)
+            excess = paddle.to_tensor(gain * (1 - rhos), "float32")
+            own, seconds = [grads[i] for i in chosen], [moments[i] for i in chosen]
+            _rescale(own, undo[chosen], moment2=seconds, excess=excess, **options)
 
         correct(plain, rho[plain])
         for i in by_rows:
-            correct([i], self._row_rhos[id(params[i])], by_rows=True)
+            correct([i], self._row_rhos[id(params[i])].clip(SMALLEST_RHO, 1), by_rows=True)
         _rescale([grads[i] for i in rest], undo[rest])
         for i in regularized:
-            own = float(rho[i].clip(SMALLEST_RHO, 1))
-            self._correct_regularized(params[i], grads[i], moments[i], gain, own)
+            self._correct_regularized(params[i], grads[i], moments[i], gain, float(rho[i]))
 
     def _correct_regularized(
         self, param: Tensor, grad: Tensor, moment2: Tensor, gain: float, rho: float
