@@ -24,13 +24,13 @@ message(STATUS "Building against Paddle ${paddle_version} in ${paddle_dir}")
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(GLOB_RECURSE generator_sources CONFIGURE_DEPENDS codegen/*.py codegen/templates/*)
 file(GLOB kernel_headers CONFIGURE_DEPENDS phi_kernels/impl/*.h phi_kernels/infermeta/*.h
-     phi_kernels/funcs/*.h phi_kernels/cpu/*_loop.h)
+     phi_kernels/funcs/*.h phi_kernels/cpu/*_loop.h phi_kernels/format*/*)
 add_custom_command(
   OUTPUT ${generated}/kernels.h ${generated}/register_cpu.cc ${generated}/register_gpu.cc
          ${generated}/glue.cc ${generated}/loop_table.h ${generated}/loop_table.cc
          ${generated}/paddle_ext/_ops.py
-  COMMAND ${Python_EXECUTABLE} -B -m codegen ops.yaml ops_format1.yaml ${generated}
-  DEPENDS ops.yaml ops_format1.yaml ${generator_sources} ${kernel_headers}
+  COMMAND ${Python_EXECUTABLE} -B -m codegen ops.yaml ${generated}
+  DEPENDS ops.yaml ${generator_sources} ${kernel_headers}
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 include_directories(${generated})
 # Several targets compile its files, and must not run it at once.

@@ -98,12 +98,15 @@
 
 # The stages of the gradient exchange, in their order. `bits` is 1, 2 or 4, or 32 for no codec.
 
-# Writes each tensor's sketch, if `index` is given, and the codes of each matrix's units.
+# A vocabulary matrix has a `first_token`, its place in the tables by token. Other tensors have -1.
+
+# Writes each tensor's sketch, if `index` is given, and the codes of each matrix's units and tokens.
 - op: measure_
   args: (Tensor[] grad, Tensor[] up_residual, Tensor[] down_residual, Tensor[] step,
     Tensor side_info, Tensor workspace, Tensor found, Tensor skip_update, int64_t[] first_slot,
-    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t own_shard=0,
-    int64_t node_shards=0, int64_t world_size=1, int64_t seed=0, double limit=0.0)
+    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t[] first_token={},
+    int64_t own_shard=0, int64_t node_shards=0, int64_t world_size=1, int64_t seed=0,
+    double limit=0.0)
   output: Tensor(side_info_out), Tensor(workspace_out), Tensor(found_out)
   infer_meta:
     func: MeasureInferMeta
@@ -156,27 +159,42 @@
   optional: residual, side_info, skip_update, residual_out
   inplace: (packets -> packets_out), (residual -> residual_out)
 
-# With `grad`, writes the mean and counts the step. With `decoded_norm`, writes the mean's norm.
+# With `grad`, writes the mean and counts the step. With `decoded_norm`, writes the mean's norm, and
+# with `token_squares` each token's squared norm.
 - op: decode_
-  args: (Tensor packets, Tensor[] grad, Tensor[] step, Tensor decoded_norm, Tensor workspace,
-    Tensor side_info, Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] numel,
-    int64_t first_shard, int64_t world_size, int64_t sources=1, bool reduced=false,
-    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t seed=0)
+  args: (Tensor packets, Tensor[] grad, Tensor[] step, Tensor decoded_norm, Tensor token_squares,
+    Tensor workspace, Tensor side_info, Tensor skip_update, int64_t bits, int64_t[] first_slot,
+    int64_t[] numel, int64_t first_shard, int64_t world_size, int64_t sources=1, bool reduced=false,
+    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t[] first_token={},
+    int64_t seed=0)
   output: Tensor[](grad_out){step.size()}, Tensor[](step_out){step.size()},
-    Tensor(decoded_norm_out), Tensor(workspace_out)
+    Tensor(decoded_norm_out), Tensor(token_squares_out), Tensor(workspace_out)
   infer_meta:
     func: DecodeInferMeta
   kernel:
     func: decode
-  optional: grad, decoded_norm, workspace, side_info, skip_update, grad_out, decoded_norm_out,
-    workspace_out
+  optional: grad, decoded_norm, token_squares, workspace, side_info, skip_update, grad_out,
+    decoded_norm_out, token_squares_out, workspace_out
   inplace: (grad -> grad_out), (step -> step_out), (decoded_norm -> decoded_norm_out),
-    (workspace -> workspace_out)
+    (token_squares -> token_squares_out), (workspace -> workspace_out)
 
-# x[i] *= factor[i], and then moment2[i] -= excess[i] * x[i]^2. With by_rows, excess has a number for
-# each row of each matrix in turn.
+# Turns the squared norms that `decode_` has found into the root of each token's rho.
+- op: token_rho_
+  args: (Tensor[] step, Tensor token_squares, Tensor side_info, Tensor true_norm,
+    Tensor skip_update, int64_t[] first_slot, int64_t[] numel, int64_t[] index, int64_t[] columns,
+    int64_t[] unit_offset, int64_t[] first_token)
+  output: Tensor(token_roots)
+  infer_meta:
+    func: TokenRhoInferMeta
+  kernel:
+    func: token_rho
+  optional: skip_update
+  inplace: (token_squares -> token_roots)
+
+# x[i] *= factor[i], and then moment2[i] -= excess[i] * x[i]^2. With `by_tokens`, excess has a number
+# for each token of each matrix in turn.
 - op: rescale_
-  args: (Tensor[] x, Tensor[] moment2, Tensor factor, Tensor excess, bool by_rows=false)
+  args: (Tensor[] x, Tensor[] moment2, Tensor factor, Tensor excess, bool by_tokens=false)
   output: Tensor[](x_out){x.size()}, Tensor[](moment2_out){x.size()}
   infer_meta:
     func: RescaleInferMeta
@@ -187,18 +205,20 @@
 
 # The updates that read packets. `index` is each tensor's place in the factors and the norms.
 
-- op: decode_momentum_
+# Momentum. The packets have one bit an element, or are dense.
+- &sgd
+  op: binary_sgd_
   args: (Tensor[] param, Tensor packets, Tensor learning_rate, Tensor[] velocity, Tensor[] step,
-    Tensor[] master_param, Tensor clip_factor, Tensor skip_update, int64_t bits,
+    Tensor[] master_param, Tensor clip_factor, Tensor skip_update,
     int64_t[] first_slot, double momentum, bool use_nesterov=false, double lr_scale=1.0,
     double weight_decay=0.0, double rescale_grad=1.0, int64_t sources=1, bool reduced=false,
     int64_t[] index={}, int64_t seed=0)
   output: Tensor[](param_out){param.size()}, Tensor[](velocity_out){param.size()},
     Tensor[](step_out){param.size()}, Tensor[](master_param_out){param.size()}
   infer_meta:
-    func: DecodeMomentumInferMeta
+    func: BinarySgdInferMeta
   kernel:
-    func: decode_momentum
+    func: binary_sgd
     data_type: param
   data_transform:
     support_trans_dtype: learning_rate
@@ -206,13 +226,23 @@
   inplace: (param -> param_out), (velocity -> velocity_out), (step -> step_out),
     (master_param -> master_param_out)
 
+# The same, with two bits an element.
+- <<: *sgd
+  op: ternary_sgd_
+  infer_meta:
+    func: TernarySgdInferMeta
+  kernel:
+    func: ternary_sgd
+    data_type: param
+
 - op: decode_adamw_
   args: (Tensor[] param, Tensor packets, Tensor learning_rate, Tensor[] moment1, Tensor[] moment2,
     Tensor[] beta1_pow, Tensor[] beta2_pow, Tensor[] step, Tensor[] master_param, Tensor side_info,
-    Tensor clip_factor, Tensor true_norm, Tensor decoded_norm, Tensor skip_update, int64_t bits,
-    int64_t[] first_slot, double beta1=0.9, double beta2=0.999, double epsilon=1e-8,
-    double lr_scale=1.0, double weight_decay=0.0, int64_t sources=1, bool reduced=false,
-    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t seed=0)
+    Tensor clip_factor, Tensor true_norm, Tensor decoded_norm, Tensor token_roots,
+    Tensor skip_update, int64_t bits, int64_t[] first_slot, double beta1=0.9, double beta2=0.999,
+    double epsilon=1e-8, double lr_scale=1.0, double weight_decay=0.0, int64_t sources=1,
+    bool reduced=false, int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={},
+    int64_t[] first_token={}, int64_t seed=0)
   output: Tensor[](param_out){param.size()}, Tensor[](moment1_out){param.size()},
     Tensor[](moment2_out){param.size()}, Tensor[](beta1_pow_out){param.size()},
     Tensor[](beta2_pow_out){param.size()}, Tensor[](step_out){param.size()},
@@ -224,8 +254,8 @@
     data_type: param
   data_transform:
     support_trans_dtype: learning_rate
-  optional: master_param, side_info, clip_factor, true_norm, decoded_norm, skip_update,
-    master_param_out
+  optional: master_param, side_info, clip_factor, true_norm, decoded_norm, token_roots,
+    skip_update, master_param_out
   inplace: (param -> param_out), (moment1 -> moment1_out), (moment2 -> moment2_out),
     (beta1_pow -> beta1_pow_out), (beta2_pow -> beta2_pow_out), (step -> step_out),
     (master_param -> master_param_out)
@@ -234,16 +264,18 @@
 - op: reduce_adam_
   args: (Tensor received, Tensor[] moment1, Tensor[] moment2, Tensor[] residual, Tensor[] step,
     Tensor packets, Tensor side_info, Tensor clip_factor, Tensor true_norm, Tensor decoded_norm,
-    Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] numel, int64_t first_shard,
-    int64_t world_size, double beta1=0.9, double beta2=0.999, double epsilon=1e-8,
-    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t seed=0)
+    Tensor token_roots, Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] numel,
+    int64_t first_shard, int64_t world_size, double beta1=0.9, double beta2=0.999,
+    double epsilon=1e-8, int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={},
+    int64_t[] first_token={}, int64_t seed=0)
   output: Tensor(packets_out), Tensor[](moment1_out){step.size()},
     Tensor[](moment2_out){step.size()}, Tensor[](residual_out){step.size()}
   infer_meta:
     func: ReduceAdamInferMeta
   kernel:
     func: reduce_adam
-  optional: residual, side_info, clip_factor, true_norm, decoded_norm, skip_update, residual_out
+  optional: residual, side_info, clip_factor, true_norm, decoded_norm, token_roots, skip_update,
+    residual_out
   inplace: (packets -> packets_out), (moment1 -> moment1_out), (moment2 -> moment2_out),
     (residual -> residual_out)
 

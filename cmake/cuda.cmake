@@ -25,7 +25,7 @@ foreach(header cudnn.h cublas_v2.h cufft.h curand.h cusolverDn.h cusparse.h thru
   list(APPEND nvidia_headers ${${folder}})
 endforeach()
 
-file(GLOB launchers CONFIGURE_DEPENDS phi_kernels/gpu/*.cu)
+file(GLOB launchers CONFIGURE_DEPENDS phi_kernels/*/*.cu)
 add_library(gpu_launchers OBJECT ${launchers})
 # Without contraction the GPU rounds as the CPU does.
 target_compile_options(gpu_launchers PRIVATE -fmad=false)

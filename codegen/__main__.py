@@ -1,4 +1,4 @@
-"""Usage: python -m codegen OPS_YAML... OUTPUT_FOLDER"""
+"""Usage: python -m codegen OPS_YAML OUTPUT_FOLDER"""
 
 import argparse
 import sys
@@ -19,17 +19,17 @@ def _headers(pattern: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ops_yaml", type=Path, nargs="+")
+    parser.add_argument("ops_yaml", type=Path)
     parser.add_argument("output", type=Path)
     args = parser.parse_args()
     try:
-        ops = parse(*args.ops_yaml)
+        ops = parse(args.ops_yaml, [_HERE.parent / name for name in _headers("format*/ops.yaml")])
     except SchemaError as error:
         sys.exit(str(error))
     loop_headers = _headers("cpu/*_loop.h")
     values = {
         "ops": ops,
-        "headers": _headers("infermeta/*.h") + _headers("impl/*.h"),
+        "headers": _headers("infermeta/*.h") + _headers("impl/*.h") + _headers("format*/kernels.h"),
         "formula_headers": _headers("funcs/*.h"),
         "loop_headers": loop_headers,
         "loops": loops.find(_HERE.parent / header for header in loop_headers),

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import keyword
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -67,15 +68,19 @@ class Op:
     infer_meta: str
     kernel: str
     data_type: Input | None
+    # For an op that only saved programs call: the folder of its released format.
+    released: str = ""
+    # Counts the forms that its name has had. Saved programs know each by its registered name.
+    version: int = 1
 
     @property
     def cpp_name(self) -> str:
-        return self.kernel.title().replace("_", "")
+        return self.released.title() + self.kernel.title().replace("_", "")
 
     @property
     def registered_name(self) -> str:
         # Registered names share one table with Paddle's own.
-        return f"paddle_ext_{self.kernel}"
+        return f"paddle_ext_{self.kernel}" + f"_v{self.version}" * (self.version > 1)
 
 
 @dataclass(frozen=True)
@@ -239,11 +244,14 @@ def _entries(path: Path) -> list[_Node]:
     return [_Node(path, node) for node in root.value]
 
 
-def parse(*paths: Path) -> list[Op]:
+def parse(path: Path, released: Sequence[Path] = ()) -> list[Op]:
+    """`released` has the files of earlier formats, oldest first."""
     ops: list[Op] = []
-    for entry in (entry for path in paths for entry in _entries(path)):
-        op = _op(entry)
-        if any(op.name == other.name or op.kernel == other.kernel for other in ops):
-            entry.fail(f"the op {op.name!r} or its kernel {op.kernel!r} is defined twice")
-        ops.append(op)
+    for file, folder in [*((one, one.parent.name) for one in released), (path, "")]:
+        earlier = [op.kernel for op in ops]
+        for entry in _entries(file):
+            op = _op(entry)
+            if any(op.name == one.name or op.kernel == one.kernel for one in ops[len(earlier) :]):
+                entry.fail(f"the op {op.name!r} or its kernel {op.kernel!r} is defined twice")
+            ops.append(replace(op, released=folder, version=earlier.count(op.kernel) + 1))
     return ops

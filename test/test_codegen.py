@@ -76,6 +76,17 @@ def test_a_bad_entry_is_refused_with_its_line(tmp_path, old, new, line, message)
         parse(tmp_path / "ops.yaml")
 
 
+def test_an_op_whose_name_a_released_format_has_is_registered_apart(tmp_path):
+    (old := tmp_path / "format1").mkdir()
+    for folder in (old, tmp_path):
+        (folder / "ops.yaml").write_text(ENTRY)
+    ops = parse(tmp_path / "ops.yaml", [old / "ops.yaml"])
+    assert [(op.cpp_name, op.registered_name) for op in ops] == [
+        ("Format1Nudge", "paddle_ext_nudge"),
+        ("Nudge", "paddle_ext_nudge_v2"),
+    ]
+
+
 def test_the_build_gets_one_line_and_no_files(tmp_path):
     done = generate(ENTRY.replace("double", "quad"), tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "phi_kernels/cpu/apply_loop.h"
+#include "phi_kernels/format1/stages.h"
 #include "phi_kernels/gpu/launch.h"
 
 using namespace paddle_ext;
@@ -69,7 +70,9 @@ BIND_TYPED(double)
 BIND(measure_float, MeasureTensor, MeasureOptions, LaunchMeasure(gpu, tensors, options))
 BIND_LAUNCH(combine_float, CombineTensor, CombineOptions)
 BIND_LAUNCH(sketch_norm_float, SketchTensor, SketchOptions)
-BIND_LAUNCH(decode_float, DecodeTensor, DecodeOptions)
+BIND(decode_float, DecodeTensor, DecodeOptions, LaunchDecode(gpu, tensors, options))
+BIND_LAUNCH(token_rho_float, TokenRhoTensor, TokenRhoOptions)
+BIND_LAUNCH(format1_float, format1::Tensor, format1::Options)
 BIND_LAUNCH(rescale_float, RescaleTensor, RescaleOptions)
 BIND_LAUNCH(encode_float, EncodeTensor, EncodeOptions)
 BIND_LAUNCH(reduce_float, ReduceTensor, ReduceOptions)

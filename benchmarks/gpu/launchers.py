@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.gpu import structs
 
 ROOT = Path(__file__).parents[2]
-KERNELS = sorted((ROOT / "phi_kernels/gpu").glob("*.cu"))
+KERNELS = sorted((ROOT / "phi_kernels").glob("*/*.cu"))
 COMMON = ["-std=c++17", f"-I{ROOT}"]
 HOST = ["c++", *COMMON, "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi"]
 # Without contraction the GPU rounds as the CPU does.

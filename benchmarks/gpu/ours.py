@@ -165,7 +165,7 @@ class Model:
             ),
             "decode_": ("decode", _table(**decoded), decoding, self._bytes),
             "decode_ with norms": ("decode", _table(**decoded, **norms), decoding, self._bytes),
-            "decode_momentum_": (
+            "the SGD update": (
                 "momentum",
                 _table(span=self._plain, weights=weights, velocity=self._zeros()),
                 apply | rule,

@@ -25,11 +25,10 @@ _PACKETS = _struct(data=_POINTER, shards=_INT, length=_INT, codec=_ENUM)
 _SPAN = _struct(
     **_all("numel first_slot", _INT),
     step=_POINTER,
-    **_all("row_numel mask_offset", _INT),
     codes=_POINTER,
     columns=_INT,
 )
-_CORRECTIONS = _struct(**_all("clip_factor true_norm decoded_norm", _POINTER))
+_CORRECTIONS = _struct(**_all("clip_factor true_norm decoded_norm token_roots", _POINTER))
 _ARRIVAL = _struct(
     packets=_PACKETS,
     skip_update=_POINTER,
@@ -93,7 +92,9 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
             _struct(
                 span=_SPAN,
                 grad=_ARRAY,
-                **_all("up_residual down_residual sketch workspace", _POINTER),
+                **_all(
+                    "up_residual down_residual sketch workspace token_codes token_sums", _POINTER
+                ),
             ),
             _struct(
                 skip_update=_POINTER,
@@ -110,8 +111,35 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
             _struct(sketches=_POINTER, norms=_POINTER, count=_INT),
             _struct(skip_update=_POINTER, ranks=_INT),
         ),
+        "token_rho": (
+            _struct(**_all("codes true_norm values", _POINTER), tokens=_INT),
+            _struct(skip_update=_POINTER),
+        ),
+        "format1": (
+            _struct(
+                **_all("numel first_slot", _INT),
+                step=_POINTER,
+                **_all("row_numel mask_offset", _INT),
+                grad=_ARRAY,
+                weights=_WEIGHTS,
+                **_all("residual velocity moment1 moment2", _POINTER),
+            ),
+            _struct(
+                stage=_ENUM,
+                **_all("received sent", _PACKETS),
+                skip_update=_POINTER,
+                **_all("first_shard world_size seed", _INT),
+                received_leg=_ENUM,
+                learning_rate=_POINTER,
+                **_all("lr_scale mu weight_decay rescale_grad", np.float64),
+                use_nesterov=np.uint64,
+                **_all("beta1 beta2 epsilon", np.float32),
+            ),
+        ),
         "decode": (
-            _struct(span=_SPAN, grad=_ARRAY, norm=_POINTER, squares=_POINTER),
+            _struct(
+                span=_SPAN, grad=_ARRAY, **_all("norm squares token_squares token_sums", _POINTER)
+            ),
             _struct(arrival=_ARRIVAL, first_shard=_INT, world_size=_INT),
         ),
         "rescale": (
@@ -141,7 +169,7 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
                 corrections=_CORRECTIONS,
                 **_all("moment1 moment2", _POINTER),
             ),
-            _struct(**_REDUCE, **_all("beta1 beta2 epsilon", np.float32), v_from_m=np.bool_),
+            _struct(**_REDUCE, **_all("beta1 beta2 epsilon", np.float32)),
         ),
         "summary": (
             _struct(x=_ARRAY, numel=_INT, row=_POINTER),

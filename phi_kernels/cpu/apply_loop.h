@@ -3,7 +3,7 @@
 
 #include "phi_kernels/cpu/exchange_loop.h"
 #include "phi_kernels/cpu/loops.h"
-#include "phi_kernels/funcs/compressed_adam.h"
+#include "phi_kernels/cpu/vocabulary.h"
 #include "phi_kernels/funcs/momentum.h"
 
 namespace paddle_ext::cpu {
@@ -20,7 +20,7 @@ class Decoder {
 
   // The result lasts until the next call. `upcoming` is an array to prefetch meanwhile.
   Block& Mean(int64_t shard, const SlotCursor& slot, int64_t block, Array upcoming) {
-    const Packet from = arrival_.At(shard, slot, span_, block);
+    const uint8_t* from = arrival_.At(shard, slot.position);
     WithPlanes(arrival_.packets.codec,
                [&](auto planes) { MeanWith<planes()>(from, block, upcoming); });
     units_.MoveTo(block);
@@ -30,23 +30,22 @@ class Decoder {
 
  private:
   template <int kPlanes>
-  void MeanWith(Packet from, int64_t block, Array upcoming) {
+  void MeanWith(const uint8_t* from, int64_t block, Array upcoming) {
     const int size = SizeOf(upcoming.dtype);
     const auto prefetch = [&](int part) PADDLE_EXT_LAMBDA {
       if (upcoming.data) PrefetchPart(upcoming.data, size, block * kBlock, part);
     };
     if constexpr (kPlanes == 0) {
-      DenseMean(from.bytes, arrival_.SourceStride(), arrival_.sources, mean_.Data());
+      DenseMean(from, arrival_.SourceStride(), arrival_.sources, mean_.Data());
     } else if (arrival_.sources == 1) {
-      Decode<kPlanes>(from.bytes, Signs(key_, block),
+      Decode<kPlanes>(from, Signs(key_, block),
                       [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
                         mean_.rows[row][strip] = v;
                         if (row < kLanes) prefetch(strip * kLanes + row);
                       });
-      BlockRows(span_, block).Clear(from.mask, mean_.Data());
     } else {
       for (int part = 0; part < 16; ++part) prefetch(part);
-      DecodeMean<kPlanes>(from.bytes, arrival_.SourceStride(), arrival_.sources, Signs(key_, block),
+      DecodeMean<kPlanes>(from, arrival_.SourceStride(), arrival_.sources, Signs(key_, block),
                           mean_);
     }
   }
@@ -69,8 +68,9 @@ double SumOfSquares(Block& x) {
   return total;
 }
 
-PADDLE_EXT_LOOP void DecodeChunks(const DecodeTensor& t, const DecodeOptions& options,
-                                  int64_t begin, int64_t end) {
+// `tokens` may be null.
+void DecodeRange(const DecodeTensor& t, const DecodeOptions& options, int64_t begin, int64_t end,
+                 TokenSums* tokens) {
   const int64_t shards = options.Shards();
   Decoder decoder(t.span, options);
   SlotCursor slot(t.span.first_slot + begin * kChunkBlocks, options.world_size);
@@ -84,6 +84,7 @@ PADDLE_EXT_LOOP void DecodeChunks(const DecodeTensor& t, const DecodeOptions& op
       const int valid = t.span.Valid(block);
       ZeroPadding(mean.Data(), valid);
       if (t.norm) squares += SumOfSquares(mean);
+      if (tokens) tokens->Add(mean.Data(), block, valid);
       if (!t.grad.data) continue;
       if (t.grad.dtype == DType::kFloat16) {
         ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
@@ -96,10 +97,23 @@ PADDLE_EXT_LOOP void DecodeChunks(const DecodeTensor& t, const DecodeOptions& op
   }
 }
 
-// update(decoded, rate, weight, index, count) moves one register of weights.
-template <typename T, typename Tensor, typename Update>
+PADDLE_EXT_LOOP void DecodeChunks(const DecodeTensor& t, const DecodeOptions& options,
+                                  int64_t begin, int64_t end) {
+  if (!t.HasTokens()) return DecodeRange(t, options, begin, end, nullptr);
+  // A piece is the work of the thread that has its first chunk.
+  const Vocabulary matrix(t.span);
+  for (int64_t piece = 0; matrix.FirstChunk(piece) < end; ++piece) {
+    if (matrix.FirstChunk(piece) < begin) continue;
+    TokenSums tokens(matrix, t.token_sums, piece);
+    DecodeRange(t, options, matrix.FirstChunk(piece), matrix.FirstChunk(piece + 1), &tokens);
+  }
+}
+
+// update_of(block) gives update(decoded, rate, weight, index, count), which moves one register of
+// that block's weights.
+template <typename T, typename Tensor, typename UpdateOf>
 void ApplyBlocks(const Tensor t, const ApplyOptions<T>& options, int64_t begin, int64_t end,
-                 Update update) {
+                 UpdateOf update_of) {
   using V = Register<T>;
   const T rate = *options.learning_rate * options.lr_scale;
   Decoder decoder(t.span, options);
@@ -111,6 +125,7 @@ void ApplyBlocks(const Tensor t, const ApplyOptions<T>& options, int64_t begin, 
     const Array mean{&decoder.Mean(slot.shard, slot, block, t.weights.exact), DType::kFloat32};
     const T* arrived = Widen(mean, 0, valid, arrived_scratch);
     T* weight = Widen(t.weights, offset, valid, weight_scratch);
+    const auto update = update_of(block);
     ForEachRegister<T>(valid, [&](int i, int count) PADDLE_EXT_LAMBDA {
       V w = Load<V>(weight + i, count);
       update(Load<V>(arrived + i, count), rate, w, offset + i, count);
@@ -124,41 +139,45 @@ template <typename T>
 PADDLE_EXT_LOOP void MomentumBlocks(const MomentumTensor<T>& t, const MomentumOptions<T>& options,
                                     int64_t begin, int64_t end) {
   using V = Register<T>;
-  ApplyBlocks<T>(t, options, begin, end,
-                 [rule = options.RuleOf(t), velocity = t.velocity](
-                     V grad, T rate, V& weight, int64_t i, int count) PADDLE_EXT_LAMBDA {
-                   Prefetch(velocity + i, kPrefetchAhead * sizeof(T));
-                   V v = Load<V>(velocity + i, count);
-                   rule.Apply(grad, rate, weight, v);
-                   Store(velocity + i, v, count);
-                 });
+  const auto update = [rule = options.RuleOf(t), velocity = t.velocity](
+                          V grad, T rate, V& weight, int64_t i, int count) PADDLE_EXT_LAMBDA {
+    Prefetch(velocity + i, kPrefetchAhead * sizeof(T));
+    V v = Load<V>(velocity + i, count);
+    rule.Apply(grad, rate, weight, v);
+    Store(velocity + i, v, count);
+  };
+  ApplyBlocks<T>(t, options, begin, end, [=](int64_t) { return update; });
 }
 
 template <typename T>
 PADDLE_EXT_LOOP void AdamwBlocks(const AdamwTensor<T>& t, const AdamwOptions<T>& options,
                                  int64_t begin, int64_t end) {
   using V = Register<T>;
-  ApplyBlocks<T>(t, options, begin, end,
-                 [step = options.StepOf(t), decay = options.weight_decay, first = t.moment1,
-                  second = t.moment2](V grad, T rate, V& weight, int64_t i, int count)
-                     PADDLE_EXT_LAMBDA {
-                       Prefetch(first + i, kPrefetchAhead * sizeof(T));
-                       Prefetch(second + i, kPrefetchAhead * sizeof(T));
-                       V m = Load<V>(first + i, count), v = Load<V>(second + i, count);
-                       weight = DecayAndDescend(weight, step.Advance(grad, m, v), rate, decay);
-                       Store(first + i, m, count);
-                       Store(second + i, v, count);
-                     });
+  BlockRoots<T> roots(t.span, t.corrections);
+  const CorrectedAdam<T> step = options.StepOf(t);
+  ApplyBlocks<T>(t, options, begin, end, [&](int64_t block) PADDLE_EXT_LAMBDA {
+    return [step, decay = options.weight_decay, first = t.moment1, second = t.moment2,
+            root = roots.Of(block), offset = block * kBlock](V grad, T rate, V& weight, int64_t i,
+                                                             int count) PADDLE_EXT_LAMBDA {
+      Prefetch(first + i, kPrefetchAhead * sizeof(T));
+      Prefetch(second + i, kPrefetchAhead * sizeof(T));
+      V m = Load<V>(first + i, count), v = Load<V>(second + i, count);
+      const V direction = step.Advance(grad, Load<V>(root + (i - offset)), m, v);
+      weight = DecayAndDescend(weight, direction, rate, decay);
+      Store(first + i, m, count);
+      Store(second + i, v, count);
+    };
+  });
 }
 
 template <typename T>
 PADDLE_EXT_LOOP void DescendBlocks(const DescentTensor& t, const DescentOptions<T>& options,
                                    int64_t begin, int64_t end) {
   using V = Register<T>;
-  ApplyBlocks<T>(
-      t, options, begin, end,
+  const auto update =
       [decay = options.weight_decay](V direction, T rate, V& weight, int64_t, int)
-          PADDLE_EXT_LAMBDA { weight = DecayAndDescend(weight, direction, rate, decay); });
+          PADDLE_EXT_LAMBDA { weight = DecayAndDescend(weight, direction, rate, decay); };
+  ApplyBlocks<T>(t, options, begin, end, [=](int64_t) { return update; });
 }
 
 }  // namespace

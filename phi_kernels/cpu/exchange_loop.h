@@ -60,18 +60,17 @@ void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t
   for (int64_t block = begin; block < end; ++block, slot.Advance()) {
     const int64_t offset = block * kBlock;
     const int valid = t.span.Valid(block);
-    const Packet to =
-        options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size);
+    uint8_t* to = options.packets.At(slot.shard, slot.position);
     const float* grad = WholeBlock(t.grad, offset, valid, grad_scratch);
     if constexpr (kPlanes == 0) {
-      __builtin_memcpy(to.bytes, grad, sizeof(Block));
+      __builtin_memcpy(to, grad, sizeof(Block));
     } else {
       float* residual = valid == kBlock ? t.residual + offset : last_residual.Data();
       if (valid < kBlock) __builtin_memcpy(residual, t.residual + offset, valid * sizeof(float));
       ZeroPadding(residual, valid);
       units.MoveTo(block);
-      units.Encode<kPlanes, false>(grad, residual, Signs(key, block), {t.span, block}, to,
-                                   options.halves, [&](int tick) PADDLE_EXT_LAMBDA {
+      units.Encode<kPlanes, false>(grad, residual, Signs(key, block), to, options.halves,
+                                   [&](int tick) PADDLE_EXT_LAMBDA {
                                      if (tick % 2) {
                                        PrefetchPart(t.residual, sizeof(float), offset, tick / 2);
                                      } else {
@@ -102,8 +101,8 @@ PADDLE_EXT_INLINE void DenseMean(const uint8_t* packets, int64_t stride, int64_t
   }
 }
 
-// The unit of work is one block of each shard. rework(mean, offset) may turn a block's mean into
-// something else to send, using the state that lies at `offset` in these shards.
+// The unit of work is one block of each shard. rework(mean, block, offset) may turn a block's mean
+// into something else to send, using the state that lies at `offset` in these shards.
 template <int kPlanes, bool kSendsDirection, typename Rework>
 void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t begin, int64_t end,
                       Rework rework) {
@@ -119,29 +118,25 @@ void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t
     for (int64_t i = begin; i < end; ++i) {
       const int64_t block = first_block + i * world, offset = (shard * per_shard + i) * kBlock;
       if (block >= t.span.Blocks()) break;
-      const Packet from =
-          options.received.At(shard, first_position + i, t.span.masks, block, world);
-      const Packet to = options.packets.At(shard, first_position + i, t.span.masks, block, world);
-      const BlockRows rows(t.span, block);
+      const uint8_t* from = options.received.At(shard, first_position + i);
+      uint8_t* to = options.packets.At(shard, first_position + i);
       units.MoveTo(block);
       if (options.received.codec == Codec::kDense) {
-        DenseMean(from.bytes, stride, options.sources, mean.Data());
+        DenseMean(from, stride, options.sources, mean.Data());
       } else if constexpr (kPlanes > 0) {
-        DecodeLiveMean<kPlanes>(from, stride, options.sources, Signs(key_in, block), rows, mean);
+        DecodeMean<kPlanes>(from, stride, options.sources, Signs(key_in, block), mean);
         units.Multiply(mean, false);
       }
       ZeroPadding(mean.Data(), t.span.Valid(block));
-      rework(mean.Data(), offset);
+      rework(mean.Data(), block, offset);
       if constexpr (kPlanes == 0) {
-        __builtin_memcpy(to.bytes, mean.Data(), sizeof(Block));
+        __builtin_memcpy(to, mean.Data(), sizeof(Block));
       } else {
         float* residual = t.residual + offset;
-        units.Encode<kPlanes, kSendsDirection>(mean.Data(), residual, Signs(key_out, block), rows,
-                                               to, {}, [&](int tick) PADDLE_EXT_LAMBDA {
-                                                 if (tick % 2)
-                                                   PrefetchPart(residual, sizeof(float), 0,
-                                                                tick / 2);
-                                               });
+        units.Encode<kPlanes, kSendsDirection>(
+            mean.Data(), residual, Signs(key_out, block), to, {}, [&](int tick) PADDLE_EXT_LAMBDA {
+              if (tick % 2) PrefetchPart(residual, sizeof(float), 0, tick / 2);
+            });
         ZeroPadding(residual, t.span.Valid(block));
       }
     }
@@ -151,7 +146,7 @@ void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t
 PADDLE_EXT_LOOP void ReduceBlocks(const ReduceTensor& t, const ReduceOptions& options,
                                   int64_t begin, int64_t end) {
   WithPlanes(options.packets.codec, [&](auto planes) {
-    ReduceBlocksWith<planes(), false>(t, options, begin, end, [](float*, int64_t) {});
+    ReduceBlocksWith<planes(), false>(t, options, begin, end, [](float*, int64_t, int64_t) {});
   });
 }
 

@@ -41,6 +41,20 @@ void RunApply(cpu::Loop<Tensor, Options> loop, const std::vector<Tensor>& tensor
   for (const Tensor& t : tensors) *t.span.step += !Skips(options);
 }
 
+// Adds up a vocabulary matrix's pieces.
+template <typename Tensor>
+void EndTokens(const Tensor& t) {
+  if (!t.HasTokens()) return;
+  const Vocabulary matrix(t.span);
+  const int64_t width = matrix.TokensPerPiece();
+  std::vector<float> totals(matrix.Tokens() + width);
+  for (int64_t piece = 0; piece < matrix.Pieces(); ++piece) {
+    float* own = &totals[matrix.FirstToken(piece)];
+    for (int64_t i = 0; i < width; ++i) own[i] += t.token_sums[piece * width + i];
+  }
+  for (int64_t token = 0; token < matrix.Tokens(); ++token) t.EndToken(token, totals[token]);
+}
+
 template <typename T>
 const cpu::TypedLoops<T>& TypedLoops() {
   return cpu::ActiveLoops();
@@ -117,11 +131,21 @@ static void Run(const std::vector<ReduceTensor>& tensors, const ReduceOptions& o
   RunStage(cpu::ActiveLoops().ReduceBlocks, tensors, options, options.world_size);
 }
 
-static void Run(const std::vector<DecodeTensor>& tensors, const DecodeOptions& options) {
+void LaunchDecode(Cpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options) {
   if (Skips(options)) return;
   RunStage(cpu::ActiveLoops().DecodeChunks, tensors, options, kChunkBlocks);
   for (const DecodeTensor& t : tensors) {
     EndDecode(t, t.norm ? std::accumulate(t.squares, t.squares + Chunks(t.span.numel), 0.0) : 0);
+    EndTokens(t);
+  }
+}
+
+static void Run(const std::vector<TokenRhoTensor>& tensors, const TokenRhoOptions& options) {
+  if (Skips(options)) return;
+  for (const TokenRhoTensor& t : tensors) {
+    double total = 0;
+    for (int64_t token = 0; token < t.tokens; ++token) total += OwnSquare(t, token);
+    for (int64_t token = 0; token < t.tokens; ++token) SetTokenRoot(t, token, total);
   }
 }
 
@@ -142,6 +166,7 @@ void LaunchMeasure(Cpu, const std::vector<MeasureTensor>& tensors, const Measure
   for (const MeasureTensor& t : tensors) {
     for (int sum = 0; t.sketch && sum < kSketchSums; ++sum) EndSketchSum(t, sum);
     for (int64_t column = 0; column < t.span.units.columns; ++column) EndColumn(t, column);
+    EndTokens(t);
   }
 }
 
@@ -221,7 +246,7 @@ PADDLE_EXT_INSTANTIATE_TYPED(double)
 PADDLE_EXT_INSTANTIATE(MomentsTensor, MomentsOptions)
 PADDLE_EXT_INSTANTIATE(EncodeTensor, EncodeOptions)
 PADDLE_EXT_INSTANTIATE(ReduceTensor, ReduceOptions)
-PADDLE_EXT_INSTANTIATE(DecodeTensor, DecodeOptions)
+PADDLE_EXT_INSTANTIATE(TokenRhoTensor, TokenRhoOptions)
 PADDLE_EXT_INSTANTIATE(RescaleTensor, RescaleOptions)
 PADDLE_EXT_INSTANTIATE(CombineTensor, CombineOptions)
 PADDLE_EXT_INSTANTIATE(SketchTensor, SketchOptions)

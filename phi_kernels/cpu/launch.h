@@ -23,6 +23,7 @@ template <typename T>
 void LaunchWeigh(Cpu, const Tile<T>& tile, const Totals<T>& totals);
 void LaunchSummary(Cpu, const std::vector<SummaryTensor>& tensors, const SummaryOptions& options);
 void LaunchMeasure(Cpu, const std::vector<MeasureTensor>& tensors, const MeasureOptions& options);
+void LaunchDecode(Cpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options);
 void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, float limit, bool* found);
 void LaunchCount(Cpu, int64_t* counters, const bool* skip_update, int64_t warn_every);
 

@@ -1,14 +1,17 @@
 // The sums behind one tensor's units and sketch. Each is taken in 16 lanes, whatever the width.
 #pragma once
 
+#include <optional>
+
 #include "phi_kernels/cpu/exchange_loop.h"
 #include "phi_kernels/cpu/loops.h"
+#include "phi_kernels/cpu/vocabulary.h"
 
 namespace paddle_ext::cpu {
 namespace {
 
-// Returns the largest magnitude.
-float SketchChunk(const MeasureTensor& t, uint32_t key, int64_t chunk) {
+// Returns the largest magnitude. `tokens` may be null.
+float SketchChunk(const MeasureTensor& t, uint32_t key, int64_t chunk, TokenSums* tokens) {
   constexpr int kRows = kSketchSums / 16;
   // Twice as many, so that a shifted block needs no wrapping around.
   alignas(64) float totals[2 * kSketchSums] = {};
@@ -25,6 +28,7 @@ float SketchChunk(const MeasureTensor& t, uint32_t key, int64_t chunk) {
       largest[row % 4] = LargerMagnitude(largest[row % 4], x);
       sums[row % kRows][strip] += signs.Apply(x, row, strip);
     });
+    if (tokens) tokens->Add(grad, block, t.span.Valid(block));
     float* shifted = totals + SketchShift(key, block);
     PADDLE_EXT_UNROLL
     for (int i = 0; i < kRows * kStrips; ++i) {
@@ -117,8 +121,12 @@ PADDLE_EXT_LOOP void MeasurePieces(const MeasureTensor& t, const MeasureOptions&
   Squares squares(t, options);
   for (int64_t unit = begin; unit < end; ++unit) {
     if (t.span.units.codes) MeasurePiece(t, squares, unit);
+    // A vocabulary's pieces are these very chunks.
+    std::optional<TokenSums> tokens;
+    if (t.HasTokens()) tokens.emplace(Vocabulary(t.span), t.token_sums, unit);
     for (int64_t chunk = unit * chunks / units; chunk < (unit + 1) * chunks / units; ++chunk) {
-      if (!(SketchChunk(t, key, chunk) <= options.limit) && options.found) {
+      if (!(SketchChunk(t, key, chunk, tokens ? &*tokens : nullptr) <= options.limit) &&
+          options.found) {
         __atomic_store_n(options.found, true, __ATOMIC_RELAXED);
       }
     }

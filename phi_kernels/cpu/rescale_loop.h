@@ -3,7 +3,7 @@
 
 #include "phi_kernels/cpu/convert.h"
 #include "phi_kernels/cpu/loops.h"
-#include "phi_kernels/funcs/compressed_adam.h"
+#include "phi_kernels/cpu/vocabulary.h"
 
 namespace paddle_ext::cpu {
 namespace {
@@ -12,7 +12,9 @@ template <typename T>
 void RescaleChunksAs(const RescaleTensor t, int64_t begin, int64_t end) {
   using V = Register<T>;
   const T factor = *t.factor;
-  alignas(64) T scratch[2][kAdamChunk];
+  alignas(64) T scratch[2][kAdamChunk], excess[kAdamChunk];
+  const bool corrects = t.moment2.data && (t.columns || *t.excess != 0);
+  for (int i = 0; corrects && i < Min(t.numel, kAdamChunk); ++i) excess[i] = *t.excess;
   for (int64_t offset = begin * kAdamChunk; offset < end * kAdamChunk; offset += kAdamChunk) {
     const int size = static_cast<int>(Min(t.numel - offset, kAdamChunk));
     T* x = Widen(t.x, offset, size, scratch[0]);
@@ -24,19 +26,13 @@ void RescaleChunksAs(const RescaleTensor t, int64_t begin, int64_t end) {
       // The optimizer will square the value as it is stored.
       x = Widen(t.x, offset, size, scratch[0]);
     }
-    if (!t.moment2.data) continue;
+    if (!corrects) continue;
     T* second = Widen(t.moment2, offset, size, scratch[1]);
-    const int64_t columns = t.columns ? t.columns : t.numel;
-    for (int64_t row = offset / columns, at = 0; at < size; ++row) {
-      const int length = Min<int64_t>((row + 1) * columns - offset, size) - at;
-      if (const T excess = t.excess[row]; excess != 0) {
-        ForEachRegister<T>(length, [&](int i, int count) PADDLE_EXT_LAMBDA {
-          const V value = Load<V>(x + at + i, count), v = Load<V>(second + at + i, count);
-          Store(second + at + i, WithoutExcess(v, value, excess), count);
-        });
-      }
-      at += length;
-    }
+    if (t.columns) SpreadTokens(Vocabulary(t.numel, t.columns), t.excess, offset, size, excess);
+    ForEachRegister<T>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
+      const V value = Load<V>(x + i, count), v = Load<V>(second + i, count);
+      Store(second + i, WithoutExcess(v, value, Load<V>(excess + i, count)), count);
+    });
     WriteBack(second, size, t.moment2, offset);
   }
 }

@@ -1,7 +1,7 @@
 // The units of one block's elements.
 #pragma once
 
-#include "phi_kernels/cpu/masks.h"
+#include "phi_kernels/cpu/codec_block.h"
 
 namespace paddle_ext::cpu {
 namespace {
@@ -52,13 +52,16 @@ class BlockUnits {
   // Fills a packet from x + residual, and leaves in the residual what the packet lost. Both arrays
   // hold a whole block.
   template <int kPlanes, bool kIsDirection, typename Tick>
-  PADDLE_EXT_INLINE void Encode(const float* x, float* residual, const Signs& signs,
-                                const BlockRows& rows, Packet to, EncodeHalves halves,
-                                Tick tick) const {
-    if (!*this) return EncodeLiveRows<kPlanes>(x, residual, signs, rows, to, halves, tick);
+  PADDLE_EXT_INLINE void Encode(const float* x, float* residual, const Signs& signs, uint8_t* to,
+                                EncodeHalves halves, Tick tick) const {
     const auto owed = [&](int row, int strip) PADDLE_EXT_LAMBDA {
       return Load<Floats>(x + IndexOf(row, strip)) + Load<Floats>(residual + IndexOf(row, strip));
     };
+    if (!*this) {
+      const auto keep = [&](Floats error, int row, int strip)
+                            PADDLE_EXT_LAMBDA { Store(residual + IndexOf(row, strip), error); };
+      return EncodeWithFeedback<kPlanes>(owed, keep, signs, to, halves, tick);
+    }
     EncodeWithFeedback<kPlanes>(
         [&](int row, int strip)
             PADDLE_EXT_LAMBDA { return InUnits(owed(row, strip), At(row, strip, kIsDirection)); },
@@ -66,7 +69,7 @@ class BlockUnits {
           Store(residual + IndexOf(row, strip),
                 ResidualFromUnits(error, units_.rows[row][strip], owed(row, strip), kIsDirection));
         },
-        signs, to.bytes, halves, tick);
+        signs, to, halves, tick);
   }
 
  private:

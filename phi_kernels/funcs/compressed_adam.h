@@ -4,23 +4,21 @@
 #pragma once
 
 #include "phi_kernels/funcs/adam.h"
-#include "phi_kernels/funcs/exchange.h"
+#include "phi_kernels/funcs/vocabulary.h"
 
 namespace paddle_ext {
 
-inline constexpr float kSmallestRho = 0.05f;
-
-// One number each, of one tensor. Any may be null.
+// Of one tensor. Any may be null.
 struct Corrections {
   const float* clip_factor;
   const float* true_norm;
   const float* decoded_norm;
+  const float* token_roots;  // of rho, which then replace the tensor's
 
   PADDLE_EXT_INLINE float ClipFactor() const { return clip_factor ? *clip_factor : 1; }
 
-  PADDLE_EXT_INLINE float RootOfRho() const {
-    if (!true_norm || !(*true_norm < *decoded_norm)) return 1;
-    return Clamped(*true_norm / *decoded_norm, Sqrt(kSmallestRho), 1.0f);
+  PADDLE_EXT_INLINE float TensorRoot() const {
+    return true_norm ? RootOfRho(*true_norm, *decoded_norm) : 1;
   }
 };
 
@@ -38,7 +36,6 @@ class CorrectedAdam {
                                   double beta1_pow, double beta2_pow)
       : numbers_(numbers),
         clip_factor_(corrections.ClipFactor()),
-        root_of_rho_(corrections.RootOfRho()),
         bias_(1 - beta1_pow, 1 - beta2_pow, numbers.epsilon) {
     // With no epsilon, padding would be 0 / 0. This is the root of the smallest v that is normal.
     if (bias_.epsilon < 0x1p-63f) bias_.epsilon = 0x1p-63f;
@@ -46,16 +43,11 @@ class CorrectedAdam {
 
   // Returns the direction.
   template <typename V>
-  PADDLE_EXT_INLINE V Advance(V grad, V& m, V& v) const {
+  PADDLE_EXT_INLINE V Advance(V grad, V root_of_rho, V& m, V& v) const {
+    constexpr T kLargestFloat = 0x1.fffffep127f;
     grad *= clip_factor_;
     m = FirstMoment(m, grad, numbers_.beta1);
-    return DirectionWith(grad * root_of_rho_, m, v);
-  }
-
-  // v gets the square of `sample`.
-  template <typename V>
-  PADDLE_EXT_INLINE V DirectionWith(V sample, V m, V& v) const {
-    constexpr T kLargestFloat = 0x1.fffffep127f;
+    const V sample = grad * root_of_rho;
     v = MovingAverage(v, sample * sample, numbers_.beta2);
     v = v < kLargestFloat ? v : kLargestFloat;
     return bias_.Direction(m, v);
@@ -63,7 +55,7 @@ class CorrectedAdam {
 
  private:
   AdamNumbers<T> numbers_;
-  T clip_factor_, root_of_rho_;
+  T clip_factor_;
   AdamCorrection<T> bias_;
 };
 
@@ -107,7 +99,6 @@ struct MomentsTensor : ReduceTensor {
 
 struct MomentsOptions : ReduceOptions {
   AdamNumbers<float> numbers;
-  bool v_from_m;  // the rule of format 1
 };
 
 // By squaring, which unlike pow() gives the same bits on every machine.
@@ -117,33 +108,12 @@ PADDLE_EXT_INLINE double Power(double base, int64_t exponent) {
   return power;
 }
 
-class OwnerStep {
- public:
-  PADDLE_EXT_INLINE OwnerStep(const MomentsTensor& t, const MomentsOptions& options)
-      : OwnerStep(t, options, Power(options.numbers.beta1, *t.span.step + 1)) {}
-
-  // Returns the direction.
-  template <typename V>
-  PADDLE_EXT_INLINE V Advance(V mean, V& m, V& v) const {
-    if (!v_from_m_) return adam_.Advance(mean, m, v);
-    m = FirstMoment(m, mean, beta1_);
-    return adam_.DirectionWith(m * deviation_per_m_, m, v);
-  }
-
- private:
-  PADDLE_EXT_INLINE OwnerStep(const MomentsTensor& t, const MomentsOptions& options,
-                              double beta1_pow)
-      : adam_(options.numbers, t.corrections, beta1_pow,
-              Power(options.numbers.beta2, *t.span.step + 1)),
-        beta1_(options.numbers.beta1),
-        // Independent gradients of deviation 1 leave m with a deviation of 1 / this.
-        deviation_per_m_(Sqrt((1 + beta1_) / (1 - beta1_) / (1 - beta1_pow * beta1_pow))),
-        v_from_m_(options.v_from_m) {}
-
-  CorrectedAdam<float> adam_;
-  float beta1_, deviation_per_m_;
-  bool v_from_m_;
-};
+PADDLE_EXT_INLINE CorrectedAdam<float> OwnerStep(const MomentsTensor& t,
+                                                 const MomentsOptions& options) {
+  const int64_t steps = *t.span.step + 1;
+  return {options.numbers, t.corrections, Power(options.numbers.beta1, steps),
+          Power(options.numbers.beta2, steps)};
+}
 
 struct DescentTensor {
   Span span;
@@ -163,7 +133,7 @@ struct RescaleTensor {
   const float* factor;
   const float* excess;
   int64_t numel;
-  int64_t columns;  // with these, each row has its own excess; otherwise 0
+  int64_t columns;  // with these, each token has its own excess; otherwise 0
 };
 
 struct RescaleOptions {
@@ -171,10 +141,10 @@ struct RescaleOptions {
 };
 
 // Near the denormals, rounding could leave v below zero after the optimizer has added its square.
-template <typename V, typename T>
-PADDLE_EXT_INLINE V WithoutExcess(V v, V x, T excess) {
+template <typename V>
+PADDLE_EXT_INLINE V WithoutExcess(V v, V x, V excess) {
   const V taken = excess * x * x;
-  return taken > static_cast<T>(0x1p-120) ? v - taken : v;
+  return taken > 0x1p-120f ? v - taken : v;
 }
 
 }  // namespace paddle_ext

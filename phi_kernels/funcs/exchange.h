@@ -1,15 +1,9 @@
 // Where a block's packet lies, and what the encode, reduce and decode stages work on.
 #pragma once
 
-#include "phi_kernels/funcs/masks.h"
 #include "phi_kernels/funcs/units.h"
 
 namespace paddle_ext {
-
-struct Packet {
-  uint8_t* bytes;
-  uint8_t* mask;  // null where the tensor has no masks
-};
 
 // A bucket's packets, [shards, length, bytes]. Slots are dealt to the shards in rotation, and each
 // shard has one owner, so a block keeps its owner whatever the bucket size.
@@ -20,14 +14,8 @@ struct Packets {
   Codec codec;
 
   PADDLE_EXT_INLINE int64_t ShardBytes() const { return length * PacketBytes(codec); }
-
-  // The masks lie after a shard's last packet. Dense packets keep their zeros, and need none.
-  PADDLE_EXT_INLINE Packet At(int64_t shard, int64_t position, const RowMasks& masks, int64_t block,
-                              int64_t world_size) const {
-    uint8_t* start = data + shard * ShardBytes();
-    const bool masked = masks.row_numel != 0 && codec != Codec::kDense;
-    return {start + position * PacketBytes(codec),
-            masked ? start + masks.offset + block / world_size * masks.BytesPerBlock() : nullptr};
+  PADDLE_EXT_INLINE uint8_t* At(int64_t shard, int64_t position) const {
+    return data + shard * ShardBytes() + position * PacketBytes(codec);
   }
 };
 
@@ -50,7 +38,6 @@ struct Span {
   int64_t numel;
   int64_t first_slot;
   int64_t* step;
-  RowMasks masks;
   MatrixUnits units;
 
   PADDLE_EXT_INLINE int64_t Blocks() const { return CeilDiv(numel, kBlock); }
@@ -136,10 +123,8 @@ struct Arrival {
   }
 
   // The first source's.
-  PADDLE_EXT_INLINE Packet At(int64_t shard, const SlotCursor& slot, const Span& span,
-                              int64_t block) const {
-    return packets.At(shard + (shard & ~1) * (sources - 1), slot.position, span.masks, block,
-                      slot.world_size);
+  PADDLE_EXT_INLINE uint8_t* At(int64_t shard, int64_t position) const {
+    return packets.At(shard + (shard & ~1) * (sources - 1), position);
   }
 };
 
@@ -148,6 +133,12 @@ struct DecodeTensor {
   Array grad;       // null where only the norm is wanted
   float* norm;      // of the decoded values; may be null
   double* squares;  // a sum for each chunk; null with `norm`
+  // Of a vocabulary matrix, or else null: each token's squared norm, and room for its pieces.
+  float* token_squares;
+  float* token_sums;
+
+  PADDLE_EXT_INLINE bool HasTokens() const { return token_squares; }
+  PADDLE_EXT_INLINE void EndToken(int64_t token, float sum) const { token_squares[token] = sum; }
 };
 
 // The packets may be only the shards from `first_shard` on. The other blocks are left out.

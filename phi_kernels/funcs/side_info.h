@@ -3,7 +3,7 @@
 // the ranks, and the norm of their mean estimates the norm of the mean gradient.
 #pragma once
 
-#include "phi_kernels/funcs/exchange.h"
+#include "phi_kernels/funcs/vocabulary.h"
 
 namespace paddle_ext {
 
@@ -48,7 +48,14 @@ struct MeasureTensor {
   const float* down_residual;  // may be null
   uint16_t* sketch;            // may be null
   float* workspace;
+  // Of a vocabulary matrix, or else null: the codes of the gradient alone, and room for its pieces.
+  uint8_t* token_codes;
+  float* token_sums;
 
+  PADDLE_EXT_INLINE bool HasTokens() const { return token_codes; }
+  PADDLE_EXT_INLINE void EndToken(int64_t token, float sum) const {
+    token_codes[token] = Vocabulary(span).Code(sum);
+  }
   PADDLE_EXT_INLINE Pieces RowPieces() const { return {span.numel, span.units.columns}; }
   PADDLE_EXT_INLINE float* ChunkSums(int64_t chunk) const {
     return workspace + chunk * kSketchSums;

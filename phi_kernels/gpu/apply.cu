@@ -16,21 +16,10 @@ PADDLE_EXT_DEVICE void Finish(const Tensor& t, const ApplyOptions<T>&) {
   if (Lane() == 0) ++*t.span.step;
 }
 
-PADDLE_EXT_DEVICE uint32_t KeyOf(const Span& span, const Arrival& arrival) {
-  return RotationKey(arrival.seed, *span.step, arrival.leg);
-}
-
-PADDLE_EXT_DEVICE Floats ArrivedAt(const Span& span, const Arrival& arrival, uint32_t key,
-                                   int64_t block, Floats units, Packet from) {
-  if (arrival.is_direction) units = DirectionUnits(units);
-  return ReceiveMean(arrival.packets.codec, key, span, block, units, from, arrival.SourceStride(),
-                     arrival.sources);
-}
-
 PADDLE_EXT_DEVICE Floats Arrived(const Span& span, const Arrival& arrival, int64_t block) {
   const SlotCursor slot(span.first_slot + block, arrival.Shards());
   return ArrivedAt(span, arrival, KeyOf(span, arrival), block, UnitsOf(span, block),
-                   arrival.At(slot.shard, slot, span, block));
+                   arrival.At(slot.shard, slot.position));
 }
 
 template <>
@@ -57,7 +46,7 @@ PADDLE_EXT_DEVICE void Process(const DecodeTensor& t, const DecodeOptions& optio
     if (shard < 0 || shard >= shards) continue;
     const Window window = WindowOf(block, t.span.numel);
     Floats mean = ArrivedAt(t.span, options, key, block, units.Load(window.valid),
-                            options.At(shard, slot, t.span, block));
+                            options.At(shard, slot.position));
     if (t.norm)
       PADDLE_EXT_FOR_EACH(i, kPerLane) squares = fma(double{mean[i]}, double{mean[i]}, squares);
     if (t.grad.dtype == DType::kFloat16) {
@@ -87,8 +76,9 @@ PADDLE_EXT_DEVICE void Process(const AdamwTensor<T>& t, const AdamwOptions<T>& o
   const T rate = *options.learning_rate * options.lr_scale;
   const CorrectedAdam<T> step = options.StepOf(t);
   const Floats grad = Arrived(t.span, options, block);
+  const Floats roots = RootsOfRho(t.span, t.corrections, block);
   PADDLE_EXT_FOR_EACH(i, kPerLane) {
-    const T direction = step.template Advance<T>(grad[i], m[i], v[i]);
+    const T direction = step.template Advance<T>(grad[i], roots[i], m[i], v[i]);
     weight[i] = DecayAndDescend(weight[i], direction, rate, options.weight_decay);
   }
   window.Store(t.moment1, m);
@@ -131,7 +121,12 @@ PADDLE_EXT_DEVICE void Process(const DescentTensor& t, const DescentOptions<T>& 
   window.Store(t.weights, weight);
 }
 
-template void Launch(Gpu, const std::vector<DecodeTensor>&, const DecodeOptions&);
+void LaunchDecode(Gpu gpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options) {
+  // First, since decoding into the gradients counts the step, and so changes the rotation.
+  LaunchTokens(gpu, tensors, options);
+  Launch(gpu, tensors, options);
+}
+
 template void Launch(Gpu, const std::vector<AdamwTensor<float>>&, const AdamwOptions<float>&);
 template void Launch(Gpu, const std::vector<AdamwTensor<double>>&, const AdamwOptions<double>&);
 template void Launch(Gpu, const std::vector<MomentumTensor<float>>&, const MomentumOptions<float>&);

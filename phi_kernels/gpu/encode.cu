@@ -60,10 +60,11 @@ PADDLE_EXT_DEVICE void Process(const EncodeTensor& t, const EncodeOptions& optio
   const Floats grad = window.Load<float>(t.grad);
   const SlotCursor slot(t.span.first_slot + block, options.packets.shards);
   Send(grad, residual, options.packets.codec, RotationKey(options.seed, *t.span.step, Leg::kUp),
-       t.span, block, UnitsOf(t.span, block),
-       options.packets.At(slot.shard, slot.position, t.span.masks, block, slot.world_size), false,
+       t.span, block, UnitsOf(t.span, block), options.packets.At(slot.shard, slot.position), false,
        options.halves);
-  if (t.residual && !options.halves.omits_residual) window.Store(t.residual, residual);
+  if (!t.residual || options.halves.omits_residual) return;
+  // Finding the window again takes fewer registers than keeping it.
+  WindowOf(block, t.span.numel).Store(t.residual, residual);
 }
 
 template void Launch(Gpu, const std::vector<EncodeTensor>&, const EncodeOptions&);

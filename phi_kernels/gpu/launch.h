@@ -28,7 +28,12 @@ void LaunchSummary(Gpu gpu, const std::vector<SummaryTensor>& tensors,
                    const SummaryOptions& options);
 void LaunchMeasure(Gpu gpu, const std::vector<MeasureTensor>& tensors,
                    const MeasureOptions& options);
+void LaunchDecode(Gpu gpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options);
 void LaunchCheck(Gpu gpu, const std::vector<GradientView>& tensors, float limit, bool* found);
 void LaunchCount(Gpu gpu, int64_t* counters, const bool* skip_update, int64_t warn_every);
+
+// A part of measuring and of decoding: sums the vocabulary matrices' squares by token.
+template <typename Tensor, typename Options>
+void LaunchTokens(Gpu gpu, const std::vector<Tensor>& tensors, const Options& options);
 
 }  // namespace paddle_ext

@@ -1,57 +1,10 @@
-// Sends and receives one block under any codec, in its units or with its mask of silent rows.
+// Sends and receives one block under any codec, in its units.
 #pragma once
 
+#include "phi_kernels/funcs/compressed_adam.h"
 #include "phi_kernels/gpu/codec.cuh"
 
 namespace paddle_ext::gpu {
-
-// For format 1: the rows that a block overlaps. The methods give a bit for each of a lane's values.
-class BlockRows {
- public:
-  PADDLE_EXT_DEVICE BlockRows(const Span& span, int64_t block) : valid_(span.Valid(block)) {
-    // A row longer than a block acts as one of 256 elements that ends at the same place.
-    const int64_t width = span.masks.row_numel, left = width - span.masks.Phase(block);
-    const int64_t short_width = Min<int64_t>(width, kBlock);
-    start_ = static_cast<float>(short_width - Min(left, short_width)) + 0.5f;
-    rows_per_element_ = 1.0f / static_cast<float>(short_width);
-    bytes_ = span.masks.BytesPerBlock();
-  }
-
-  PADDLE_EXT_DEVICE uint32_t Mark(const Floats& x, uint8_t* mask) const {
-    uint32_t own = 0;
-    for (int word = 0; 4 * word < bytes_; ++word) {
-      uint32_t live = 0;
-      PADDLE_EXT_FOR_EACH(i, kPerLane) {
-        const int row = RowOf(IndexOf(i));
-        if (row / 32 == word && x[i] != 0) live |= 1u << row % 32;
-      }
-      live = AcrossLanes(live, [](uint32_t a, uint32_t b) { return a | b; });
-      const int rows = RowOf(valid_ - 1) + 1 - 32 * word;
-      const uint32_t silent = rows <= 0 ? 0 : ~live & 0xFFFFFFFFu >> (32 - Min(rows, 32));
-      if (Lane() < Min(4, bytes_ - 4 * word)) mask[4 * word + Lane()] = silent >> 8 * Lane();
-      PADDLE_EXT_FOR_EACH(i, kPerLane) {
-        const int row = RowOf(IndexOf(i));
-        if (row / 32 == word) own |= (silent >> row % 32 & 1) << i;
-      }
-    }
-    return own;
-  }
-
-  PADDLE_EXT_DEVICE uint32_t Read(const uint8_t* mask) const {
-    uint32_t own = 0;
-    PADDLE_EXT_FOR_EACH(i, kPerLane) own |= uint32_t{IsSilent(mask, RowOf(IndexOf(i)))} << i;
-    return own;
-  }
-
- private:
-  // Exact, since the quotient stays half an element away from any whole number.
-  PADDLE_EXT_DEVICE int RowOf(int index) const {
-    return static_cast<int>((start_ + static_cast<float>(index)) * rows_per_element_);
-  }
-
-  int valid_, bytes_;
-  float start_, rows_per_element_;
-};
 
 PADDLE_EXT_DEVICE Window WholePacket() { return {0, kBlock}; }
 
@@ -109,57 +62,49 @@ PADDLE_EXT_DEVICE Floats DirectionUnits(Floats units) {
   return units;
 }
 
-// packet = Q(x + residual), and the residual keeps what the packet lost. A silent row's waits.
+// packet = Q(x + residual), and the residual keeps what the packet lost.
 PADDLE_EXT_DEVICE void Send(const Floats& x, Floats& residual, Codec codec, uint32_t key,
-                            const Span& span, int64_t block, Floats units, Packet to,
+                            const Span& span, int64_t block, Floats units, uint8_t* to,
                             bool is_direction, EncodeHalves halves = {}) {
-  if (codec == Codec::kDense) return WholePacket().Store(reinterpret_cast<float*>(to.bytes), x);
-  const uint32_t silent = to.mask ? BlockRows(span, block).Mark(x, to.mask) : 0;
-  const Signs signs(key, block);
+  if (codec == Codec::kDense) return WholePacket().Store(reinterpret_cast<float*>(to), x);
   if (is_direction) units = DirectionUnits(units);
   Floats owed;
   PADDLE_EXT_FOR_EACH(i, kPerLane) {
-    owed[i] = silent >> i & 1 ? 0 : x[i] + residual[i];
+    owed[i] = x[i] + residual[i];
     if (span.units.codes) owed[i] = InUnits(owed[i], units[i]);
   }
   const Levels levels = halves.omits_packets
-                            ? Unpack(to.bytes, Planes(codec))
-                            : Quantise(Hadamard(signs.Apply(owed)), Planes(codec), to.bytes);
+                            ? Unpack(to, Planes(codec))
+                            : Quantise(Hadamard(Signs(key, block).Apply(owed)), Planes(codec), to);
   if (halves.omits_residual) return;
-  const Floats sent = levels.Decode(signs);
+  const Floats sent = levels.Decode(Signs(key, block));
   PADDLE_EXT_FOR_EACH(i, kPerLane) {
-    if (silent >> i & 1) continue;
     const float error = levels.factor == 0 ? 0 : owed[i] - sent[i];
     residual[i] = ResidualFromUnits(error, units[i], x[i] + residual[i], is_direction);
   }
 }
 
 // In units.
-PADDLE_EXT_DEVICE Floats Receive(Codec codec, const Signs& signs, const Span& span, int64_t block,
-                                 Packet from) {
-  if (codec == Codec::kDense) return WholePacket().Load(reinterpret_cast<float*>(from.bytes));
-  Floats x = Unpack(from.bytes, Planes(codec)).Decode(signs);
-  if (from.mask) {
-    const uint32_t silent = BlockRows(span, block).Read(from.mask);
-    PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] = silent >> i & 1 ? 0 : x[i];
-  }
-  return x;
+PADDLE_EXT_DEVICE Floats Receive(Codec codec, const Signs& signs, const uint8_t* from) {
+  if (codec == Codec::kDense) return WholePacket().Load(reinterpret_cast<const float*>(from));
+  return Unpack(from, Planes(codec)).Decode(signs);
 }
 
 // Of the packets that lie `stride` bytes apart, with zeros in the padding.
 PADDLE_EXT_DEVICE Floats ReceiveMean(Codec codec, uint32_t key, const Span& span, int64_t block,
-                                     const Floats& units, Packet from, int64_t stride, int count) {
+                                     const Floats& units, const uint8_t* from, int64_t stride,
+                                     int count) {
   const float share = 1.0f / static_cast<float>(count);
   const Signs signs(key, block);
   Floats mean{};
   // Up to two sources are decoded apart, which is exact, and so gives the CPU's bits.
-  if (codec == Codec::kDense || from.mask || count <= 2) {
-    mean = Receive(codec, signs, span, block, from);
+  if (codec == Codec::kDense || count <= 2) {
+    mean = Receive(codec, signs, from);
     if (count > 1) {
 #pragma unroll 1
       for (int source = 1; source < count; ++source) {
-        from = {from.bytes + stride, from.mask ? from.mask + stride : nullptr};
-        const Floats x = Receive(codec, signs, span, block, from);
+        from += stride;
+        const Floats x = Receive(codec, signs, from);
         PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] += x[i];
       }
       PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] *= share;
@@ -167,8 +112,8 @@ PADDLE_EXT_DEVICE Floats ReceiveMean(Codec codec, uint32_t key, const Span& span
   } else {
     // The sources share D, so one transform serves all.
 #pragma unroll 1
-    for (int source = 0; source < count; ++source, from.bytes += stride) {
-      const Levels levels = Unpack(from.bytes, Planes(codec));
+    for (int source = 0; source < count; ++source, from += stride) {
+      const Levels levels = Unpack(from, Planes(codec));
       const Floats sum = levels.Sum();
       PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] += sum[i] * (levels.factor * share);
     }
@@ -179,6 +124,40 @@ PADDLE_EXT_DEVICE Floats ReceiveMean(Codec codec, uint32_t key, const Span& span
     PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = IndexOf(i) < valid ? mean[i] : 0;
   }
   return mean;
+}
+
+PADDLE_EXT_DEVICE uint32_t KeyOf(const Span& span, const Arrival& arrival) {
+  return RotationKey(arrival.seed, *span.step, arrival.leg);
+}
+
+PADDLE_EXT_DEVICE Floats ArrivedAt(const Span& span, const Arrival& arrival, uint32_t key,
+                                   int64_t block, Floats units, const uint8_t* from) {
+  if (arrival.is_direction) units = DirectionUnits(units);
+  return ReceiveMean(arrival.packets.codec, key, span, block, units, from, arrival.SourceStride(),
+                     arrival.sources);
+}
+
+// Gives each of a lane's elements its token's value.
+PADDLE_EXT_DEVICE Floats TokenValues(const Vocabulary& matrix, const float* values, Window window) {
+  const int64_t row = window.offset / matrix.columns, first = window.offset - row * matrix.columns;
+  Floats x;
+  PADDLE_EXT_FOR_EACH(i, kPerLane) {
+    const int64_t column = first + Min(IndexOf(i), window.valid - 1);
+    const bool wraps = column >= matrix.columns;
+    x[i] = values[matrix.ByRows() ? row + wraps : wraps ? column - matrix.columns : column];
+  }
+  return x;
+}
+
+PADDLE_EXT_DEVICE Floats RootsOfRho(const Span& span, const Corrections& corrections,
+                                    int64_t block) {
+  if (corrections.token_roots) {
+    return TokenValues(Vocabulary(span), corrections.token_roots, WindowOf(block, span.numel));
+  }
+  const float root = corrections.TensorRoot();
+  Floats roots;
+  PADDLE_EXT_FOR_EACH(i, kPerLane) roots[i] = root;
+  return roots;
 }
 
 }  // namespace paddle_ext::gpu

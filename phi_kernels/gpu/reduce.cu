@@ -22,27 +22,27 @@ PADDLE_EXT_DEVICE void ReduceBlock(const ReduceTensor& t, const ReduceOptions& o
   Floats residual = t.residual ? state.Load(t.residual) : Floats{};
   const int64_t position = (t.span.first_slot + block) / world;
   const Floats units = UnitsOf(t.span, block);
-  Floats mean =
-      ReceiveMean(options.received.codec, RotationKey(options.seed, *t.span.step, Leg::kUp), t.span,
-                  block, units, options.received.At(shard, position, t.span.masks, block, world),
-                  options.SourceStride(), options.sources);
-  rework(mean, state);
+  Floats mean = ReceiveMean(
+      options.received.codec, RotationKey(options.seed, *t.span.step, Leg::kUp), t.span, block,
+      units, options.received.At(shard, position), options.SourceStride(), options.sources);
+  rework(mean, block, state);
   Send(mean, residual, options.packets.codec,
        RotationKey(options.seed, *t.span.step, options.OutgoingLeg()), t.span, block, units,
-       options.packets.At(shard, position, t.span.masks, block, world), sends_direction);
+       options.packets.At(shard, position), sends_direction);
   if (t.residual) state.Store(t.residual, residual);
 }
 
 PADDLE_EXT_DEVICE void Process(const ReduceTensor& t, const ReduceOptions& options, int64_t unit) {
-  ReduceBlock(t, options, unit, false, [](Floats&, Window) {});
+  ReduceBlock(t, options, unit, false, [](Floats&, int64_t, Window) {});
 }
 
 PADDLE_EXT_DEVICE void Process(const MomentsTensor& t, const MomentsOptions& options,
                                int64_t unit) {
-  ReduceBlock(t, options, unit, true, [&](Floats& mean, Window state) {
+  ReduceBlock(t, options, unit, true, [&](Floats& mean, int64_t block, Window state) {
     Floats m = state.Load(t.moment1), v = state.Load(t.moment2);
-    const OwnerStep step(t, options);
-    PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = step.Advance(mean[i], m[i], v[i]);
+    const CorrectedAdam<float> step = OwnerStep(t, options);
+    const Floats roots = RootsOfRho(t.span, t.corrections, block);
+    PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = step.Advance(mean[i], roots[i], m[i], v[i]);
     state.Store(t.moment1, m);
     state.Store(t.moment2, v);
   });

@@ -1,4 +1,5 @@
 #include "phi_kernels/gpu/multi_tensor.cuh"
+#include "phi_kernels/gpu/packet.cuh"
 
 namespace paddle_ext {
 
@@ -24,13 +25,8 @@ PADDLE_EXT_DEVICE void RescaleAs(const RescaleTensor& t, Window window) {
     const T excess = *t.excess;
     PADDLE_EXT_FOR_EACH(i, kPerLane) v[i] = WithoutExcess(v[i], x[i], excess);
   } else {
-    // Columns are fewer than 2^31, so only one division needs 64 bits.
-    const float* excess = t.excess + window.offset / t.columns;
-    const uint32_t first = window.offset % t.columns, columns = t.columns;
-    PADDLE_EXT_FOR_EACH(i, kPerLane) {
-      const T own = excess[(first + Min(IndexOf(i), window.valid - 1)) / columns];
-      v[i] = WithoutExcess(v[i], x[i], own);
-    }
+    const Floats excess = TokenValues(Vocabulary(t.numel, t.columns), t.excess, window);
+    PADDLE_EXT_FOR_EACH(i, kPerLane) v[i] = WithoutExcess<T>(v[i], x[i], excess[i]);
   }
   window.Store(t.moment2, v);
 }

@@ -206,6 +206,7 @@ void LaunchMeasure(Gpu gpu, const std::vector<MeasureTensor>& tensors,
   Launch(gpu, tensors, RowPass{{options}});
   Launch(gpu, tensors, ColumnPass{{options}});
   Launch(gpu, tensors, TotalPass{{options}});
+  LaunchTokens(gpu, tensors, options);
 }
 
 PADDLE_EXT_INLINE int64_t Units(const CombineTensor& t, const CombineOptions&) {

@@ -28,10 +28,7 @@ inline Packets PacketsOf(const phi::DenseTensor& tensor, Codec codec) {
 
 template <typename Args>
 Span SpanOf(const Args& a, size_t i, int64_t numel) {
-  Span span{numel, a.first_slot[i], Data<int64_t>(*a.step[i]), {}, {}};
-  if constexpr (kHasMasks<Args>) {
-    if (!a.row_numel.empty()) span.masks = {a.row_numel[i], a.mask_offset[i]};
-  }
+  Span span{numel, a.first_slot[i], Data<int64_t>(*a.step[i]), {}};
   if constexpr (kHasUnits<Args>) {
     if (!a.columns.empty() && a.columns[i]) {
       span.units = {Data<uint8_t>(a.side_info) + a.unit_offset[i], a.columns[i]};
@@ -47,14 +44,18 @@ float* EntryOf(const Args& a, const paddle::optional<phi::DenseTensor>& table, s
 }
 
 template <typename Args>
+float* TokensOf(const Args& a, const paddle::optional<phi::DenseTensor>& table, size_t i) {
+  return HasTokens(a, i) ? Data<float>(table) + a.first_token[i] : nullptr;
+}
+
+inline uint8_t* TokenCodes(const Span& span) {
+  return span.units.codes + Vocabulary(span).rows + span.units.columns;
+}
+
+template <typename Args>
 Corrections CorrectionsOf(const Args& a, size_t i) {
-  Corrections corrections{};
-  if constexpr (kHasClipFactor<Args>) corrections.clip_factor = EntryOf(a, a.clip_factor, i);
-  if constexpr (kHasNorms<Args>) {
-    corrections.true_norm = EntryOf(a, a.true_norm, i);
-    corrections.decoded_norm = EntryOf(a, a.decoded_norm, i);
-  }
-  return corrections;
+  return {EntryOf(a, a.clip_factor, i), EntryOf(a, a.true_norm, i), EntryOf(a, a.decoded_norm, i),
+          TokensOf(a, a.token_roots, i)};
 }
 
 template <typename T, typename Args>
@@ -66,7 +67,7 @@ template <typename Context, typename Args>
 void Measure(const Context& dev_ctx, const Args& a) {
   float* workspace = Data<float>(a.workspace);
   const auto tensors = Table(a.grad.size(), [&](size_t i) {
-    const MeasureTensor t{
+    MeasureTensor t{
         SpanOf(a, i, a.grad[i]->numel()),
         ArrayOf(*a.grad[i]),
         a.up_residual ? Data<float>(*(*a.up_residual)[i]) : nullptr,
@@ -74,6 +75,10 @@ void Measure(const Context& dev_ctx, const Args& a) {
         a.index.empty() ? nullptr : Data<uint16_t>(a.side_info) + a.index[i] * kSketchSums,
         workspace};
     workspace += MeasureWorkspace(t.span.numel, t.span.units.columns);
+    if (HasTokens(a, i)) {
+      t.token_codes = TokenCodes(t.span), t.token_sums = workspace;
+      workspace += Vocabulary(t.span).Workspace();
+    }
     return t;
   });
   LaunchMeasure(DeviceOf(dev_ctx), tensors,
@@ -96,19 +101,15 @@ void SketchNorm(const Context& dev_ctx, const Args& a) {
 }
 
 template <typename Context, typename Args>
-void RunEncode(const Context& dev_ctx, const Args& a, Codec codec, EncodeHalves halves = {}) {
+void Encode(const Context& dev_ctx, const Args& a) {
   const auto tensors = Table(a.grad.size(), [&](size_t i) {
     return EncodeTensor{SpanOf(a, i, a.grad[i]->numel()), ArrayOf(*a.grad[i]),
                         Data<float>(a.residual_out, i)};
   });
-  Launch(
-      DeviceOf(dev_ctx), tensors,
-      EncodeOptions{PacketsOf(*a.packets_out, codec), Data<bool>(a.skip_update), a.seed, halves});
-}
-
-template <typename Context, typename Args>
-void Encode(const Context& dev_ctx, const Args& a) {
-  RunEncode(dev_ctx, a, CodecOf(a.bits), {!a.writes_packets, !a.writes_residual});
+  const EncodeHalves halves{!a.writes_packets, !a.writes_residual};
+  const Packets packets = PacketsOf(*a.packets_out, CodecOf(a.bits));
+  Launch(DeviceOf(dev_ctx), tensors,
+         EncodeOptions{packets, Data<bool>(a.skip_update), a.seed, halves});
 }
 
 template <typename Args>
@@ -117,60 +118,62 @@ ReduceTensor ReduceTensorOf(const Args& a, size_t i) {
 }
 
 template <typename Args>
-ReduceOptions ReduceOptionsOf(const Args& a, Codec codec, int64_t first_shard) {
+ReduceOptions ReduceOptionsOf(const Args& a) {
+  const Codec codec = CodecOf(a.bits);
   const Packets received = PacketsOf(a.received, codec), packets = PacketsOf(*a.packets_out, codec);
   const int64_t sources = received.shards / packets.shards;
-  return {received, packets, Data<bool>(a.skip_update), sources, first_shard, a.world_size, a.seed};
-}
-
-template <typename Context, typename Args>
-void RunReduce(const Context& dev_ctx, const Args& a, Codec codec, int64_t first_shard) {
-  const auto tensors = Table(a.step.size(), [&](size_t i) { return ReduceTensorOf(a, i); });
-  Launch(DeviceOf(dev_ctx), tensors, ReduceOptionsOf(a, codec, first_shard));
+  const bool* skip_update = Data<bool>(a.skip_update);
+  return {received, packets, skip_update, sources, a.first_shard, a.world_size, a.seed};
 }
 
 template <typename Context, typename Args>
 void Reduce(const Context& dev_ctx, const Args& a) {
-  RunReduce(dev_ctx, a, CodecOf(a.bits), a.first_shard);
-}
-
-template <typename Context, typename Args>
-void RunMoments(const Context& dev_ctx, const Args& a, Codec codec, int64_t first_shard,
-                bool v_from_m) {
-  const auto tensors = Table(a.step.size(), [&](size_t i) {
-    return MomentsTensor{ReduceTensorOf(a, i), CorrectionsOf(a, i), Data<float>(a.moment1_out, i),
-                         Data<float>(a.moment2_out, i)};
-  });
-  Launch(DeviceOf(dev_ctx), tensors,
-         MomentsOptions{ReduceOptionsOf(a, codec, first_shard), AdamNumbersOf<float>(a), v_from_m});
+  const auto tensors = Table(a.step.size(), [&](size_t i) { return ReduceTensorOf(a, i); });
+  Launch(DeviceOf(dev_ctx), tensors, ReduceOptionsOf(a));
 }
 
 template <typename Context, typename Args>
 void ReduceAdam(const Context& dev_ctx, const Args& a) {
-  RunMoments(dev_ctx, a, CodecOf(a.bits), a.first_shard, false);
+  const auto tensors = Table(a.step.size(), [&](size_t i) {
+    return MomentsTensor{ReduceTensorOf(a, i), CorrectionsOf(a, i), Data<float>(a.moment1_out, i),
+                         Data<float>(a.moment2_out, i)};
+  });
+  Launch(DeviceOf(dev_ctx), tensors, MomentsOptions{ReduceOptionsOf(a), AdamNumbersOf<float>(a)});
 }
 
 template <typename Args>
-Arrival ArrivalOf(const Args& a, Codec codec, int64_t sources, bool reduced) {
-  const Leg leg = reduced ? Leg::kDown : Leg::kUp;
-  return {PacketsOf(a.packets, codec), Data<bool>(a.skip_update), sources, a.seed, leg, false};
-}
-
-template <typename Args>
-Arrival ArrivalOf(const Args& a) {
-  return ArrivalOf(a, CodecOf(a.bits), a.sources, a.reduced);
+Arrival ArrivalOf(const Args& a, Codec codec) {
+  const Leg leg = a.reduced ? Leg::kDown : Leg::kUp;
+  return {PacketsOf(a.packets, codec), Data<bool>(a.skip_update), a.sources, a.seed, leg, false};
 }
 
 template <typename Context, typename Args>
 void Decode(const Context& dev_ctx, const Args& a) {
   double* workspace = Data<double>(a.workspace);
-  const auto tensors = Table(a.step.size(), [&](size_t i) {
+  auto tensors = Table(a.step.size(), [&](size_t i) {
     const DecodeTensor t{SpanOf(a, i, a.numel[i]), a.grad ? ArrayOf(*a.grad_out[i]) : Array{},
-                         EntryOf(a, a.decoded_norm, i), workspace};
+                         EntryOf(a, a.decoded_norm, i), workspace, TokensOf(a, a.token_squares, i)};
     if (t.norm) workspace += Chunks(a.numel[i]);
     return t;
   });
-  Launch(DeviceOf(dev_ctx), tensors, DecodeOptions{ArrivalOf(a), a.first_shard, a.world_size});
+  float* token_sums = reinterpret_cast<float*>(workspace);
+  for (DecodeTensor& t : tensors) {
+    if (t.HasTokens()) t.token_sums = token_sums, token_sums += Vocabulary(t.span).Workspace();
+  }
+  LaunchDecode(DeviceOf(dev_ctx), tensors,
+               {ArrivalOf(a, CodecOf(a.bits)), a.first_shard, a.world_size});
+}
+
+template <typename Context, typename Args>
+void TokenRho(const Context& dev_ctx, const Args& a) {
+  std::vector<TokenRhoTensor> tensors;
+  for (size_t i = 0; i < a.step.size(); ++i) {
+    if (!HasTokens(a, i)) continue;
+    const Span span = SpanOf(a, i, a.numel[i]);
+    tensors.push_back({TokenCodes(span), Data<float>(a.true_norm) + a.index[i],
+                       Data<float>(a.token_squares) + a.first_token[i], Vocabulary(span).Tokens()});
+  }
+  Launch(DeviceOf(dev_ctx), tensors, TokenRhoOptions{Data<bool>(a.skip_update)});
 }
 
 template <typename Context, typename Args>
@@ -180,8 +183,8 @@ void Rescale(const Context& dev_ctx, const Args& a) {
     const RescaleTensor t{
         ArrayOf(*a.x_out[i]),      a.moment2 ? ArrayOf(*a.moment2_out[i]) : Array{},
         Data<float>(a.factor) + i, excess,
-        a.x[i]->numel(),           a.by_rows ? a.x[i]->dims()[1] : 0};
-    if (excess) excess += a.by_rows ? a.x[i]->dims()[0] : 1;
+        a.x[i]->numel(),           a.by_tokens ? a.x[i]->dims()[1] : 0};
+    if (excess) excess += a.by_tokens ? Vocabulary(t.numel, t.columns).Tokens() : 1;
     return t;
   });
   Launch(DeviceOf(dev_ctx), tensors, RescaleOptions{});
@@ -193,21 +196,26 @@ ApplyOptions<T> ApplyOptionsOf(const Context& dev_ctx, const Args& a, const Arri
 }
 
 template <typename Param, typename Context, typename Args>
-void RunMomentum(const Context& dev_ctx, const Args& a, const Arrival& arrival, double mu) {
+void RunSgd(const Context& dev_ctx, const Args& a, Codec codec) {
   using T = Math<Param>;
   const auto tensors = Table(a.param.size(), [&](size_t i) {
     return MomentumTensor<T>{SpanOf(a, i, a.param[i]->numel()), WeightsOf(a, i),
-                             CorrectionsOf(a, i).clip_factor, Data<T>(a.velocity_out, i)};
+                             EntryOf(a, a.clip_factor, i), Data<T>(a.velocity_out, i)};
   });
-  const MomentumRule<T> rule{static_cast<T>(mu), static_cast<T>(a.weight_decay),
+  const MomentumRule<T> rule{static_cast<T>(a.momentum), static_cast<T>(a.weight_decay),
                              static_cast<T>(a.rescale_grad), a.use_nesterov};
   Launch(DeviceOf(dev_ctx), tensors,
-         MomentumOptions<T>{ApplyOptionsOf<T>(dev_ctx, a, arrival), rule});
+         MomentumOptions<T>{ApplyOptionsOf<T>(dev_ctx, a, ArrivalOf(a, codec)), rule});
 }
 
 template <typename Param, typename Context, typename Args>
-void DecodeMomentum(const Context& dev_ctx, const Args& a) {
-  RunMomentum<Param>(dev_ctx, a, ArrivalOf(a), a.momentum);
+void BinarySgd(const Context& dev_ctx, const Args& a) {
+  RunSgd<Param>(dev_ctx, a, Codec::kBinary);
+}
+
+template <typename Param, typename Context, typename Args>
+void TernarySgd(const Context& dev_ctx, const Args& a) {
+  RunSgd<Param>(dev_ctx, a, Codec::kTernary);
 }
 
 template <typename Param, typename Context, typename Args>
@@ -220,25 +228,20 @@ void DecodeAdamw(const Context& dev_ctx, const Args& a) {
         Data<T>(a.beta2_pow_out, i)};
   });
   Launch(DeviceOf(dev_ctx), tensors,
-         AdamwOptions<T>{ApplyOptionsOf<T>(dev_ctx, a, ArrivalOf(a)), AdamNumbersOf<T>(a),
-                         static_cast<T>(a.weight_decay)});
-}
-
-template <typename Param, typename Context, typename Args>
-void RunDescend(const Context& dev_ctx, const Args& a, Codec codec) {
-  using T = Math<Param>;
-  const auto tensors = Table(a.param.size(), [&](size_t i) {
-    return DescentTensor{SpanOf(a, i, a.param[i]->numel()), WeightsOf(a, i)};
-  });
-  Arrival arrival = ArrivalOf(a, codec, 1, true);
-  arrival.is_direction = true;
-  Launch(DeviceOf(dev_ctx), tensors,
-         DescentOptions<T>{ApplyOptionsOf<T>(dev_ctx, a, arrival), static_cast<T>(a.weight_decay)});
+         AdamwOptions<T>{ApplyOptionsOf<T>(dev_ctx, a, ArrivalOf(a, CodecOf(a.bits))),
+                         AdamNumbersOf<T>(a), static_cast<T>(a.weight_decay)});
 }
 
 template <typename Param, typename Context, typename Args>
 void DecodeDescend(const Context& dev_ctx, const Args& a) {
-  RunDescend<Param>(dev_ctx, a, CodecOf(a.bits));
+  using T = Math<Param>;
+  const auto tensors = Table(a.param.size(), [&](size_t i) {
+    return DescentTensor{SpanOf(a, i, a.param[i]->numel()), WeightsOf(a, i)};
+  });
+  const Packets packets = PacketsOf(a.packets, CodecOf(a.bits));
+  const Arrival arrival{packets, Data<bool>(a.skip_update), 1, a.seed, Leg::kDown, true};
+  Launch(DeviceOf(dev_ctx), tensors,
+         DescentOptions<T>{ApplyOptionsOf<T>(dev_ctx, a, arrival), static_cast<T>(a.weight_decay)});
 }
 
 }  // namespace paddle_ext

@@ -3,19 +3,19 @@
 #include "phi_kernels/funcs/side_info.h"
 #include "phi_kernels/infermeta/checks.h"
 
-// Defines kHas<Name><Args>, for the arguments that only some ops of the exchange take.
-#define PADDLE_EXT_DETECT(Name, member)     \
-  template <typename Args, typename = void> \
-  inline constexpr bool kHas##Name = false; \
-  template <typename Args>                  \
-  inline constexpr bool kHas##Name<Args, std::void_t<decltype(Args::member)>> = true
-
 namespace paddle_ext {
 
-PADDLE_EXT_DETECT(Units, unit_offset);
-PADDLE_EXT_DETECT(Masks, mask_offset);
-PADDLE_EXT_DETECT(Norms, true_norm);
-PADDLE_EXT_DETECT(ClipFactor, clip_factor);
+// Whether an op takes units. Momentum's don't.
+template <typename Args, typename = void>
+inline constexpr bool kHasUnits = false;
+template <typename Args>
+inline constexpr bool kHasUnits<Args, std::void_t<decltype(Args::unit_offset)>> = true;
+
+// Whether the tensor is a vocabulary matrix.
+template <typename Args>
+bool HasTokens(const Args& a, size_t i) {
+  return !a.first_token.empty() && a.first_token[i] >= 0;
+}
 
 template <typename Args>
 void CheckRangeInferMeta(const Args& a) {
@@ -45,27 +45,10 @@ inline phi::DDim CheckPackets(const Meta& packets, Codec codec) {
   return dims;
 }
 
-// The masks must lie within a shard of the packets, after the last slot that is used here.
-template <typename Args, typename Numel>
-void CheckMasks(const Args& a, const phi::DDim& dims, int64_t world_size, Numel numel_of) {
-  if (a.row_numel.empty()) return;
-  a.step.Counts("row_numel", a.row_numel.size());
-  a.step.Counts("mask_offset", a.mask_offset.size());
-  if (dims[2] == PacketBytes(Codec::kDense)) return;
-  const size_t last = a.step.size() - 1;
-  int64_t free_byte =
-      CeilDiv(a.first_slot[last] + CeilDiv(numel_of(last), kBlock), world_size) * dims[2];
-  for (size_t i = 0; i <= last; ++i) {
-    const RowMasks masks{a.row_numel[i], a.mask_offset[i]};
-    PADDLE_EXT_REQUIRE(masks.row_numel >= 0, "%s: row_numel[%d] must not be negative, but is %d.",
-                       a.step.op, i, masks.row_numel);
-    const int64_t bytes = CeilDiv(CeilDiv(numel_of(i), kBlock), world_size) * masks.BytesPerBlock();
-    if (bytes == 0) continue;
-    PADDLE_EXT_REQUIRE(masks.offset >= free_byte && masks.offset <= dims[1] * dims[2] - bytes,
-                       "%s: mask_offset[%d] is %d, but its %d bytes must lie in [%d, %d).",
-                       a.step.op, i, masks.offset, bytes, free_byte, dims[1] * dims[2]);
-    free_byte = masks.offset + bytes;
-  }
+// For an op that also takes dense packets.
+inline Codec CodecIn(const Meta& packets, Codec codec) {
+  const phi::DDim& dims = packets.dims();
+  return dims.size() == 3 && dims[2] == PacketBytes(Codec::kDense) ? Codec::kDense : codec;
 }
 
 // `columns` is empty where no tensor has units, and 0 for a tensor that has none.
@@ -109,7 +92,6 @@ void CheckSpans(const Args& a, const phi::DDim& dims, int64_t world_size, Numel 
                        a.step.op, i, first, blocks, free_slot, slots);
     free_slot = first + blocks;
   }
-  if constexpr (kHasMasks<Args>) CheckMasks(a, dims, world_size, numel_of);
 }
 
 template <typename Args>
@@ -128,17 +110,40 @@ void CheckTable(const Args& a, const Meta& table) {
   if (table) CheckIndices(a, table.name, table.Is({DataType::FLOAT32}).numel());
 }
 
-template <typename Args>
-void CheckCorrections(const Args& a) {
-  PADDLE_EXT_REQUIRE(!a.true_norm == !a.decoded_norm,
-                     "%s: true_norm and decoded_norm must be given together.", a.step.op);
-  for (const Meta* table : {&a.clip_factor, &a.true_norm, &a.decoded_norm}) CheckTable(a, *table);
-}
-
 inline void CheckRoom(const Meta& tensor, DataType dtype, int64_t needed) {
   const int64_t size = tensor ? tensor.Is({dtype}).numel() : 0;
   PADDLE_EXT_REQUIRE(size >= needed, "%s must hold at least %d elements, but holds %d.",
                      tensor.Label(), needed, size);
+}
+
+// A vocabulary matrix's token codes follow its units. `table` has a number for each token, or is
+// null. Returns how many floats the matrices' pieces take.
+template <typename Args, typename Numel>
+int64_t CheckTokens(const Args& a, const Meta* table, Numel numel_of) {
+  if (!a.first_token.empty()) a.step.Counts("first_token", a.first_token.size());
+  int64_t workspace = 0;
+  for (size_t i = 0; i < a.step.size(); ++i) {
+    if (!HasTokens(a, i)) continue;
+    const int64_t columns = a.columns.empty() ? 0 : a.columns[i];
+    PADDLE_EXT_REQUIRE(columns >= kBlock && !a.index.empty() && a.first_token[i] <= INT32_MAX,
+                       "%s: first_token[%d] is %d, which needs an index and %d columns, but "
+                       "there are %d.",
+                       a.step.op, i, a.first_token[i], kBlock, columns);
+    const Vocabulary matrix(numel_of(i), columns);
+    CheckRoom(a.side_info, DataType::UINT8,
+              a.unit_offset[i] + matrix.rows + columns + matrix.Tokens());
+    if (table) CheckRoom(*table, DataType::FLOAT32, a.first_token[i] + matrix.Tokens());
+    workspace += matrix.Workspace();
+  }
+  return workspace;
+}
+
+template <typename Args, typename Numel>
+void CheckCorrections(const Args& a, Numel numel_of) {
+  PADDLE_EXT_REQUIRE(!a.true_norm == !a.decoded_norm,
+                     "%s: true_norm and decoded_norm must be given together.", a.step.op);
+  for (const Meta* table : {&a.clip_factor, &a.true_norm, &a.decoded_norm}) CheckTable(a, *table);
+  CheckTokens(a, &a.token_roots, numel_of);
 }
 
 inline void CheckShardRange(const char* op, int64_t first, int64_t count, int64_t world_size) {
@@ -162,7 +167,7 @@ void MeasureInferMeta(const Args& a) {
   if (!a.index.empty()) CheckIndices(a, "side_info", size / kSketchBytes);
   a.found.IsScalar(DataType::BOOL);
   PADDLE_EXT_REQUIRE(!a.found || !a.index.empty(), "%s: found needs an index.", a.step.op);
-  int64_t workspace = 0;
+  int64_t workspace = CheckTokens(a, nullptr, [&](size_t i) { return a.grad[i].numel(); });
   for (size_t i = 0; i < a.grad.size(); ++i) {
     const int64_t numel = a.grad[i].IsFloating().numel();
     PADDLE_EXT_REQUIRE(a.first_slot[i] >= 0, "%s: first_slot[%d] must not be negative, but is %d.",
@@ -228,9 +233,8 @@ template <typename Args>
 void CheckReduce(const Args& a, Codec codec, int64_t first_shard) {
   a.step.Counts("numel", a.numel.size());
   CheckResidualIsGiven(a.residual, codec);
-  const phi::DDim out = CheckPackets(a.packets, codec), given = a.received.dims();
-  const bool dense = given.size() == 3 && given[2] == PacketBytes(Codec::kDense);
-  const phi::DDim in = CheckPackets(a.received, dense ? Codec::kDense : codec);
+  const phi::DDim out = CheckPackets(a.packets, codec);
+  const phi::DDim in = CheckPackets(a.received, CodecIn(a.received, codec));
   PADDLE_EXT_REQUIRE(in[0] % out[0] == 0,
                      "%s has the shape [%s], which is not whole copies of packets, [%s].",
                      a.received.Label(), in, out);
@@ -258,7 +262,7 @@ void CheckMoments(const Args& a, Codec codec, int64_t first_shard) {
 template <typename Args>
 void ReduceAdamInferMeta(const Args& a) {
   CheckMoments(a, CheckBits(a), a.first_shard);
-  CheckCorrections(a);
+  CheckCorrections(a, [&](size_t i) { return a.numel[i]; });
 }
 
 // Returns how many shards each source has: see Arrival.
@@ -277,12 +281,22 @@ void DecodeInferMeta(const Args& a) {
   CheckShardRange(a.step.op, a.first_shard, shards, a.world_size);
   CheckSpans(a, a.packets.dims(), a.world_size, [&](size_t i) { return a.numel[i]; });
   CheckTable(a, a.decoded_norm);
-  int64_t chunks = 0;
+  // The tokens' pieces take two floats to a double.
+  int64_t chunks =
+      CeilDiv(CheckTokens(a, &a.token_squares, [&](size_t i) { return a.numel[i]; }), 2);
   for (size_t i = 0; i < a.step.size(); ++i) {
     if (a.grad) a.grad[i].IsFloating().Holds(a.numel[i]);
     if (a.decoded_norm) chunks += Chunks(a.numel[i]);
   }
   CheckRoom(a.workspace, DataType::FLOAT64, chunks);
+}
+
+template <typename Args>
+void TokenRhoInferMeta(const Args& a) {
+  a.step.Counts("numel", a.numel.size());
+  CheckTensors(a, [&](size_t i) { return a.numel[i]; });
+  CheckTable(a, a.true_norm);
+  CheckTokens(a, &a.token_squares, [&](size_t i) { return a.numel[i]; });
 }
 
 template <typename Args>
@@ -292,12 +306,12 @@ void RescaleInferMeta(const Args& a) {
   for (size_t i = 0; i < a.x.size(); ++i) {
     const phi::DDim& dims = a.x[i].IsFloating().dims();
     PADDLE_EXT_REQUIRE(
-        !a.by_rows || (dims.size() == 2 && dims[1] <= INT32_MAX),
-        "%s must be a matrix of under 2^31 columns for by_rows, but has the shape [%s].",
+        !a.by_tokens || (dims.size() == 2 && dims[1] >= kBlock),
+        "%s must be a matrix of at least 256 columns for by_tokens, but has the shape [%s].",
         a.x[i].Label(), dims);
     if (!a.moment2) continue;
     a.moment2[i].Is({DataType::FLOAT32, DataType::FLOAT64}).Holds(a.x[i].numel());
-    excesses += a.by_rows ? dims[0] : 1;
+    excesses += a.by_tokens ? Vocabulary(a.x[i].numel(), dims[1]).Tokens() : 1;
   }
   CheckRoom(a.excess, DataType::FLOAT32, excesses);
 }
@@ -317,15 +331,25 @@ void CheckApply(const Args& a, Codec codec, int64_t sources,
 }
 
 template <typename Args>
-void DecodeMomentumInferMeta(const Args& a) {
-  CheckApply(a, CheckBits(a), a.sources, {&a.velocity});
+void CheckSgd(const Args& a, Codec codec) {
+  CheckApply(a, CodecIn(a.packets, codec), a.sources, {&a.velocity});
   CheckTable(a, a.clip_factor);
+}
+
+template <typename Args>
+void BinarySgdInferMeta(const Args& a) {
+  CheckSgd(a, Codec::kBinary);
+}
+
+template <typename Args>
+void TernarySgdInferMeta(const Args& a) {
+  CheckSgd(a, Codec::kTernary);
 }
 
 template <typename Args>
 void DecodeAdamwInferMeta(const Args& a) {
   CheckApply(a, CheckBits(a), a.sources, {&a.moment1, &a.moment2});
-  CheckCorrections(a);
+  CheckCorrections(a, [&](size_t i) { return a.param[i].numel(); });
   CheckAdamOptions(a);
   for (const MetaList* powers : {&a.beta1_pow, &a.beta2_pow}) {
     for (const Meta& power : powers->items) power.IsScalar(MathType(a.param[0].dtype()));

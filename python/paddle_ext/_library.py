@@ -27,7 +27,7 @@ except ModuleNotFoundError as error:
         " (or paddlepaddle-gpu)."
     ) from None
 
-from paddle_ext._paddle import versions  # noqa: E402 - it needs Paddle
+from paddle_ext._paddle import modes, versions  # noqa: E402 - it needs Paddle
 
 # The values of Status in glue/guarded.h.
 _DONE, _NOT_CONTIGUOUS, _INVALID_ARGUMENT = range(3)
@@ -74,8 +74,9 @@ def _check(status: int) -> None:
 
 def _check_layout() -> None:
     """Every op in dynamic mode reads Python tensors as C++ ones, which Paddle does not promise."""
-    # Made this way, it needs neither dynamic mode nor a GPU's context.
-    probe = paddle.Tensor(np.ones((2, 3), np.float32), paddle.CPUPlace(), False, False, "probe")
+    # Made this way, it needs no GPU's context, and no guard of the script's has a say.
+    with modes.eagerly_on_this_thread():
+        probe = paddle.Tensor(np.ones((2, 3), np.float32), paddle.CPUPlace(), False, False, "probe")
     room = paddle.Tensor.__basicsize__ - _HEADER
     try:
         _check(

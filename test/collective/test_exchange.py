@@ -201,7 +201,7 @@ def test_calls_grow_with_the_buckets_not_the_tensors(ranks):
     assert collections.Counter(four_buckets)["all_gather_into_tensor"] == 1 + 4
     # The second bucket is encoded before the first is waited for.
     ops = [name for name in four_buckets if name.startswith(("encode", "decode"))]
-    assert ops[:3] == ["encode", "encode", "decode_momentum"]
+    assert ops[:3] == ["encode", "encode", "binary_sgd_v2"]
 
 
 @pytest.mark.parametrize(("codec", "packet"), [("binary", 34), ("ternary", 66)])

@@ -11,7 +11,7 @@ from jobs import assert_replicas
 
 from flows import OPTIMIZERS, in_mode
 from paddle_ext import _ops
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import modes, ops
 from paddle_ext.nn import contrastive_loss
 
 STATE = {"builtin.parameter", "pd_op.data"}
@@ -21,7 +21,7 @@ NEW = {"pd_op.full", "pd_op.scale"}
 
 def unsafe_writes(build):
     """The op, the input and the maker of each written value that is not safe."""
-    found, append = [], modes._append_pir
+    found, append = [], ops._append_pir
 
     def watched(op, inputs, attrs):
         for slot, given in ((op.inputs[i], inputs[i]) for _, i in op.outputs):

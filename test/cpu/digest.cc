@@ -86,7 +86,7 @@ void RunAdam(DType dtype, bool amsgrad) {
   Absorb(param, m, v, largest);
 }
 
-enum class Rule { kMomentum, kAdamw, kSharded, kFormat1 };
+enum class Rule { kMomentum, kAdamw, kSharded };
 
 template <typename T>
 void RunExchange(DType dtype, Codec codec, int sources, Rule rule) {
@@ -105,8 +105,7 @@ void RunExchange(DType dtype, Codec codec, int sources, Rule rule) {
   T rate = 0.1, power = 0.9;
   float norm = 0, half = 0.5;
   for (int64_t step = 0; step < 3; ++step) {
-    Span span{kMatrix, 0, &step, {}, {}};
-    if (rule == Rule::kFormat1) span.masks = {kColumns, kBlocks * PacketBytes(codec)};
+    Span span{kMatrix, 0, &step, {}};
     if (rule == Rule::kAdamw || rule == Rule::kSharded) span.units = {codes.data(), kColumns};
     for (int source = 0; source < sources; ++source) {
       auto grad = Random(dtype, kNumel);
@@ -131,9 +130,9 @@ void RunExchange(DType dtype, Codec codec, int sources, Rule rule) {
     const ApplyOptions<T> apply{
         {reduced, nullptr, 1, 7, Leg::kDown, rule == Rule::kSharded}, 1, &rate};
     const Corrections corrections{&half, nullptr, nullptr};
-    if (rule == Rule::kSharded || rule == Rule::kFormat1) {
+    if (rule == Rule::kSharded) {
       cpu::kLoops.MomentsBlocks({{span, down.data()}, corrections, m.data(), v.data()},
-                                {reduce, {0.9, 0.99, 1e-8}, rule == Rule::kFormat1}, 0, kBlocks);
+                                {reduce, {0.9, 0.99, 1e-8}}, 0, kBlocks);
       loops.DescendBlocks({span, weights}, {apply, 0.01}, 0, kBlocks);
       continue;
     }
@@ -147,6 +146,26 @@ void RunExchange(DType dtype, Codec codec, int sources, Rule rule) {
     }
   }
   Absorb(param, up, down, m, v, first, second, sent, mean);
+}
+
+void RunTokens(DType dtype, int64_t rows, int64_t columns) {
+  const int64_t numel = rows * columns, blocks = CeilDiv(numel, kBlock);
+  auto grad = Random(dtype, numel);
+  std::vector<float> sums(Vocabulary(numel, columns).Workspace()), workspace(numel), up(numel);
+  std::vector<uint8_t> codes(rows + columns, 128), sent(blocks * PacketBytes(Codec::kBinary));
+  std::vector<uint16_t> sketch(kSketchSums);
+  int64_t step = 0;
+  const Span span{numel, 0, &step, {codes.data(), columns}};
+  const Array values{grad.data(), dtype};
+  const MeasureTensor t{span,          values,           nullptr,      nullptr,
+                        sketch.data(), workspace.data(), codes.data(), sums.data()};
+  cpu::kLoops.MeasurePieces(t, {nullptr, 0, 0, 1, 7}, 0, cpu::MeasureUnits(t));
+  Absorb(sums);
+  const Packets packets{sent.data(), 1, blocks, Codec::kBinary};
+  cpu::kLoops.EncodeBlocks({span, values, up.data()}, {packets, nullptr, 7}, 0, blocks);
+  cpu::kLoops.DecodeChunks({span, {}, nullptr, nullptr, workspace.data(), sums.data()},
+                           {{packets, nullptr, 1, 7, Leg::kUp, false}, 0, 1}, 0, Chunks(numel));
+  Absorb(sums);
 }
 
 template <typename T>
@@ -172,11 +191,12 @@ void RunAll(DType dtype) {
   cpu::kLoops.Summarise({{values.data(), dtype}, kNumel, row.data()}, {bounds, 2}, 0, kNumel);
   Absorb(row);
   RunTile<T>();
+  RunTokens(dtype, 300, 261), RunTokens(dtype, 70, 301);
   for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);
   for (bool amsgrad : {false, true}) RunAdam<T>(dtype, amsgrad);
   for (Codec codec : {Codec::kDense, Codec::kBinary, Codec::kTernary, Codec::kFourBit}) {
     for (int sources : {2, 3}) {
-      for (Rule rule : {Rule::kMomentum, Rule::kAdamw, Rule::kSharded, Rule::kFormat1}) {
+      for (Rule rule : {Rule::kMomentum, Rule::kAdamw, Rule::kSharded}) {
         RunExchange<T>(dtype, codec, sources, rule);
       }
     }

@@ -47,8 +47,8 @@ def feed(step):
     return {f"g{i}": grad for i, grad in enumerate(grads(step))}
 
 
-def write_checkpoints(name, stem):
-    params, optimizer = build(name)
+def write_checkpoints(name, stem, **options):
+    params, optimizer = build(name, **options)
     saved = train(params, optimizer, range(3))
     paddle.save(optimizer.state_dict(), f"{stem}-rank{dist.get_rank()}.pdopt")
     whole = optimizer.consolidated_state_dict()
@@ -59,13 +59,13 @@ def write_checkpoints(name, stem):
         np.savez(f"{stem}.npz", *saved, *later)
 
 
-def write_program(name, stem):
+def write_program(name, stem, **options):
     main, startup = paddle.static.Program(), paddle.static.Program()
     with (
         paddle.static.program_guard(main, startup),
         paddle.static.scope_guard(paddle.static.Scope()),
     ):
-        params, optimizer = build(name)
+        params, optimizer = build(name, **options)
         fed = [paddle.static.data(f"g{i}", shape) for i, shape in enumerate(SHAPES)]
         optimizer.apply_gradients(list(zip(params, fed, strict=True)))
         executor = paddle.static.Executor()

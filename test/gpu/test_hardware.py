@@ -25,8 +25,8 @@ def test_the_kernels_compile_with_their_values_in_registers(source, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     frames = re.findall(r"properties for \S*ProcessAll\S*\s+(\d+) bytes stack frame", done.stderr)
-    # One kernel spills four registers, and is faster for the thread block that this makes room for.
-    assert max(map(int, frames)) <= 16 * (source.name == "apply.cu"), done.stderr
+    # Format 1's plain code keeps whole blocks in each thread's memory.
+    assert set(frames) == {"0"} or source.parent.name == "format1", done.stderr
 
 
 def test_more_than_two_billion_elements(cuda):

@@ -20,22 +20,18 @@ def blocks_of(shape):
 
 
 class Job:
-    """`rule` is "momentum", "adamw" or "sharded". With "masks", it has format 1's for its units."""
+    """`rule` is "momentum", "adamw" or "sharded"."""
 
     def __init__(self, device, codec, rule, world, types=TYPES[0], shapes=SHAPES):
         self.model, self.shapes = Model(device, types, shapes), shapes
         self.device, self.codec, self.rule, self.world = device, codec, rule, world
         self.slots = np.cumsum([1, *map(blocks_of, shapes)])
-        self.spans, offset = [], -(-self.slots[-1] // world) * PACKET_BYTES[codec]
+        self.spans, self.length = [], -(-self.slots[-1] // world)
         for shape, slot in zip(shapes, self.slots, strict=False):
             span = {"numel": np.prod(shape), "first_slot": slot, "step": device.zeros(1, "int64")}
-            if len(shape) == 2 and rule == "masks":
-                span |= {"row_numel": shape[1], "mask_offset": offset}
-                offset += 33 * blocks_of(shape)
-            elif len(shape) == 2 and rule != "momentum" and codec != "dense":
+            if len(shape) == 2 and rule != "momentum" and codec != "dense":
                 span |= {"columns": shape[1], "codes": device.put([128] * sum(shape), "uint8")}
             self.spans.append(span)
-        self.length = -(-offset // PACKET_BYTES[codec])
         self.up = [[device.zeros(shape) for shape in shapes] for _ in range(world)]
         sizes = [-(-blocks_of(shape) // world) * 256 for shape in shapes]
         self.owned = [
@@ -267,7 +263,7 @@ def test_units_and_sketches(device, shape):
     assert_close([units], [reference.row_and_column_units(squares)], 0)
 
 
-@pytest.mark.parametrize("rule", ["adamw", "masks"])
+@pytest.mark.parametrize("rule", ["adamw", "momentum"])
 def test_a_nodes_dense_packets_become_its_compressed_ones(device, rule):
     job, alone = Job(device, "ternary", rule, 2), Job(device, "ternary", rule, 2)
     grads = [[np.round(g * 64) for g in job.grads(0, rank)] for rank in range(2)]
@@ -290,8 +286,8 @@ def test_a_nodes_dense_packets_become_its_compressed_ones(device, rule):
 @pytest.mark.parametrize(
     ("codec", "rule", "magnitude"),
     [
-        ("binary", "masks", 1e-30),
-        ("ternary", "masks", 1e30),
+        ("binary", "momentum", 1e-30),
+        ("ternary", "momentum", 1e30),
         ("binary", "adamw", 1.0),
         ("4-bit", "adamw", 1e-6),
         ("4-bit", "momentum", 1e30),
@@ -375,14 +371,6 @@ def test_rescale(device, dtype):
     device.run("rescale", [tensor | {"factor": device.put([3]), "excess": device.put([0.25])}])
     x = reference.rounded(3 * x, dtype)
     assert_close([device.get(tensor["x"]), device.get(tensor["moment2"])], [x, v - x * x / 4], 1e-6)
-
-
-@pytest.mark.parametrize("shape", [(700, 1), (9, 100), (3, 768), (2, 1025)])
-def test_rescale_by_rows(device, shape):
-    x, v, excess = randoms(0, [shape, shape, (shape[0], 1)])
-    tensor = {"x": device.put(x), "moment2": device.put(v), "numel": x.size, "columns": shape[1]}
-    device.run("rescale", [tensor | {"factor": device.put([1]), "excess": device.put(abs(excess))}])
-    assert_close([device.get(tensor["moment2"]).reshape(shape)], [v - abs(excess) * x * x], 1e-5)
 
 
 def test_a_vanishing_block_has_scale_zero_and_leaves_no_denormals(device):

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -14,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reference
-from flows import OPTIMIZERS, Replay, in_mode, snapshot
+from flows import MODES, OPTIMIZERS, Replay, in_mode, snapshot
 from paddle_ext import _built_against, _library, _ops
 from paddle_ext._paddle.versions import HAS_PIR
 from paddle_ext.optimizer import ASGD, BinarySGD
@@ -111,9 +112,10 @@ def test_every_half_value_converts_exactly(dtype):
     )
     packets = paddle.zeros([1, 256, 1024], "uint8")
     common = {"step": [paddle.zeros([1], "int64")], "packets": packets, "first_slot": [0]}
-    common["bits"] = 32
     _ops.encode_(
-        grad=[paddle.to_tensor(bits.view("float16") if dtype == "float16" else bits)], **common
+        grad=[paddle.to_tensor(bits.view("float16") if dtype == "float16" else bits)],
+        bits=32,
+        **common,
     )
     np.testing.assert_array_equal(packets.numpy().view("float32").reshape(-1), wide)
     normal = np.sort(wide[np.isfinite(wide) & ((np.abs(wide) > 1e-37) | (wide == 0))]).astype("f8")
@@ -125,8 +127,8 @@ def test_every_half_value_converts_exactly(dtype):
     ):
         targets = np.asarray(targets, "float32") + np.float32(0)
         param = paddle.zeros([targets.size], dtype)
-        _ops.encode_(grad=[paddle.to_tensor(0 - targets)], **common)
-        _ops.decode_momentum_(
+        _ops.encode_(grad=[paddle.to_tensor(0 - targets)], bits=32, **common)
+        _ops.binary_sgd_(
             param=[param],
             master_param=[paddle.zeros([targets.size])],
             velocity=[paddle.zeros([targets.size])],
@@ -218,11 +220,43 @@ def test_the_kernels_are_in_phis_registry_beside_stocks():
     kernels = paddle.base.core._get_registered_phi_kernels()
     devices = 1 + _built_against.CUDA.startswith("on")
     assert (
-        len(kernels["paddle_ext_asgd"]) == len(kernels["paddle_ext_decode_momentum"]) == 4 * devices
+        len(kernels["paddle_ext_asgd"]) == len(kernels["paddle_ext_binary_sgd_v2"]) == 4 * devices
     )
     assert "(CPU, Undefined(AnyLayout), float16)" in set(kernels["paddle_ext_adam"]) - set(
         kernels["adam"]
     )
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("codec", ["binary", "ternary"])
+def test_the_sgd_classes_run_their_own_ops(mode, codec):
+    with in_mode(mode), mock.patch.object(_ops, "run_op", wraps=_ops.run_op) as run_op:
+        replay = Replay(lambda params: OPTIMIZERS[codec][0](parameters=params), [np.zeros(3)])
+        replay.step([np.ones(3)])
+        assert replay.values()[0].any()
+    assert run_op.call_args.args[0].name == f"paddle_ext_{codec}_sgd_v2"
+
+
+IMPORT_UNDER = {
+    "static mode": "paddle.enable_static()",
+    "the legacy IR": "paddle.enable_static(); enter(paddle.pir_utils.OldIrGuard())",
+    "dynamic guards": "enter(paddle.LazyGuard()); enter(paddle.no_grad()); "
+    "enter(paddle.amp.auto_cast(dtype='bfloat16')); paddle.set_default_dtype('float64')",
+}
+
+
+@pytest.mark.parametrize("setting", IMPORT_UNDER if HAS_PIR else ["static mode"])
+def test_importing_works_in_any_mode_and_leaves_it_as_it_was(setting):
+    script = f"""
+import contextlib, paddle
+enter = (stack := contextlib.ExitStack()).enter_context
+{IMPORT_UNDER[setting]}
+mode = lambda: (paddle.in_dynamic_mode(), paddle.is_grad_enabled(), paddle.get_device())
+before = mode()
+import paddle_ext
+assert mode() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def asgd_arguments():
@@ -282,12 +316,6 @@ def test_a_bad_argument_is_named_before_any_tensor_changes(name, last, message):
         ({"first_slot": [1]}, r"first_slot\[0\] is 1, but its 2 blocks must lie in \[0, 2\)"),
         ({"first_slot": [-1]}, r"first_slot\[0\] is -1"),
         ({"first_slot": [0, 0]}, "first_slot has 2 items"),
-        (
-            {"row_numel": [10], "mask_offset": [60]},
-            r"is 60, but its 8 bytes must lie in \[68, 68\)",
-        ),
-        ({"row_numel": [-1], "mask_offset": [68]}, r"row_numel\[0\] must not be negative"),
-        ({"row_numel": [10]}, "mask_offset has 0 items"),
         ({"bits": 3}, "bits must be 1, 2, 4 or 32, but is 3"),
         ({"columns": [7], "unit_offset": [0]}, r"columns\[0\] is 7.*divide the 300 elements"),
         ({"columns": [10], "unit_offset": [0]}, "its 40 codes must lie in side_info's 0"),
@@ -309,10 +337,7 @@ def test_packets_are_never_overrun(change, message):
         "first_slot": [0],
     }
     with pytest.raises(ValueError, match=message):
-        if "row_numel" in change:
-            _ops.binary_encode_(**arguments | change)
-        else:
-            _ops.encode_(**arguments | {"bits": 1} | change)
+        _ops.encode_(**arguments | {"bits": 1} | change)
 
 
 @pytest.mark.parametrize(
@@ -339,16 +364,16 @@ def test_a_program_warns_of_a_long_run_of_skips(capfd):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_rescale_gives_each_row_its_excess(dtype):
-    shapes = [(700, 1), (90, 100), (0, 4), (3, 768), (2, 1025)]
+def test_rescale_gives_each_token_its_excess(dtype):
+    shapes = [(300, 257), (256, 256), (3, 768), (2, 1025)]
     xs, vs = randoms(0, shapes), randoms(1, shapes)
-    excess = [abs(x) for x in randoms(2, [(rows, 1) for rows, _ in shapes])]
+    excess = [abs(x) for x in randoms(2, [(300, 1), (256, 1), (768,), (1025,)])]
     moments = [paddle.to_tensor(v, dtype) for v in vs]
-    given = {"x": [paddle.to_tensor(x, dtype) for x in xs], "moment2": moments, "by_rows": True}
+    given = {"x": [paddle.to_tensor(x, dtype) for x in xs], "moment2": moments, "by_tokens": True}
     flat = paddle.to_tensor(np.concatenate(excess, None), "float32")
-    with pytest.raises(ValueError, match="excess must hold at least 795 elements"):
-        _ops.rescale_(factor=paddle.ones([5]), excess=flat[1:], **given)
-    _ops.rescale_(factor=paddle.full([5], 2.0), excess=flat, **given)
+    with pytest.raises(ValueError, match="excess must hold at least 2349 elements"):
+        _ops.rescale_(factor=paddle.ones([4]), excess=flat[1:], **given)
+    _ops.rescale_(factor=paddle.full([4], 2.0), excess=flat, **given)
     expected = [v - 4 * e * x * x for x, v, e in zip(xs, vs, excess, strict=True)]
     reference.assert_close([moment.numpy() for moment in moments], expected, 1e-5)
 
@@ -406,6 +431,7 @@ def test_the_sketch_and_the_units_are_the_references(columns, numel, seed):
     [
         ({"index": [1]}, r"index\[0\] is 1, but decoded_norm has room for 1"),
         ({"workspace": None}, "workspace must hold at least 1 elements, but holds 0"),
+        ({"first_token": [0]}, r"first_token\[0\] is 0, which needs an index and 256 columns"),
         ({"sources": 3}, "1 shards, which can't come from sources=3"),
         ({"first_shard": 1}, "1 shards from shard 1 on must lie within world_size, 1"),
         ({"grad": [paddle.zeros([299])]}, r"grad\[0\] must hold 300 elements"),

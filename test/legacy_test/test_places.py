@@ -6,7 +6,7 @@ import paddle
 import pytest
 
 from paddle_ext import _library
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import devices, modes
 
 
 def at(kind, size=1):
@@ -30,7 +30,7 @@ def at(kind, size=1):
 def test_pinned_tensors_are_worked_on_by_the_current_device(monkeypatch, tensors, expected):
     monkeypatch.setattr(paddle, "CUDAPlace", "gpu:{}".format)
     monkeypatch.setattr(modes.framework, "_current_expected_place", lambda: "current")
-    assert str(modes.device_of(*tensors)) == expected
+    assert str(devices.device_of(*tensors)) == expected
 
 
 @pytest.mark.parametrize(

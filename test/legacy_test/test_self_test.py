@@ -10,7 +10,7 @@ import pytest
 from codegen.schema import parse
 from paddle_ext._commands.cli import main
 from paddle_ext._commands.self_test import kernels
-from paddle_ext._paddle import direct, modes
+from paddle_ext._paddle import direct, storage
 
 OPS = {op.kernel for op in parse(Path(__file__).parents[2] / "ops.yaml")}
 
@@ -27,9 +27,8 @@ def outcomes(dynamic, monkeypatch):
             if devices[-1] != "gpu":
                 return call(op, inputs, attrs)
             named = {slot.name: one for slot, one in zip(op.inputs, inputs, strict=True)}
-            return on_gpu(
-                op.name.removeprefix("paddle_ext_"), named, lambda: call(op, inputs, attrs)
-            )
+            name = op.name.removeprefix("paddle_ext_").removesuffix("_v2")
+            return on_gpu(name, named, lambda: call(op, inputs, attrs))
 
         monkeypatch.setattr(direct, "call", intercepted)
         checks = kernels.checks("gpu")
@@ -54,7 +53,7 @@ def test_a_scale_that_is_one_step_off_in_every_packet_fails(outcomes, codec):
         if op == "reduce":
             packets = inputs["packets"].numpy()
             packets[..., -2] ^= 1
-            modes.write(inputs["packets"], packets)
+            storage.write(inputs["packets"], packets)
 
     assert dict(outcomes(on_gpu, f"the {codec} mean")) == {f"the {codec} mean": False}
 
@@ -63,10 +62,10 @@ def test_a_scale_that_is_one_step_off_in_every_packet_fails(outcomes, codec):
 def test_a_fault_in_one_types_last_block_fails_that_type_alone(outcomes, dtype):
     def on_gpu(op, inputs, run):
         run()
-        if "param" in inputs and modes.dtype_of(param := inputs["param"][0]) == dtype:
+        if "param" in inputs and storage.dtype_of(param := inputs["param"][0]) == dtype:
             values = param.numpy()
             values[-40:] = 0
-            modes.write(param, np.array(values))
+            storage.write(param, np.array(values))
 
     found = dict(outcomes(on_gpu, r"^(AdamW|BinarySGD), b?float"))
     assert len(found) == 8

@@ -20,7 +20,7 @@ from paddle.distributed.communication import stream
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 from paddle.distributed.fleet.utils.tensor_fusion_helper import HOOK_ACTION, FusedCommBuffer
 
-from paddle_ext._paddle import any_optimizer, fleet, modes, sharding
+from paddle_ext._paddle import any_optimizer, fleet, gradients, modes, sharding
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import Patches
 
@@ -247,7 +247,7 @@ def _fused(fused: Any, parameters: Any, group: Any, bucket_size: int, scale: Any
 
 
 def gradients_of(params: list[Tensor]) -> list[Tensor]:
-    grads = modes.gradients([param for param in params if not param.stop_gradient])
+    grads = gradients.of([param for param in params if not param.stop_gradient])
     return [grad for grad in grads if grad is not None]
 
 
@@ -282,8 +282,8 @@ def _by_hand(all_reduce: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     # Losses and norms come this way in every step, and need no search.
     if isinstance(tensor, paddle.Tensor) and math.prod(tensor.shape) > 1 and len(ranks) > 1:
         alike = [p for owner in owners for p in owner.params() if p.shape == tensor.shape]
-        for param, grad in zip(alike, modes.gradients(alike), strict=True):
-            if grad is not None and modes.is_same(grad, tensor):
+        for param, grad in zip(alike, gradients.of(alike), strict=True):
+            if grad is not None and gradients.is_same(grad, tensor):
                 raise NotImplementedError(
                     f"The script all-reduces the gradient of {param.name} itself, which "
                     "compression can't replace. Call fused_allreduce_gradients(parameters, None) "

@@ -12,7 +12,7 @@ import paddle
 from paddle.base import unique_name
 from paddle.base.layer_helper import LayerHelper
 
-from paddle_ext._paddle import fleet, modes
+from paddle_ext._paddle import fleet, storage
 from paddle_ext._paddle.modes import Tensor
 
 _KNOWN_MODULES = ("paddle.", "paddle_ext.")
@@ -78,7 +78,7 @@ def second_moments(
     label = f"{optimizer._name}_moment2" if optimizer._name else "moment2"
 
     def find(param: Tensor) -> Tensor | None:
-        has_master = optimizer._multi_precision and "16" in modes.dtype_of(param)
+        has_master = optimizer._multi_precision and "16" in storage.dtype_of(param)
         owner = optimizer._master_weights.get(param.name, param) if has_master else param
         return optimizer._accumulators.get(label, {}).get(owner.name)
 
@@ -101,7 +101,7 @@ def keeps_adams_moments(optimizer: Any) -> bool:
     """Whether it is Adam or AdamW with a full `moment2`. A subclass shows that on a stand-in."""
     if not isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW):
         return False
-    dtypes = {modes.dtype_of(param) for param in params(optimizer) if not param.stop_gradient}
+    dtypes = {storage.dtype_of(param) for param in params(optimizer) if not param.stop_gradient}
     # Ours keep their state in objects that a shallow copy would share.
     if hasattr(optimizer, "_state_specs") or not overridden(
         optimizer, {"_create_accumulators", "_add_moments_pows"}
@@ -123,7 +123,7 @@ def restart_master(optimizer: Any, param: Tensor) -> None:
     """Where it no longer rounds to its weight, which stock's update would then undo."""
     master = getattr(optimizer, "_master_weights", {}).get(param.name)
     if master is not None and master.shape == param.shape:
-        modes.refresh_master(master, param)
+        storage.refresh_master(master, param)
 
 
 def beta2(optimizer: Any, group: Mapping[str, Any]) -> float:

@@ -9,7 +9,7 @@ import paddle
 from paddle.base.layer_helper import LayerHelper
 
 from paddle_ext import _arguments, _interrupts
-from paddle_ext._paddle import any_optimizer, modes
+from paddle_ext._paddle import any_optimizer, gradients, modes
 from paddle_ext._paddle.modes import Tensor
 
 Pairs = list[tuple[Tensor, Tensor]]
@@ -80,7 +80,7 @@ class OptimizerBase(paddle.optimizer.Optimizer):
         if not modes.is_dynamic():
             super().step()
             return
-        params, present = modes.with_gradients(any_optimizer.params(self))
+        params, present = gradients.present(any_optimizer.params(self))
         if type(self)._apply_optimize is OptimizerBase._apply_optimize:
             self._take_step(params, present)
             return

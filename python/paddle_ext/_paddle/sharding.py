@@ -15,7 +15,7 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
     DygraphShardingOptimizerV2,
 )
 
-from paddle_ext._paddle import fleet, modes, views
+from paddle_ext._paddle import fleet, gradients, modes, views
 from paddle_ext._paddle.modes import Tensor
 
 STAGE_1 = (DygraphShardingOptimizer, DygraphShardingOptimizerV2)
@@ -130,7 +130,7 @@ class Slices:
     def lend_gradients(self, slices: list[Tensor]) -> list[Tensor]:
         """Gives the slices' parts views of their gradients, and returns those parts."""
         lent = []
-        for one, grad in zip(slices, modes.gradients(slices), strict=True):
+        for one, grad in zip(slices, gradients.of(slices), strict=True):
             for part in self.parts()[one.name] if grad is not None else ():
                 shape = list(part.param.shape)
                 part.param.main_grad = views.elements(grad, part.start, shape)

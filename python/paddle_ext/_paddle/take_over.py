@@ -19,7 +19,7 @@ import paddle.distributed as dist
 from paddle.base import framework
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
-from paddle_ext._paddle import all_reduce, any_optimizer, fleet, modes
+from paddle_ext._paddle import all_reduce, any_optimizer, fleet, gradients, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.optimizer import OptimizerBase
 from paddle_ext._paddle.patches import Patches
@@ -196,7 +196,7 @@ def _hand_back(optimizer: Any) -> None:
     if not (late and modes.is_dynamic()):
         return
     group, found_inf = _marks[id(late[0])].group, optimizer._get_auxiliary_var("found_inf")
-    grads = modes.gradients(late)
+    grads = gradients.of(late)
     votes = paddle.to_tensor([bool(found_inf), *(grad is not None for grad in grads)], "int32")
     dist.all_reduce(votes, group=group)
     skips, *anywhere = votes.tolist()
@@ -204,12 +204,12 @@ def _hand_back(optimizer: Any) -> None:
         optimizer._set_auxiliary_var("found_inf", paddle.to_tensor([True]))
     for param, grad, is_present in zip(late, grads, anywhere, strict=True):
         if is_present:
-            own: Tensor = modes.zero_gradient(param) if grad is None else grad
-            (own,) = modes.densified([param], [own], lambda _: False)
+            own: Tensor = gradients.zeros(param) if grad is None else grad
+            (own,) = gradients.densified([param], [own], lambda _: False)
             mean = (
                 own.astype("float64" if own.dtype == paddle.float64 else "float32") / group.nranks
             )
             dist.all_reduce(mean, group=group)
             paddle.assign(mean.astype(own.dtype), own)
             if own is not grad:
-                modes.set_gradient(param, own)
+                gradients.put(param, own)

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _ops
-from paddle_ext._paddle import any_optimizer, modes
+from paddle_ext._paddle import any_optimizer, gradients
 from paddle_ext._paddle.modes import Array, Tensor
 
 SMALLEST_RHO = 1 / 20
@@ -55,7 +55,9 @@ class CorrectedClip:
                 _rescale([grad for _, grad in decoded], undo)
                 raise
             clipped = {id(param): grad for param, grad in pairs}
-            copied = [i for i, (p, g) in enumerate(decoded) if not modes.is_same(clipped[id(p)], g)]
+            copied = [
+                i for i, (p, g) in enumerate(decoded) if not gradients.is_same(clipped[id(p)], g)
+            ]
             _rescale([decoded[i][1] for i in copied], undo[copied])
             decoded = [(param, clipped[id(param)]) for param, _ in decoded]
         self._finish(decoded, undo, np.square(ratios).clip(SMALLEST_RHO, 1))
@@ -86,7 +88,7 @@ class CorrectedClip:
 
         correct(plain, rho[plain])
         for i in by_rows:
-            correct([i], self._row_rhos[id(params[i])].clip(SMALLEST_RHO, 1), by_rows=True)
+            correct([i], self._row_rhos[id(params[i])].clip(SMALLEST_RHO, 1), by_tokens=True)
         _rescale([grads[i] for i in rest], undo[rest])
         for i in regularized:
             self._correct_regularized(params[i], grads[i], moments[i], gain, float(rho[i]))

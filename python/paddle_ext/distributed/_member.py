@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import paddle
 
 from paddle_ext import _interrupts
-from paddle_ext._paddle import any_optimizer, modes, sharding
+from paddle_ext._paddle import any_optimizer, gradients, modes, sharding
 from paddle_ext._paddle.fleet import is_local
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import STEP_ENTRIES, Patches, StepCall, StepHook
@@ -219,9 +219,9 @@ class Member:
         own = set(map(id, self.params()))
         pairs = [(param, grad) for param, grad in pairs if grad is not None and id(param) in own]
         params = [param for param, _ in pairs]
-        for (param, grad), held in zip(pairs, modes.gradients(params), strict=True):
-            if held is None or not modes.is_same(grad, held):
-                modes.set_gradient(param, grad)
+        for (param, grad), held in zip(pairs, gradients.of(params), strict=True):
+            if held is None or not gradients.is_same(grad, held):
+                gradients.put(param, grad)
         return params
 
     def _update(self, call: StepCall) -> Any:
@@ -267,7 +267,7 @@ class Member:
         averaged = set(map(id, self.average.params))
         params = [param for param in own if id(param) in averaged]
         others = [pair for pair in pairs if id(pair[0]) not in averaged]
-        return [*zip(params, modes.gradients(params), strict=True), *others]
+        return [*zip(params, gradients.of(params), strict=True), *others]
 
     def _evaluate(self, closure: Callable[[], Tensor]) -> Tensor:
         """L-BFGS decides by the loss and the gradient, so every rank must see the same of both."""
@@ -284,6 +284,6 @@ class Member:
 
 @paddle.no_grad()
 def fill_gradients(params: list[Tensor], value: float = math.nan) -> None:
-    for grad in modes.gradients(params):
+    for grad in gradients.of(params):
         if grad is not None and 0 not in grad.shape:
             paddle.assign(paddle.full_like(grad, value), grad)

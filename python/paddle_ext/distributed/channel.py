@@ -20,7 +20,7 @@ from paddle import _C_ops
 from paddle.distributed.communication.group import _GroupManager
 
 from paddle_ext import _library
-from paddle_ext._paddle import modes, views
+from paddle_ext._paddle import devices, views
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed import waiting
 from paddle_ext.distributed.waiting import Call
@@ -134,8 +134,8 @@ class Channel:
 
     def _on_device(self, start: Callable[[Tensor], Pending], tensor: Tensor) -> Pending:
         """The result comes back to where the tensor was."""
-        pending, home = start(modes.moved(tensor, self._device)), tensor.place
-        return Pending(lambda: modes.moved(pending(), home), pending.is_done)
+        pending, home = start(devices.moved(tensor, self._device)), tensor.place
+        return Pending(lambda: devices.moved(pending(), home), pending.is_done)
 
     def _all_to_all(self, tensor: Tensor) -> Pending:
         out = self._room(tensor, 1)

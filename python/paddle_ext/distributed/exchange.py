@@ -20,7 +20,7 @@ import numpy as np
 import paddle.distributed as dist
 
 from paddle_ext import _arguments, _ops
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import gradients, modes, storage
 from paddle_ext._paddle.fleet import is_local
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
@@ -217,7 +217,7 @@ class Exchange:
             state = self._state_of(param)
             own = {
                 "shape": list(param.shape),
-                "dtype": modes.dtype_of(param),
+                "dtype": storage.dtype_of(param),
                 "bits": encoding.bits,
                 "step count": state["step"].item() if state else 0,
             }
@@ -265,7 +265,7 @@ class Exchange:
             )
         self.connect()
         params, grads = TensorList.of(params), TensorList.of(grads)
-        unfit = modes.scratch([1], "bool")
+        unfit = storage.scratch([1], "bool")
         measured = None
         if likely_plan and likely_plan.checks and self.knows(params):
             measured = likely_plan.measure_own(grads, None, found=unfit, limit=limit)
@@ -288,7 +288,7 @@ class Exchange:
         own = dict(zip(map(id, params), grads, strict=True))
         local = {id(param): param for param in params if is_local(param)}
         params = TensorList([*itertools.compress(self._shared, present.tolist()), *local.values()])
-        grads = TensorList(own[id(p)] if id(p) in own else modes.zero_gradient(p) for p in params)
+        grads = TensorList(own[id(p)] if id(p) in own else gradients.zeros(p) for p in params)
         return Step(params, grads, skipped, skip_update, agreed_rates, agreed)
 
     def confirm(self, skip: bool, rates: Sequence[float]) -> bool:
@@ -348,7 +348,7 @@ class Exchange:
         self.counters.count_in_program(skip_update)
         self.route.keep()
         # Kept in the program only so that paddle.static.save writes it beside the residuals.
-        modes.new_state(LAYOUT, [len(Layout._fields)], "int32", self.layout())
+        storage.new_state(LAYOUT, [len(Layout._fields)], "int32", self.layout())
         return marks[0], skip_update
 
     def table(self, params: Sequence[Tensor]) -> Table:

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _interrupts
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import gradients, modes, storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed.exchange import Exchange, Options, Source, Step
@@ -187,13 +187,13 @@ class GradientExchange:
 
         `vocabularies` has the ids of those that need `row_rhos`.
         """
-        params, own = modes.with_gradients({id(param): param for param in params}.values())
+        params, own = gradients.present({id(param): param for param in params}.values())
         with (
             _interrupts.held(),
             self._exchange.counters.timing("exchange"),
             modes.without_autocast(),
         ):
-            grads = modes.plain(params, own)
+            grads = gradients.plain(params, own)
             remarks = self._overlap.remarks()
             likely = None
             if self._planned[0] == (params.words, sketch) and not self._overlap.has_sent:
@@ -214,7 +214,7 @@ class GradientExchange:
                 held = set(map(id, own))
                 for param, grad in zip(step.params, step.grads, strict=True):
                     if id(grad) not in held:
-                        modes.set_gradient(param, grad)
+                        gradients.put(param, grad)
         return Average(step.params, step.skipped, norms, row_rhos)
 
     def _decode(
@@ -306,10 +306,10 @@ def _gradients_of(keys: Collection[int], step: Step) -> dict[int, Tensor]:
 def _load(state_dict: Mapping[str, Any], key: str, tensor: Tensor) -> None:
     if key not in state_dict:
         raise ValueError(f"The checkpoint lacks the key {key!r}.")
-    value, dtype = np.asarray(state_dict[key]), modes.dtype_of(tensor)
+    value, dtype = np.asarray(state_dict[key]), storage.dtype_of(tensor)
     if (value.shape, str(value.dtype)) != (tuple(tensor.shape), dtype):
         raise ValueError(
             f"The checkpoint's {key!r} is {value.dtype}{list(value.shape)}, but this exchange "
             f"needs {dtype}{list(tensor.shape)}."
         )
-    modes.write(tensor, value)
+    storage.write(tensor, value)

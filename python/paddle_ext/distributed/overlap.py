@@ -17,7 +17,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _interrupts
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import gradients, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed import layout, waiting
@@ -163,8 +163,8 @@ class Overlap:
 
     def _stages(self, now: _Pass, params: TensorList, plan: Plan) -> Stages:
         now.sent.update(map(id, params))
-        held = zip(params, modes.gradients(params), strict=True)
-        grads = modes.plain(params, [modes.zero_gradient(p) if g is None else g for p, g in held])
+        held = zip(params, gradients.of(params), strict=True)
+        grads = gradients.plain(params, [gradients.zeros(p) if g is None else g for p, g in held])
         side, feedback, packets = (
             (yield from plan.sharing(plan.measure_own(grads, None))),
             Feedback(),

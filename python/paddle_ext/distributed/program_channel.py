@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_ext._paddle import callback, modes
+from paddle_ext._paddle import callback, devices, modes, ops
 from paddle_ext._paddle.direct import OpSpec, Slot
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed import waiting
@@ -59,8 +59,8 @@ class ProgramChannel:
         return self._append(_Kind.VOTE, flag, [1])()
 
     def _append(self, kind: _Kind, tensor: Tensor, shape: Sequence[int]) -> Pending:
-        inputs = tensor, paddle.zeros(shape, tensor.dtype), modes.turn(_COLLECTIVE.name)
-        result, _ = modes.run_op(_COLLECTIVE, inputs, (int(kind), self._id, self.size))
+        inputs = tensor, paddle.zeros(shape, tensor.dtype), ops.turn(_COLLECTIVE.name)
+        result, _ = ops.run_op(_COLLECTIVE, inputs, (int(kind), self._id, self.size))
         return Pending(lambda: result)
 
     def broadcast_at_startup(self, params: Sequence[Tensor]) -> None:
@@ -74,8 +74,8 @@ class ProgramChannel:
         ]
         if values:
             with paddle.static.program_guard(startup):
-                inputs = values, modes.turn(_BROADCAST.name)
-                modes.run_op(_BROADCAST, inputs, (self._id, self.size))
+                inputs = values, ops.turn(_BROADCAST.name)
+                ops.run_op(_BROADCAST, inputs, (self._id, self.size))
 
 
 def _begin(group_id: int, group_size: int) -> Channel:
@@ -90,20 +90,20 @@ def _begin(group_id: int, group_size: int) -> Channel:
 
 def _run_collective(tensors: callback.Tensors, kind: int, *group: int) -> None:
     channel = _begin(*group)
-    with tensors as (x, result), modes.on_device_of(result):
+    with tensors as (x, result), devices.on_device_of(result):
         if kind == _Kind.VOTE:
             flags = channel.begin(waiting.Call.PROGRAM, False, flags=x.item())["flags"]
             arrived = paddle.to_tensor([bool(flags.any())])
         else:
             arrived = (channel.all_gather if kind == _Kind.ALL_GATHER else channel.all_to_all)(x)()
-        modes.overwrite(result, arrived)
+        devices.overwrite(result, arrived)
 
 
 def _run_broadcast(tensors: callback.Tensors, *group: int) -> None:
     channel = _begin(*group)
-    with tensors as params, modes.on_device_of(*params):
+    with tensors as params, devices.on_device_of(*params):
         for param in params:
-            modes.overwrite(param, paddle.to_tensor(channel.broadcast(param.numpy())))
+            devices.overwrite(param, paddle.to_tensor(channel.broadcast(param.numpy())))
 
 
 callback.register(_COLLECTIVE, _run_collective)

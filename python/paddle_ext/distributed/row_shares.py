@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from paddle_ext import _ops
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed import layout
 from paddle_ext.distributed.pipeline import Pipeline
@@ -24,7 +24,7 @@ _FEWEST_ROWS = 2**14
 
 def is_vocabulary(shape: Sequence[int]) -> bool:
     """Beside shorter rows, one more byte for each would cost too much."""
-    return len(shape) == 2 and shape[0] >= _FEWEST_ROWS and shape[1] >= layout.BLOCK
+    return len(shape) == 2 and shape[0] >= _FEWEST_ROWS and shape[0] >= shape[1] >= layout.BLOCK
 
 
 class RowShares:
@@ -53,7 +53,7 @@ class RowShares:
         count, numel = len(self._grads), int(self._rows @ self._columns)
         return _ops.measure_(
             grad=self._grads,
-            step=[modes.scratch([1], "int64")] * count,
+            step=[storage.scratch([1], "int64")] * count,
             side_info=self._side.room(),
             workspace=measure_workspace(numel, int(self._columns.sum()), count),
             first_slot=[0] * count,

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from paddle_ext import _ops
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index
 from paddle_ext.distributed.channel import Channel
@@ -29,7 +29,7 @@ class SideInfo(NamedTuple):
 
 def measure_workspace(numel: int, columns: int, tensors: int) -> Tensor:
     """For tensors of so many elements and columns in all: see MeasureWorkspace in side_info.h."""
-    return modes.scratch([numel // 32 + columns + 64 * tensors], "float32")
+    return storage.scratch([numel // 32 + columns + 64 * tensors], "float32")
 
 
 class SideInfoLayout:
@@ -42,7 +42,7 @@ class SideInfoLayout:
         self._size = size + -size % (2 * self._route.world_size)
 
     def room(self) -> Tensor | None:
-        return modes.scratch([self._size], "uint8") if self._size else None
+        return storage.scratch([self._size], "uint8") if self._size else None
 
     def traffic(self) -> Traffic:
         nodes, per_node = self._route.nodes, self._route.ranks_per_node
@@ -55,7 +55,7 @@ class SideInfoLayout:
         packed = yield from _all_reduce(packed, self.sketched * SKETCH_BYTES, channels)
         if not self.sketched:
             return SideInfo(packed, None)
-        room, ranks = modes.scratch([self.sketched], "float32"), self._route.world_size
+        room, ranks = storage.scratch([self.sketched], "float32"), self._route.world_size
         return SideInfo(packed, *_ops.sketch_norm_(side_info=packed, true_norm=room, ranks=ranks))
 
 
@@ -66,7 +66,7 @@ def _all_reduce(packed: Tensor, sketch_bytes: int, channels: list[Channel]) -> S
     channel, size = in_this_mode(channels[0]), packed.shape[0]
 
     def combined(received: Tensor, size: int, sketch_bytes: int) -> Tensor:
-        room = modes.scratch([size], "uint8")
+        room = storage.scratch([size], "uint8")
         return _ops.combine_(received=received, side_info=room, sketch_bytes=sketch_bytes)[0]
 
     if channel.size == 2 and len(channels) == 1:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from paddle_ext import _ops
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Tensor
 
 # GradScaler needs fewer halvings than this to come down from its first scale.
@@ -104,12 +104,12 @@ class Counters:
             self.count(True)
 
     def count_in_program(self, skip: Tensor) -> None:
-        self._in_program = modes.new_state(COUNTERS, [3], "int64")
+        self._in_program = storage.new_state(COUNTERS, [3], "int64")
         _ops.count_step_(counters=self._in_program, skip_update=skip, warn_every=WARN_EVERY)
 
     def stats(self) -> Stats:
         if self._in_program is not None:
-            steps, skipped, _ = modes.read(self._in_program).tolist()
+            steps, skipped, _ = storage.read(self._in_program).tolist()
             traffic = self._traffic * (steps + skipped)
             return Stats(steps, skipped, traffic.across, traffic.within, traffic.dense)
         traffic, waited, norm = self._traffic, self._seconds["wait"], None

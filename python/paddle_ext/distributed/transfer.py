@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_ext import _ops
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed import layout
@@ -185,8 +185,8 @@ class Transfer:
         if self.is_sketched:
             chunks = self.bucket.numel // _CHUNK + len(self._steps)
             arguments |= {
-                "decoded_norm": modes.scratch([self._sketched], "float32"),
-                "workspace": modes.scratch([chunks], "float64"),
+                "decoded_norm": storage.scratch([self._sketched], "float32"),
+                "workspace": storage.scratch([chunks], "float64"),
                 "index": self.bucket.positions,
             }
         return _ops.decode_(
@@ -206,7 +206,7 @@ class Transfer:
 
     def _room(self, shards: int, bits: int) -> Tensor:
         length = self.bucket.shard_length(self.route.world_size)
-        return modes.scratch([shards, length, layout.packet_bytes(bits)], "uint8")
+        return storage.scratch([shards, length, layout.packet_bytes(bits)], "uint8")
 
     def _reducing(self, received: Tensor, shards: Shards) -> dict[str, Any]:
         return {

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _ops
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import devices
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.monitor._config import Config
 from paddle_ext.monitor._files import write_table
@@ -24,7 +24,7 @@ _FIXED_COLUMNS = 6
 
 
 def summarise(tensors: list[Tensor], bounds: Sequence[float]) -> Array:
-    place = modes.device_of(*tensors)
+    place = devices.device_of(*tensors)
     table = paddle.to_tensor(np.zeros((len(tensors), _FIXED_COLUMNS + len(bounds))), place=place)
     edges = paddle.to_tensor(np.array(bounds, np.float32), place=place) if bounds else None
     _ops.summarise_(x=tensors, table=table, bounds=edges, row=range(len(tensors)))

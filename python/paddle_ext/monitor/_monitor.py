@@ -13,7 +13,7 @@ import paddle.distributed as dist
 from paddle.distributed.fleet.utils.hybrid_parallel_util import obtain_optimizer_parameters_list
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import gradients, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.monitor import _config, _names
 from paddle_ext.monitor._dump import CompressionDump, GradientDump
@@ -122,11 +122,11 @@ class GradientMonitor:
     def _on_step(self, pairs: Any) -> None:
         names: list[str] = []
 
-        def gradients() -> list[Tensor]:
+        def dense() -> list[Tensor]:
             held = self._held(pairs)
             names.extend(self._names[param.name] for param, _ in held)
             params, grads = [param for param, _ in held], [grad for _, grad in held]
-            return list(modes.densified(params, grads, lambda _: False))
+            return list(gradients.densified(params, grads, lambda _: False))
 
         def wanted(first: int) -> bool:
             if first == 0:
@@ -140,21 +140,21 @@ class GradientMonitor:
                 if first + len(grads) == len(names):
                     self._finish(self._gradients)
 
-        self._taps.add(gradients, wanted, visit)
+        self._taps.add(dense, wanted, visit)
 
     def _held(self, pairs: Any) -> list[tuple[Tensor, Tensor]]:
         """In the model's order. A stage's program may declare gradients that another computes."""
         if pairs is None:
             assert self._hook
             params = list(obtain_optimizer_parameters_list(self._hook.optimizer))
-            pairs = zip(params, modes.gradients(params), strict=True)
+            pairs = zip(params, gradients.of(params), strict=True)
         given = {
             param.name: (param, grad)
             for param, grad in pairs
             if grad is not None and not param.stop_gradient
         }
         chosen = [given[name] for name in self._names if name in given]
-        computed = modes.are_computed([grad for _, grad in chosen])
+        computed = gradients.are_computed([grad for _, grad in chosen])
         return [pair for pair, is_computed in zip(chosen, computed, strict=True) if is_computed]
 
     def _begin_step(self) -> None:

@@ -6,7 +6,7 @@ import secrets
 import traceback
 from collections.abc import Callable
 
-from paddle_ext._paddle import callback, modes
+from paddle_ext._paddle import callback, modes, ops
 from paddle_ext._paddle.direct import OpSpec, Slot
 from paddle_ext._paddle.modes import Tensor
 
@@ -51,7 +51,7 @@ class Taps:
             return
         self._tokens.append(token := secrets.randbits(63))
         _listeners[token] = wanted, visit
-        modes.run_op(_TAP, (shown, modes.turn(_TAP.name)), (token, list(range(len(shown)))))
+        ops.run_op(_TAP, (shown, ops.turn(_TAP.name)), (token, list(range(len(shown)))))
 
     def close(self) -> None:
         while self._tokens:

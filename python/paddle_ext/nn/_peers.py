@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from paddle_ext._paddle import modes, views
+from paddle_ext._paddle import storage, views
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed.agreement import first_difference
 from paddle_ext.distributed.channel import open_channel
@@ -57,7 +57,7 @@ class Peers(Alone):
 
     def __init__(self, image: Tensor, text: Tensor, scale: Tensor, request: Request) -> None:
         self._channel = open_channel(request.group)
-        self._wire = request.wire_dtype or modes.dtype_of(text)
+        self._wire = request.wire_dtype or storage.dtype_of(text)
         ranks, fault = request.group.ranks, _fault(image, text, scale)
         reports = self._channel.gather_json(
             fault or self._report(image, text, scale, request), Call.LOSS
@@ -81,8 +81,8 @@ class Peers(Alone):
     def _report(self, image: Tensor, text: Tensor, scale: Tensor, request: Request) -> Any:
         facts = {
             "the width": image.shape[1],
-            "the image features' type": modes.dtype_of(image),
-            "the text features' type": modes.dtype_of(text),
+            "the image features' type": storage.dtype_of(image),
+            "the text features' type": storage.dtype_of(text),
             "wire_dtype": self._wire,
         }
         narrow = self._wire == "float16" and image.shape[0]
@@ -132,8 +132,8 @@ def meet(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> Alone:
 
 def _fault(image: Tensor, text: Tensor, scale: Tensor) -> str | None:
     for name, x in (("image_features", image), ("text_features", text), ("logit_scale", scale)):
-        if modes.dtype_of(x) not in _FLOATING:
-            return f"{name} must be of a floating type, but is {modes.dtype_of(x)}."
+        if storage.dtype_of(x) not in _FLOATING:
+            return f"{name} must be of a floating type, but is {storage.dtype_of(x)}."
     if len(image.shape) != 2 or image.shape != text.shape or not image.shape[1]:
         return (
             "image_features and text_features must have the same shape [pairs, width], but have "

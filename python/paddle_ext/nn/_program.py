@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import paddle
 
-from paddle_ext._paddle import callback, modes
+from paddle_ext._paddle import callback, devices, ops
 from paddle_ext._paddle.direct import OpSpec, Slot
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed import channel
@@ -34,9 +34,7 @@ def append(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list
         WIRE_DTYPES.index(request.wire_dtype) if request.wire_dtype else _NONE,
         sum(wanted << bit for bit, wanted in enumerate(request.wanted)),
     )
-    loss, *slopes, _ = modes.run_op(
-        _OP, (image, text, scale, *results, modes.turn(_OP.name)), attrs
-    )
+    loss, *slopes, _ = ops.run_op(_OP, (image, text, scale, *results, ops.turn(_OP.name)), attrs)
     return [loss.reshape([]), *slopes]
 
 
@@ -47,7 +45,7 @@ def _run(tensors: callback.Tensors, group_id: int, wire: int, wanted: int) -> No
     with tensors as (image, text, scale, *targets):
         for result, target in zip(solve(image, text, scale, request), targets, strict=True):
             if result is not None:
-                modes.overwrite(target, result)
+                devices.overwrite(target, result)
 
 
 callback.register(_OP, _run)

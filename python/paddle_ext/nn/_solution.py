@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 import paddle
 
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import devices, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed import waiting
 from paddle_ext.nn._peers import Alone, Request, meet
@@ -14,13 +14,13 @@ from paddle_ext.nn._strip import Strip, fit_for
 
 
 def math_dtype(image: Tensor, text: Tensor) -> str:
-    return "float64" if "float64" in map(modes.dtype_of, (image, text)) else "float32"
+    return "float64" if "float64" in map(storage.dtype_of, (image, text)) else "float32"
 
 
 def solve(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list[Tensor]:
     """Collective. The loss, then its slopes by the three inputs, with None for some unwanted."""
-    with paddle.no_grad(), modes.on_device_of(image, text):
-        image, text = (modes.moved(x, modes.place()) for x in (image, text))
+    with paddle.no_grad(), devices.on_device_of(image, text):
+        image, text = (devices.moved(x, devices.current()) for x in (image, text))
         peers = meet(image, text, scale, request)
         with waiting.together(request.group.ranks) if request.group else nullcontext():
             loss, *slopes = _solve(image, text, scale.item(), peers)

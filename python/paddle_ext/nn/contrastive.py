@@ -8,7 +8,7 @@ import paddle
 from paddle.base.data_feeder import convert_dtype
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed import topology
 from paddle_ext.nn import _program
@@ -81,7 +81,7 @@ def contrastive_loss(
         # Each term is zero, and has the loss's gradient. So backward needs no other rank.
         for x, slope, is_wanted in zip(inputs, slopes, wanted, strict=True):
             if is_wanted:
-                widened = x if modes.dtype_of(x) == dtype else paddle.cast(x, dtype)
+                widened = x if storage.dtype_of(x) == dtype else paddle.cast(x, dtype)
                 tangent = paddle.dot(widened.flatten(), slope.flatten())
                 loss = loss + (tangent - tangent.detach())
     return loss

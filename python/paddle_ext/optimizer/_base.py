@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import fleet, modes
+from paddle_ext._paddle import fleet, modes, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.optimizer import OptimizerBase
 from paddle_ext._paddle.tensor_list import Index, TensorList
@@ -100,9 +100,9 @@ class KernelOptimizer(OptimizerBase):
     def _create_state(self, params: Sequence[Tensor]) -> None:
         self._groups.meet(params)
         for param in params:
-            if modes.dtype_of(param) not in _FLOAT_TYPES:
+            if storage.dtype_of(param) not in _FLOAT_TYPES:
                 raise TypeError(
-                    f"{param.name} is {modes.dtype_of(param)}, but must be one of {_FLOAT_TYPES}."
+                    f"{param.name} is {storage.dtype_of(param)}, but must be one of {_FLOAT_TYPES}."
                 )
         # The roster holds the tensors, and those of a parameter that has been cast are replaced.
         self._roster = None

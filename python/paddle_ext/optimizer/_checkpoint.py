@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from paddle_ext._paddle import fleet, modes
+from paddle_ext._paddle import fleet, storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed.placement import LAYOUT
 from paddle_ext.optimizer import _matching
@@ -75,7 +75,7 @@ class Saved:
 def _check(key: str, value: Any, spec: StateSpec) -> None:
     if not isinstance(value, paddle.Tensor | np.ndarray):
         raise ValueError(f"The checkpoint's {key!r} must be a tensor, but is {type(value)}.")
-    dtype = modes.dtype_of(value)
+    dtype = storage.dtype_of(value)
     casts = "float" in dtype and "float" in spec.dtype
     if tuple(value.shape) != spec.shape or (dtype != spec.dtype and not casts):
         raise ValueError(

@@ -10,7 +10,7 @@ from typing import Any
 import paddle.distributed as dist
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import any_optimizer, fleet, modes
+from paddle_ext._paddle import any_optimizer, fleet, gradients, modes, storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.take_over import TakeOver
 from paddle_ext._paddle.tensor_list import Index, TensorList
@@ -145,7 +145,9 @@ class CompressedOptimizer(ResumableOptimizer):
 
     def _optimize(self, params: Sequence[Tensor], grads: Sequence[Tensor], found_inf: Any) -> bool:
         with self._exchange.counters.timing("exchange"):
-            step = self._agree(params, modes.densified(params, grads, lambda _: False), found_inf)
+            step = self._agree(
+                params, gradients.densified(params, grads, lambda _: False), found_inf
+            )
             if step.skipped:
                 return True
             exchange = self._exchange
@@ -227,16 +229,16 @@ class CompressedOptimizer(ResumableOptimizer):
             for name in _resharding.held_apart(self._exchange.placement(param)):
                 del result[self._state.key(param, name)]
             for name, whole in self._wholes(param).items():
-                result[self._state.key(param, name)] = modes.from_host(whole)
+                result[self._state.key(param, name)] = storage.from_host(whole)
         return result
 
     def _wholes(self, param: Tensor) -> dict[str, Array]:
         """Collective. What a consolidated checkpoint has in place of each rank's own state."""
         placement, state = self._exchange.placement(param), self._state.of(param)
-        held = {name: modes.read(state[name]) for name in _resharding.held_apart(placement)}
+        held = {name: storage.read(state[name]) for name in _resharding.held_apart(placement)}
         parts = _resharding.parts(placement, held)
         # The ranks agree on step counts, but not on which unused state they have made.
-        has_stepped = placement.route.across and modes.read(state["step"]).item()
+        has_stepped = placement.route.across and storage.read(state["step"]).item()
         return self._exchange.totals(Call.CONSOLIDATE, parts) if has_stepped else parts
 
     def _checked(

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from paddle_ext import _arguments, _ops
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.tensor_list import Index
 from paddle_ext.distributed.exchange import LARGEST_SQUARED_GRADIENT, Options
@@ -160,20 +160,20 @@ class CompressedAdamW(CompressedOptimizer):
             if UP not in state:
                 continue
             for name in RESIDUALS if placement.route.within else [DOWN]:
-                held = modes.read(state[name]) if name in state else None
+                held = storage.read(state[name]) if name in state else None
                 spread = (
                     np.zeros(param.shape, "float32")
                     if held is None
                     else placement.spread(name, held)
                 )
-                result[self._state.key(param, name)] = modes.from_host(spread)
+                result[self._state.key(param, name)] = storage.from_host(spread)
         return result
 
     def _wholes(self, param: Tensor) -> dict[str, Array]:
         """With the beta powers and in stock's types, so that stock AdamW can take over too."""
         wholes = super()._wholes(param)
         if self._shard_moments:
-            wholes |= self._powers(param, modes.read(self._state.of(param)["step"]).item())
+            wholes |= self._powers(param, storage.read(self._state.of(param)["step"]).item())
         return {
             name: array if name in RESIDUALS else np.asarray(array, math_type(param))
             for name, array in wholes.items()

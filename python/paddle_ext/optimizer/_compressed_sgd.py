@@ -67,7 +67,7 @@ class CompressedSGD(CompressedOptimizer):
         packets = yield from transfer.travel(update.grads, update.side, update.skip_update)
         factor = update.clip_factor if transfer.is_sketched else None
         for batch, places, index in batches:
-            _ops.decode_momentum_(
+            (_ops.binary_sgd_ if self._bits == 1 else _ops.ternary_sgd_)(
                 packets=packets,
                 learning_rate=update.learning_rate,
                 velocity=batch.state["velocity"],
@@ -76,6 +76,6 @@ class CompressedSGD(CompressedOptimizer):
                 skip_update=update.skip_update,
                 **self._update_options(batch.group),
                 **batch.arguments(),
-                **transfer.arrival,
+                **{k: v for k, v in transfer.arrival.items() if k != "bits"},
                 **places,
             )

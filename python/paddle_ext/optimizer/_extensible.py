@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import paddle
 
-from paddle_ext._paddle import any_optimizer, modes
+from paddle_ext._paddle import any_optimizer, gradients, modes, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._groups import Batch
@@ -66,7 +66,7 @@ class ExtensibleOptimizer(ResumableOptimizer):
         skipped, skip_update = modes.known_now(found_inf)
         if skipped:
             return True
-        grads, rates = modes.densified(params, grads, self._stays_sparse), self._checked_rates()
+        grads, rates = gradients.densified(params, grads, self._stays_sparse), self._checked_rates()
         if any_optimizer.overridden(self, STOCK_METHODS):
             self._auxiliary_vars["found_inf"] = skip_update
             self._update_as_stock(params, grads)
@@ -154,7 +154,7 @@ class ExtensibleOptimizer(ResumableOptimizer):
         device: Any = None,
     ) -> Tensor:
         """The state joins ours, so checkpoints hold it."""
-        own_type = modes.dtype_of(param) if dtype is None else modes.dtype_name(dtype)
+        own_type = storage.dtype_of(param) if dtype is None else storage.dtype_name(dtype)
         own_shape = tuple(param.shape if shape is None else shape)
         spec = StateSpec(name, own_shape, own_type, start=float(fill_value))
         return self._state.add(self._param_of(param), spec)

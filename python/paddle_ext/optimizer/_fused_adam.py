@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import paddle
 
 from paddle_ext import _ops
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import gradients, modes, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.optimizer._adam_options import NUMBERS, POWERS, numbers, option
@@ -45,12 +45,12 @@ class FusedAdam(ExtensibleOptimizer):
     def _stays_sparse(self, param: Tensor) -> bool:
         """A regularizer's term is dense, and the CPU can't add it to a sparse half gradient."""
         group = self._groups.of(param)
-        is_half = modes.dtype_of(param) in HALF_TYPES
+        is_half = storage.dtype_of(param) in HALF_TYPES
         is_dense = is_half and self._groups.decay.regularizer(param, group) is not None
         return bool(option(self, group, "lazy_mode")) and not is_dense
 
     def _state_specs(self, param: Tensor) -> list[StateSpec]:
-        dtype = modes.dtype_of(param) if self._use_lowprecision_moment else math_type(param)
+        dtype = storage.dtype_of(param) if self._use_lowprecision_moment else math_type(param)
         moments = _MOMENTS if self._amsgrad else _MOMENTS[:2]
         specs = [StateSpec(name, tuple(param.shape), dtype) for name in moments]
         for beta, name in POWERS.items():
@@ -97,7 +97,7 @@ class FusedAdam(ExtensibleOptimizer):
             option(self, group, "lazy_mode") or self._fed(group) for group in self._groups.all()
         ):
             return {}
-        sparse = modes.are_sparse(grads)
+        sparse = gradients.are_sparse(grads)
         return {
             param.name: position
             for position, param in enumerate(params)
@@ -122,7 +122,7 @@ class FusedAdam(ExtensibleOptimizer):
         self, batch: Batch, grads: Sequence[Tensor], rate: Tensor, skip_update: Tensor | None
     ) -> None:
         """Of one parameter, whatever its gradient and its betas."""
-        (param,), (grad,), (is_sparse,) = batch.params, grads, modes.are_sparse(grads)
+        (param,), (grad,), (is_sparse,) = batch.params, grads, gradients.are_sparse(grads)
         if not (is_sparse or self._fed(batch.group)):
             self._run_kernel(batch, grads, rate, skip_update)
             return
@@ -130,7 +130,7 @@ class FusedAdam(ExtensibleOptimizer):
         # Not by stock's adamw op, which crashes on a sparse gradient on the CPU.
         if batch.weight_decay:
             self._decay(param, rate * batch.weight_decay, skip_update)
-        if modes.is_dynamic() and modes.dtype_of(param) in HALF_TYPES:
+        if modes.is_dynamic() and storage.dtype_of(param) in HALF_TYPES:
             self._update_rows(replace(batch, lr_scale=1.0, weight_decay=0.0), grad, rate)
             return
         self._state.refresh_master(param)
@@ -153,7 +153,7 @@ class FusedAdam(ExtensibleOptimizer):
 
     def _update_rows(self, batch: Batch, grad: Tensor, rate: Tensor) -> None:
         """Runs the kernel on copies of the gradient's rows. Stock's op lacks the half types."""
-        rows, sums = modes.merged_rows(grad)
+        rows, sums = gradients.merged_rows(grad)
         moments = batch.state_among(_MOMENTS)
         wholes = [batch.params, batch.masters or (), *moments.values()]
         parts = [TensorList(paddle.index_select(x, rows) for x in tensors) for tensors in wholes]

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import any_optimizer, fleet, modes
+from paddle_ext._paddle import any_optimizer, fleet, modes, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.optimizer._decay import Decay, DecoupledDecay, Group
@@ -152,7 +152,7 @@ class Groups:
         members: dict[tuple[Any, ...], tuple[tuple[Group, float, float], list[int]]] = {}
         for position, param in enumerate(params):
             options = self.of(param), self.lr_scale(param), self.weight_decay(param)
-            key = id(options[0]), *options[1:], modes.dtype_of(param), frozenset(state.of(param))
+            key = id(options[0]), *options[1:], storage.dtype_of(param), frozenset(state.of(param))
             members.setdefault(key, (options, []))[1].append(position)
         return [
             Batch.of(options, positions, [params[i] for i in positions], state)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed.exchange import Exchange
 from paddle_ext.distributed.placement import (
@@ -41,7 +41,7 @@ LACKS_SHARDS = f"Another rank's moments were loaded into this one's state_dict()
 
 
 def entry(layout: Layout) -> dict[str, Any]:
-    return {f"{LAYOUT}_0": modes.from_host(np.array(layout, np.int32))}
+    return {f"{LAYOUT}_0": storage.from_host(np.array(layout, np.int32))}
 
 
 def saved_layout(state_dict: Mapping[str, Any]) -> Layout | None:

@@ -11,7 +11,7 @@ import paddle
 from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
 from paddle_ext import _interrupts
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.sharding import is_empty_slice
 from paddle_ext.optimizer import _checkpoint
@@ -73,12 +73,12 @@ class ResumableOptimizer(KernelOptimizer):
         state, key, dtype = (
             self._state.of(param),
             self._state.key(param, name),
-            modes.dtype_of(param),
+            storage.dtype_of(param),
         )
         if name not in state:
             # Listing frozen parameters too lets a model with other names be matched by position.
             return {key: paddle.zeros([1], "int64")} if name == self._counter else {}
-        value = modes.exported(state[name])
+        value = storage.exported(state[name])
         if dtype not in HALF_TYPES or not self._is_half_in_stock(name):
             return {key: value}
         narrow = converted(value, dtype) if isinstance(value, np.ndarray) else value.astype(dtype)
@@ -164,7 +164,7 @@ class ResumableOptimizer(KernelOptimizer):
         state = self._state.of(param)
         starts = self._starts(param) if state else {}
         return not all(
-            np.allclose(converted(modes.read(tensor), "float64"), starts.get(name, 0.0), 1e-6, 0)
+            np.allclose(converted(storage.read(tensor), "float64"), starts.get(name, 0.0), 1e-6, 0)
             for name, tensor in state.items()
         )
 
@@ -184,7 +184,7 @@ class ResumableOptimizer(KernelOptimizer):
             if (value := entry.value(name)) is None:
                 value = np.broadcast_to(starts.get(name, 0.0), tensor.shape)
             array = _checkpoint.as_array(value)
-            modes.write(tensor, converted(array, modes.dtype_of(tensor)))
+            storage.write(tensor, converted(array, storage.dtype_of(tensor)))
         if self._state.master(param) is not None:
             master = None if entry.master is None else _checkpoint.as_array(entry.master)
             self._state.load_master(param, master)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import gradients
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.optimizer._decay import coefficient
@@ -28,7 +28,7 @@ class Roster:
             self._batch[batch.positions] = number
             self._place[batch.positions] = np.arange(len(batch.positions))
         self._is_unfused = np.array([groups.decay.needs_ops(p, groups.of(p)) for p in params], bool)
-        self._attributes = modes.attributes(params)
+        self._attributes = gradients.attributes(params)
         self._regularizers = list(
             filter(None, {id(x): x for x in self._own("regularizer")}.values())
         )

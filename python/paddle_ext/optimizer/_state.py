@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Array, Tensor
 
 HALF_TYPES = ("float16", "bfloat16")
@@ -29,12 +29,12 @@ class StateSpec:
 
 
 def math_type(param: Tensor) -> str:
-    return "float64" if modes.dtype_of(param) == "float64" else "float32"
+    return "float64" if storage.dtype_of(param) == "float64" else "float32"
 
 
 def converted(array: Array, dtype: str) -> Array:
     """Casts on the host, where bfloat16 travels as the uint16 of its bits."""
-    if modes.dtype_of(array) == dtype:
+    if storage.dtype_of(array) == dtype:
         return array
     if array.dtype == np.uint16:
         array = np.asarray(array.astype(np.uint32) << 16).view(np.float32)
@@ -59,7 +59,7 @@ class State:
 
     def wants_master(self, param: Tensor) -> bool:
         # paddle.amp.decorate sets the flag after the optimizer is made.
-        return bool(self._optimizer._multi_precision) and modes.dtype_of(param) in HALF_TYPES
+        return bool(self._optimizer._multi_precision) and storage.dtype_of(param) in HALF_TYPES
 
     def master(self, param: Tensor) -> Tensor | None:
         return self._optimizer._master_weights.get(param.name) if self.wants_master(param) else None
@@ -93,11 +93,11 @@ class State:
         for spec in self.with_added(param, specs):
             label, tensor = self._label(spec.name), tensors.get(spec.name)
             if tensor is None:
-                tensor = modes.new_state(
+                tensor = storage.new_state(
                     f"{owner.name}_{label}", spec.shape, spec.dtype, spec.start
                 )
                 self._optimizer._opti_name_list.append(tensor.name)
-            elif modes.dtype_of(tensor) != spec.dtype:
+            elif storage.dtype_of(tensor) != spec.dtype:
                 tensor = tensor.astype(spec.dtype)
                 tensor.name = self.key(param, spec.name)
             tensors[spec.name] = accumulators[label][owner.name] = tensor
@@ -120,22 +120,22 @@ class State:
         average that one rank saves."""
         master = self.master(param)
         if isinstance(master, paddle.Tensor) and not (
-            param._is_initialized() and modes.is_stale(master, param).any()
+            param._is_initialized() and storage.is_stale(master, param).any()
         ):
             return master
-        exact, weight = modes.read(master), converted(modes.read(param), "float32")
-        rounded = converted(converted(exact, modes.dtype_of(param)), "float32")
-        return modes.from_host(np.where(rounded == weight, exact, weight))
+        exact, weight = storage.read(master), converted(storage.read(param), "float32")
+        rounded = converted(converted(exact, storage.dtype_of(param)), "float32")
+        return storage.from_host(np.where(rounded == weight, exact, weight))
 
     def refresh_master(self, param: Tensor) -> None:
         """For an update by Paddle's own ops. Our kernels do this as they go."""
         if (master := self.master(param)) is not None:
-            modes.refresh_master(master, param)
+            storage.refresh_master(master, param)
 
     def load_master(self, param: Tensor, value: Array | None) -> None:
         """With no value, the master weight starts again from its parameter."""
-        source = modes.read(param) if value is None else value
-        modes.write(self.master(param), converted(source, "float32"))
+        source = storage.read(param) if value is None else value
+        storage.write(self.master(param), converted(source, "float32"))
 
     def _create_master(self, param: Tensor) -> None:
         if modes.is_variable(param):

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_ext import _arguments, _ops
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.optimizer import _memory
@@ -112,7 +112,7 @@ class ASGD(ExtensibleOptimizer):
     def _fed_index(self, i: Any) -> Tensor:
         if self._program is not None:
             raise RuntimeError("In a static program, call set_batch_index before minimize.")
-        if not isinstance(i, modes.TENSOR_TYPES) or modes.dtype_of(i) not in ("int32", "int64"):
+        if not isinstance(i, modes.TENSOR_TYPES) or storage.dtype_of(i) not in ("int32", "int64"):
             raise TypeError(f"A static batch index must be a fed integer variable, but is {i!r}.")
         return paddle.cast(i, "int64")
 
@@ -124,7 +124,7 @@ class ASGD(ExtensibleOptimizer):
         group = self._groups.of(param)
         batch_num = int(group.get("batch_num", self._n))
         dtype = _checked_history_dtype(group.get("history_dtype", self._history_dtype))
-        default = "float32" if self._state.wants_master(param) else modes.dtype_of(param)
+        default = "float32" if self._state.wants_master(param) else storage.dtype_of(param)
         hint = f" (batch_num={batch_num}, history_dtype={dtype!r})"
         return StateSpec("y", (batch_num, *param.shape), dtype or default, hint=hint)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.optimizer._state import HALF_TYPES, math_type
 from paddle_ext.passes._storage import Storage, is_given
@@ -31,7 +31,7 @@ class Update:
     options: dict[str, Any]
 
     def kind(self) -> tuple[Any, ...]:
-        types = [modes.dtype_of(self.tensors[name]) for name in ("param", "moment1")]
+        types = [storage.dtype_of(self.tensors[name]) for name in ("param", "moment1")]
         scalars = [value.hash() for value in self.scalars.values()]
         return (*self.tensors, *types, *scalars, *self.options.values(), *roles(self.op).values())
 
@@ -76,9 +76,9 @@ def _check(given: dict[str, Tensor], attrs: dict[str, Any], numbers: dict[str, A
         raise UnsafeError("its betas or epsilon are computed by the program")
     if attrs["use_global_beta_pow"]:
         raise UnsafeError("its beta powers are advanced by other ops")
-    has_master = attrs["multi_precision"] and modes.dtype_of(param) in HALF_TYPES
+    has_master = attrs["multi_precision"] and storage.dtype_of(param) in HALF_TYPES
     if (
-        modes.dtype_of(given["beta1_pow"]) != math_type(param)
+        storage.dtype_of(given["beta1_pow"]) != math_type(param)
         or ("master_param" in given) != has_master
         or ("moment2_max" in given) != attrs.get("amsgrad", False)
     ):
@@ -98,7 +98,7 @@ def _constant(value: Tensor) -> float | None:
         return None
     # The attribute is a double, whatever type the op rounds it to.
     number = full.attrs()["value"]
-    return float(np.float32(number) if modes.dtype_of(value) == "float32" else number)
+    return float(np.float32(number) if storage.dtype_of(value) == "float32" else number)
 
 
 def _unscaled(value: Tensor, storage: Storage) -> tuple[Tensor, float]:

@@ -21,7 +21,7 @@ from paddle_ext._commands.self_test.replay import (
     randoms,
     replay,
 )
-from paddle_ext._paddle import modes, versions
+from paddle_ext._paddle import storage, versions
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed.layout import BLOCK, CODEC_NAMES, DENSE, blocks_of, packet_bytes
 
@@ -56,7 +56,7 @@ def _average(bits: int) -> list[Array]:
         return None if bits == DENSE else [paddle.zeros([numel])]
 
     def room() -> Any:
-        return modes.scratch([1, blocks_of(numel), packet_bytes(bits)], "uint8")
+        return storage.scratch([1, blocks_of(numel), packet_bytes(bits)], "uint8")
 
     (numel,) = SHAPES[0]
     common: dict[str, Any] = {"step": [paddle.zeros([1], "int64")], "first_slot": [0], "bits": bits}
@@ -69,15 +69,33 @@ def _average(bits: int) -> list[Array]:
     _ops.decode_(packets=packets, grad=grads[:1], reduced=True, **common)
     moment2, halves = paddle.ones([numel]), paddle.full([1], 0.5)
     _ops.rescale_(x=grads[:1], moment2=[moment2], factor=halves, excess=halves)
-    matrix, by_rows = paddle.ones([7, 100]), paddle.ones([7, 100])
-    excess = paddle.arange(7, dtype="float32") / 8
-    _ops.rescale_(x=[matrix], moment2=[by_rows], factor=halves, excess=excess, by_rows=True)
-    return [grads[0].numpy(), moment2.numpy(), by_rows.numpy()]
+    return [grads[0].numpy(), moment2.numpy()]
+
+
+def _tokens(shape: tuple[int, int]) -> list[Array]:
+    """A vocabulary matrix's rho, from packets that both devices decode to the same bits."""
+    numel, tokens = shape[0] * shape[1], max(shape)
+    random = np.random.default_rng(0)
+    grad = paddle.to_tensor(random.standard_normal(shape, np.float32))
+    sent = random.integers(60, 64, [1, blocks_of(numel), packet_bytes(1)], np.uint8)
+    side_info = storage.scratch([128 + sum(shape) + tokens], "uint8")
+    common: dict[str, Any] = {"step": [paddle.zeros([1], "int64")], "side_info": side_info}
+    common |= {"columns": shape[1:], "unit_offset": [128]}
+    common |= {"first_slot": [0], "index": [0], "first_token": [0]}
+    _ops.measure_(grad=[grad], workspace=paddle.zeros([numel]), **common)
+    common |= {"numel": [numel], "token_squares": (roots := paddle.zeros([tokens]))}
+    whole: dict[str, Any] = {"first_shard": 0, "world_size": 1, "bits": 1}
+    room = paddle.zeros([numel], "float64")
+    _ops.decode_(packets=paddle.to_tensor(sent), workspace=room, **whole, **common)
+    _ops.token_rho_(true_norm=roots.sum().sqrt().reshape([1]) / 2, **common)
+    moment2 = paddle.ones(shape)
+    _ops.rescale_(x=[grad], moment2=[moment2], factor=roots, excess=roots, by_tokens=True)
+    return [roots.numpy(), moment2.numpy()]
 
 
 def _combine() -> list[Array]:
     received = np.random.default_rng(0).integers(40, 120, 3000, np.uint8)
-    room = modes.scratch([1000], "uint8")
+    room = storage.scratch([1000], "uint8")
     _ops.combine_(received=paddle.to_tensor(received), side_info=room, sketch_bytes=256)
     return [room.numpy()]
 
@@ -139,6 +157,8 @@ def _cases() -> Iterator[_Case]:
         yield _Case(f"{name}, PIR", bind(_train_in_a_program, classes[name]), 1e-5, "ary" in name)
     for bits, name in CODEC_NAMES.items():
         yield _Case(f"the {name} mean", bind(_average, bits), is_encoded=bits != DENSE)
+    for axis, shape in (("rows", (300, 260)), ("columns", (70, 300))):
+        yield _Case(f"a vocabulary in {axis}", bind(_tokens, shape), 1e-4)
     yield _Case("the ranks' sketches and units", _combine, 0)
     # The tolerance allows for TF32 matrix products.
     yield _Case("contrastive loss", bind(_contrast, paddle.clone), 2e-3)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_ext._paddle import modes
+from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Array, Tensor
 
 # A check's name, and a function that says whether it passes, or else why it can't be made here.
@@ -53,4 +53,4 @@ def replay(optimizer: Any, params: list[Tensor], seed: int) -> list[Array]:
     executor.run(paddle.static.default_startup_program())
     for step in range(STEPS):
         executor.run(feed={f"g{i}": x for i, x in enumerate(randoms(step, seed))})
-    return list(map(modes.read, params))
+    return list(map(storage.read, params))

@@ -1,5 +1,5 @@
-# The ops that programs saved in format version 1 call, by these names and with these arguments.
-# No optimizer makes them any more. They run on the kernels of ops.yaml: see impl/format1.h.
+# The ops that programs saved in format 1 call, by these names and with these arguments. They say
+# `row` for a shard.
 
 - &encode
   op: binary_encode_
@@ -7,7 +7,7 @@
     int64_t[] first_slot, int64_t[] row_numel={}, int64_t[] mask_offset={}, int64_t seed=0)
   output: Tensor(packets_out), Tensor[](residual_out){grad.size()}
   infer_meta:
-    func: BinaryEncodeInferMeta
+    func: Format1BinaryEncodeInferMeta
   kernel:
     func: binary_encode
   optional: residual, skip_update, residual_out
@@ -16,14 +16,14 @@
 - <<: *encode
   op: ternary_encode_
   infer_meta:
-    func: TernaryEncodeInferMeta
+    func: Format1TernaryEncodeInferMeta
   kernel:
     func: ternary_encode
 
 - <<: *encode
   op: dense_encode_
   infer_meta:
-    func: DenseEncodeInferMeta
+    func: Format1DenseEncodeInferMeta
   kernel:
     func: dense_encode
 
@@ -34,7 +34,7 @@
     int64_t[] row_numel={}, int64_t[] mask_offset={}, int64_t seed=0)
   output: Tensor(packets_out), Tensor[](residual_out){step.size()}
   infer_meta:
-    func: BinaryReduceInferMeta
+    func: Format1BinaryReduceInferMeta
   kernel:
     func: binary_reduce
   optional: residual, skip_update, residual_out
@@ -43,14 +43,14 @@
 - <<: *reduce
   op: ternary_reduce_
   infer_meta:
-    func: TernaryReduceInferMeta
+    func: Format1TernaryReduceInferMeta
   kernel:
     func: ternary_reduce
 
 - <<: *reduce
   op: dense_reduce_
   infer_meta:
-    func: DenseReduceInferMeta
+    func: Format1DenseReduceInferMeta
   kernel:
     func: dense_reduce
 
@@ -63,7 +63,7 @@
   output: Tensor[](param_out){param.size()}, Tensor[](velocity_out){param.size()},
     Tensor[](step_out){param.size()}, Tensor[](master_param_out){param.size()}
   infer_meta:
-    func: BinarySgdInferMeta
+    func: Format1BinarySgdInferMeta
   kernel:
     func: binary_sgd
     data_type: param
@@ -76,7 +76,7 @@
 - <<: *sgd
   op: ternary_sgd_
   infer_meta:
-    func: TernarySgdInferMeta
+    func: Format1TernarySgdInferMeta
   kernel:
     func: ternary_sgd
     data_type: param
@@ -84,7 +84,7 @@
 - <<: *sgd
   op: dense_sgd_
   infer_meta:
-    func: DenseSgdInferMeta
+    func: Format1DenseSgdInferMeta
   kernel:
     func: dense_sgd
     data_type: param
@@ -99,7 +99,7 @@
   output: Tensor(packets_out), Tensor[](moment1_out){step.size()},
     Tensor[](moment2_out){step.size()}, Tensor[](residual_out){step.size()}
   infer_meta:
-    func: BinaryMomentsInferMeta
+    func: Format1BinaryMomentsInferMeta
   kernel:
     func: binary_moments
   optional: residual, skip_update, residual_out
@@ -109,14 +109,14 @@
 - <<: *moments
   op: ternary_moments_
   infer_meta:
-    func: TernaryMomentsInferMeta
+    func: Format1TernaryMomentsInferMeta
   kernel:
     func: ternary_moments
 
 - <<: *moments
   op: dense_moments_
   infer_meta:
-    func: DenseMomentsInferMeta
+    func: Format1DenseMomentsInferMeta
   kernel:
     func: dense_moments
 
@@ -128,7 +128,7 @@
   output: Tensor[](param_out){param.size()}, Tensor[](step_out){param.size()},
     Tensor[](master_param_out){param.size()}
   infer_meta:
-    func: BinaryAdamwInferMeta
+    func: Format1BinaryAdamwInferMeta
   kernel:
     func: binary_adamw
     data_type: param
@@ -140,7 +140,7 @@
 - <<: *adamw
   op: ternary_adamw_
   infer_meta:
-    func: TernaryAdamwInferMeta
+    func: Format1TernaryAdamwInferMeta
   kernel:
     func: ternary_adamw
     data_type: param
@@ -148,7 +148,7 @@
 - <<: *adamw
   op: dense_adamw_
   infer_meta:
-    func: DenseAdamwInferMeta
+    func: Format1DenseAdamwInferMeta
   kernel:
     func: dense_adamw
     data_type: param

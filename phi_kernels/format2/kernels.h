@@ -1,0 +1,39 @@
+// Format 2's ops are today's kernels, with nothing in the arguments that have been added since.
+#pragma once
+
+#include "phi_kernels/impl/exchange.h"
+
+namespace paddle_ext {
+
+template <typename Args, typename Absent>
+struct WithoutTokens : Args {
+  Absent token_squares{}, token_roots{};
+  std::vector<int64_t> first_token{};
+};
+
+// A kernel with no data_type gets no Param.
+#define PADDLE_EXT_FORMAT2_OP(Name)                                                      \
+  template <typename Args>                                                               \
+  void Format2##Name##InferMeta(const Args& a) {                                         \
+    Name##InferMeta(WithoutTokens<Args, Meta>{a});                                       \
+  }                                                                                      \
+  template <typename... Param, typename Context, typename Args>                          \
+  void Format2##Name(const Context& dev_ctx, const Args& a) {                            \
+    Name<Param...>(dev_ctx, WithoutTokens<Args, paddle::optional<phi::DenseTensor>>{a}); \
+  }
+PADDLE_EXT_FORMAT2_OP(Measure)
+PADDLE_EXT_FORMAT2_OP(Decode)
+PADDLE_EXT_FORMAT2_OP(DecodeAdamw)
+PADDLE_EXT_FORMAT2_OP(ReduceAdam)
+
+template <typename Args>
+void Format2DecodeMomentumInferMeta(const Args& a) {
+  CheckSgd(a, CheckBits(a));
+}
+
+template <typename Param, typename Context, typename Args>
+void Format2DecodeMomentum(const Context& dev_ctx, const Args& a) {
+  RunSgd<Param>(dev_ctx, a, CodecOf(a.bits));
+}
+
+}  // namespace paddle_ext

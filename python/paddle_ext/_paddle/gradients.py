@@ -1,0 +1,126 @@
+"""Finds and replaces parameters' gradients, whatever form Paddle holds them in."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, repeat
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.amp.auto_cast import amp_global_state
+from paddle.base import core
+from paddle.base.layer_helper import LayerHelper
+
+from paddle_ext._paddle import modes, storage
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import TensorList
+
+
+def attributes(params: Iterable[Tensor]) -> list[dict[str, Any]]:
+    """Each one's `__dict__`. A program's values have none."""
+    return list(map(getattr, params, repeat("__dict__"), repeat({})))
+
+
+def of(params: Sequence[Tensor]) -> list[Tensor | None]:
+    """In dynamic mode: Fleet's float32 `main_grad` where there is one, else the gradient."""
+    grads = core.eager.get_all_grads(list(params))
+    if any(map(operator.contains, own := attributes(params), repeat("main_grad"))):
+        for i, main_grad in enumerate(map(dict.get, own, repeat("main_grad"))):
+            if main_grad is not None:
+                grads[i] = main_grad
+    return grads
+
+
+def present(params: Iterable[Tensor]) -> tuple[TensorList, TensorList]:
+    """In dynamic mode: the trainable parameters that have a gradient, and those gradients."""
+    trainable = [param for param in params if not param.stop_gradient]
+    grads = of(trainable)
+    present = [grad is not None for grad in grads]
+    return TensorList(compress(trainable, present)), TensorList(compress(grads, present))
+
+
+def is_same(a: Tensor, b: Tensor) -> bool:
+    """In dynamic mode, where each look at a gradient makes a new Python object for it."""
+    if a is b or 0 in a.shape or a.is_selected_rows() or b.is_selected_rows():
+        return a.is_selected_rows() == b.is_selected_rows()
+    return bool(a.data_ptr() == b.data_ptr())
+
+
+def zeros(param: Tensor) -> Tensor:
+    """In the type of the gradient that other ranks have, so that all round the mean alike."""
+    is_wide = hasattr(param, "main_grad") or amp_global_state().use_master_grad
+    return paddle.zeros(
+        param.shape, "float32" if is_wide and "16" in storage.dtype_of(param) else param.dtype
+    )
+
+
+def put(param: Tensor, grad: Tensor) -> None:
+    """In dynamic mode, where `of` will find it. The tensor is shared, not copied."""
+    if hasattr(param, "main_grad") and param._grad_ivar() is None:
+        param.main_grad = grad if grad.dtype == paddle.float32 else grad.astype("float32")
+    else:
+        param._copy_gradient_from(grad)
+
+
+def are_computed(grads: Sequence[Tensor]) -> list[bool]:
+    """False for a gradient that is declared, but that nothing here gives a value."""
+    if modes.is_dynamic():
+        return [grad._is_initialized() or 0 in grad.shape for grad in grads]
+    if not modes.is_legacy():
+        return [grad.initialized() and not paddle.pir.is_fake_value(grad) for grad in grads]
+    written = {
+        name for block in modes.program().blocks for op in block.ops for name in op.output_arg_names
+    }
+    return [grad.name in written or grad.is_data or grad.persistable for grad in grads]
+
+
+def are_sparse(grads: Sequence[Tensor]) -> list[bool]:
+    if modes.is_dynamic():
+        return list(map(paddle.Tensor.is_selected_rows, grads))
+    if modes.is_legacy():
+        return [grad.type == core.VarDesc.VarType.SELECTED_ROWS for grad in grads]
+    return [grad.is_selected_row_type() for grad in grads]
+
+
+def densified(
+    params: Sequence[Tensor], grads: Sequence[Tensor], stays_sparse: Callable[[Tensor], bool]
+) -> Sequence[Tensor]:
+    """Turns the gradients of sparse embeddings into dense ones."""
+    if not any(sparse := are_sparse(grads)):
+        return grads
+    return [
+        _dense(param, grad) if is_sparse and not stays_sparse(param) else grad
+        for param, grad, is_sparse in zip(params, grads, sparse, strict=True)
+    ]
+
+
+def plain(params: Sequence[Tensor], grads: Sequence[Tensor]) -> TensorList:
+    """In dynamic mode: the gradients, or copies that are dense and contiguous."""
+    grads = densified(params, grads, lambda _: False)
+    if all(map(paddle.Tensor.is_contiguous, grads)):
+        return TensorList.of(grads)
+    return TensorList(grad if grad.is_contiguous() else grad.detach().clone() for grad in grads)
+
+
+def _dense(param: Tensor, grad: Tensor) -> Tensor:
+    """Paddle's `add_n` takes no sparse half gradient on the CPU."""
+    is_half = "16" in storage.dtype_of(grad)
+    dense = paddle.zeros(param.shape, grad.dtype if is_half else param.dtype)
+    if is_half and modes.is_dynamic():
+        rows, sums = merged_rows(grad)
+        return dense.index_put_((rows,), sums.astype(grad.dtype))
+    if is_half and modes.is_legacy():
+        inputs = {"Param": dense, "Grad": grad, "LearningRate": paddle.full([1], -1, "float32")}
+        LayerHelper("sgd").append_op(type="sgd", inputs=inputs, outputs={"ParamOut": dense})
+        return dense
+    return paddle.add_n([dense, grad])
+
+
+def merged_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """In dynamic mode: a sparse half gradient's distinct rows, and each one's sum in float32."""
+    rows, places = np.unique(np.array(grad.rows(), np.int64), return_inverse=True)
+    values = grad._get_tensor_from_selected_rows().astype("float32")
+    sums = paddle.zeros([len(rows), *values.shape[1:]], "float32")
+    return paddle.to_tensor(rows), sums.index_add_(paddle.to_tensor(places), 0, values)
