@@ -40,7 +40,6 @@ def _paddle_step(network: str, name: str) -> Callable[[], None]:
         optimizer = make(parameters=model.parameters())
     else:
         optimizer = getattr(paddle_ext.optimizer, name)(1e-5, parameters=model.parameters())
-        optimizer.take_over(model)
     if name.startswith("compress"):
         with mock.patch.dict(os.environ, PADDLE_EXT_OVERLAP=str(int("no overlap" not in name))):
             paddle_ext.distributed.compress(model, optimizer)

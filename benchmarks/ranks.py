@@ -14,7 +14,7 @@ from multiprocessing.connection import Client, Connection, wait
 from pathlib import Path
 from typing import Any
 
-from paddle_ext.distributed import launch
+from paddle_ext.distributed._ranks import launch
 
 _START_SECONDS = 120
 

@@ -13,7 +13,7 @@ from paddle.distributed.launch.context.device import Device
 
 from paddle_ext import _built_against
 from paddle_ext._commands.cli import main
-from paddle_ext.distributed import launch
+from paddle_ext.distributed._ranks import launch
 from paddle_ext.examples import data
 
 

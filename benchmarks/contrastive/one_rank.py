@@ -14,7 +14,7 @@ import paddle
 import psutil
 import torch
 
-from paddle_ext.distributed import topology
+from paddle_ext.distributed._ranks import topology
 from paddle_ext.nn import _peers, contrastive_loss
 
 PAIRS, WIDTH, SCALE = 2048, 512, 14.3

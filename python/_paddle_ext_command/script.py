@@ -49,7 +49,7 @@ class _AfterImport:
         return spec
 
     def _start(self) -> None:
-        from paddle_ext.distributed._automatic import Automatic
+        from paddle_ext.distributed._attach.automatic import Automatic
 
         self._automatic = Automatic(self._bits, _say)
 

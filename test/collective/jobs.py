@@ -11,6 +11,8 @@ import sys
 import numpy as np
 import paddle
 import paddle.distributed as dist
+import pytest
+from paddle.amp.auto_cast import amp_global_state
 from paddle.distributed import collective
 
 import reference
@@ -77,6 +79,21 @@ def use_a_store_for_each_group():
         return make_group(backend, store, rank, size, name, *args, **options)
 
     collective._new_process_group_impl = with_own_store
+
+
+def scaler(is_on=True):
+    """Its scale grows in every second step."""
+    # GradScaler turns itself off on a CPU, though its kernels are there.
+    with pytest.MonkeyPatch.context() as places:
+        for place in (paddle.base.libpaddle.CPUPlace, paddle.base.libpaddle.Place):
+            places.setattr(place, "is_gpu_place", lambda _: True, raising=False)
+        places.setattr(amp_global_state(), "amp_dtype", "float16")
+        made = paddle.amp.GradScaler(is_on, 1024.0, 4.0, 0.5, 2, 1)
+    assert made.is_enable() == is_on
+    if is_on:
+        # Its log line fails on a scale of shape [1] under NumPy 2.4.
+        made._scale = made._scale.reshape([])
+    return made
 
 
 def grads(step, rank, shapes=SHAPES):

@@ -19,7 +19,7 @@ from paddle.base import core
 from paddle.distributed.communication.group import Group
 
 from paddle_ext import _library
-from paddle_ext.distributed import channel
+from paddle_ext.distributed._ranks import channel
 
 faults = []
 # By the ranks of a group: how many collectives this rank has issued on such groups.

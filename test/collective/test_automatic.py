@@ -23,8 +23,8 @@ from test_wrappers import start_weights
 
 from benchmarks import ranks as rank_pool
 from flows import in_mode, mlp
-from paddle_ext.distributed import launch
-from paddle_ext.distributed._automatic import Automatic
+from paddle_ext.distributed._attach.automatic import Automatic
+from paddle_ext.distributed._ranks import launch
 
 said, started = [], []
 

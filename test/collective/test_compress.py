@@ -302,6 +302,7 @@ def save(folder):
         one.run(range(3))
         for name in ("model", "optimizer", "exchange"):
             paddle.save(getattr(one, name).state_dict(), f"{folder}/{name}{dist.get_rank()}")
+        paddle.save(one.exchange.consolidated_state_dict(), f"{folder}/whole{dist.get_rank()}")
         return one.run(range(3, 6))
 
 
@@ -330,6 +331,20 @@ def test_a_job_resumes_exactly_with_its_residuals_and_at_any_size_without(ranks,
     results = ranks(2).run(resume, tmp_path, "exchange0")
     assert_replicas([values for values, _ in results], follow(wanted, range(3, 6), 2, SHAPES))
     assert all(warned for _, warned in results)
+
+
+@pytest.mark.parametrize(("saved_size", "size"), [(3, 2), (2, 3)])
+def test_consolidated_residuals_load_at_any_size_and_nothing_is_lost(
+    ranks, tmp_path, saved_size, size
+):
+    ranks(saved_size).run(save, tmp_path)
+    follow(wanted := references(reference.CompressedAdamW, **ADAM), range(3), saved_size, SHAPES)
+    for one in wanted:
+        owed = np.mean(list(one.up.values()), axis=0) + one.down
+        one.up, one.down = dict.fromkeys(range(size), owed), 0 * owed
+    results = ranks(size).run(resume, tmp_path, "whole0")
+    assert_replicas([values for values, _ in results], follow(wanted, range(3, 6), size, SHAPES))
+    assert not any(warned for _, warned in results)
 
 
 def resume_from_the_optimizer_alone(folder):

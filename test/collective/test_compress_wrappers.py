@@ -5,6 +5,7 @@ import gc
 import threading
 import time
 
+import jobs
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -228,13 +229,7 @@ def test_a_bare_models_other_parameters_are_reported(ranks):
 def scaled(wrap, through_minimize):
     with in_mode("dynamic"), pytest.MonkeyPatch.context() as patch:
         patch.setattr(amp_global_state(), "amp_dtype", "float16")
-        # GradScaler turns itself off on a CPU, though its kernels are there.
-        with pytest.MonkeyPatch.context() as places:
-            for place in (paddle.base.libpaddle.CPUPlace, paddle.base.libpaddle.Place):
-                places.setattr(place, "is_gpu_place", lambda _: True, raising=False)
-            scaler = paddle.amp.GradScaler(True, 1024.0, 4.0, 0.5, 2, 1)
-        # Its log line fails on a scale of shape [1] under NumPy 2.4.
-        scaler._scale = scaler._scale.reshape([])
+        scaler = jobs.scaler()
         model = start_weights(mlp())
         if wrap:
             kept.append(model := paddle.DataParallel(model))
@@ -412,7 +407,6 @@ def fit(folder, make):
         if make:
             clip = paddle.nn.ClipGradByGlobalNorm(0.5)
             optimizer = make(0.05, epsilon=1e-3, parameters=model.parameters(), grad_clip=clip)
-            optimizer.take_over(model)
         else:
             stack.enter_context(compress(model, optimizer := adamw(model.parameters())))
         model.prepare(optimizer, paddle.nn.CrossEntropyLoss())
@@ -513,13 +507,12 @@ def taken_over_under_a_trainer():
     with in_mode("dynamic"), no_dense_all_reduce():
         model = mlp()
         optimizer = BinaryAdamW(parameters=model.parameters())
-        optimizer.take_over(model)
         loss_of(model, 0).backward()
         fused_allreduce_gradients(model.parameters(), None)
         optimizer.step()
         return values(model)
 
 
-def test_take_over_stops_fused_allreduce_gradients(ranks):
+def test_a_compressed_optimizer_stops_fused_allreduce_gradients(ranks):
     first, second = ranks(2).run(taken_over_under_a_trainer)
     assert_replicas([second], first, 0)

@@ -8,8 +8,8 @@ import pytest
 from test_wrappers import kept
 
 import reference
-from paddle_ext.distributed import topology
-from paddle_ext.distributed.channel import Channel
+from paddle_ext.distributed._ranks import topology
+from paddle_ext.distributed._ranks.channel import Channel
 from paddle_ext.nn import _strip, contrastive_loss
 from paddle_ext.optimizer import BinarySGD
 from reference import assert_near, clip_loss, pairs

@@ -200,7 +200,7 @@ def test_calls_grow_with_the_buckets_not_the_tensors(ranks):
     four_buckets = ranks(2).run(calls_in_a_step, 100, 25 * 256)[0]
     assert collections.Counter(four_buckets)["all_gather_into_tensor"] == 1 + 4
     # The second bucket is encoded before the first is waited for.
-    ops = [name for name in four_buckets if name.startswith(("encode", "decode"))]
+    ops = [name for name in four_buckets if name.startswith(("encode", "binary"))]
     assert ops[:3] == ["encode", "encode", "binary_sgd_v2"]
 
 

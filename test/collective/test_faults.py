@@ -13,7 +13,7 @@ from jobs import SHAPES, assert_replicas, follow, references
 
 from flows import Replay, in_mode, snapshot
 from paddle_ext._commands.self_test import kernels, report
-from paddle_ext.distributed.channel import Channel, Pending
+from paddle_ext.distributed._ranks.channel import Channel, Pending
 from paddle_ext.optimizer import BinarySGD, TernarySGD
 from reference import randoms
 

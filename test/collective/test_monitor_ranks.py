@@ -1,5 +1,6 @@
 """The gradient monitor under Fleet's hybrid parallelism, and beside the exchange."""
 
+import contextlib
 import warnings
 
 import jobs
@@ -9,10 +10,11 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
-from test_wrappers import init_fleet
+from test_wrappers import init_fleet, kept, start_weights
 
 from benchmarks import ranks as rank_pool
 from flows import Training, assign, batch, in_mode, mlp
+from paddle_ext.distributed import compress
 from paddle_ext.monitor import GradientMonitor
 from paddle_ext.monitor._files import read_summary
 from paddle_ext.optimizer import BinarySGD
@@ -106,3 +108,38 @@ def test_one_rank_can_watch_the_exchange_without_disturbing_it(
         assert 0.4 < float(row["cosine"]) < 0.9
     else:
         assert row["cosine"] == ""
+
+
+def watched(folder, way):
+    with in_mode("dynamic"), contextlib.ExitStack() as stack:
+        network = start_weights(mlp())
+        kept.append(model := paddle.DataParallel(network) if way == "DataParallel" else network)
+        make = BinarySGD if way == "class" else paddle.optimizer.Momentum
+        optimizer = make(0.05, parameters=model.parameters())
+        monitor = GradientMonitor(model, folder / way, step=[0, 2])
+        if way != "monitor last":
+            monitor.attach(optimizer)
+        if way != "class":
+            stack.enter_context(compress(model, optimizer))
+        if way == "monitor last":
+            monitor.attach(optimizer)
+        scaler = jobs.scaler(way == "DataParallel")
+        for step in range(4):
+            x, y = map(paddle.to_tensor, batch((step, dist.get_rank())))
+            scaler.scale(paddle.nn.functional.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.clear_grad()
+        monitor.detach()
+
+
+def test_compress_reports_the_residuals_that_a_compressed_optimizer_does(ranks, tmp_path):
+    reports = []
+    for way in ("class", "monitor first", "monitor last", "DataParallel"):
+        ranks(2).run(watched, tmp_path, way)
+        paths = sorted((tmp_path / way / "rank1/compression").iterdir())
+        assert [path.name for path in paths] == ["summary_0.csv", "summary_2.csv"]
+        rows = [row for path in paths for row in read_summary(path).values()]
+        reports.append([[float(row[c]) for c in ("residual_norm", "cosine")] for row in rows])
+    assert np.shape(reports) == (4, 8, 2)
+    np.testing.assert_allclose(reports[1:], [reports[0]] * 3, 1e-3)

@@ -9,7 +9,7 @@ import paddle.distributed as dist
 import pytest
 from nccl_stand_in import ProcessGroupNCCL
 
-from paddle_ext.distributed.channel import open_channel
+from paddle_ext.distributed._ranks.channel import open_channel
 
 pytestmark = pytest.mark.gloo_only
 

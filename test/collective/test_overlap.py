@@ -1,9 +1,11 @@
 """Buckets that travel during the backward pass give the bits of those that travel after it."""
 
 import contextlib
+import functools
 import os
 from unittest import mock
 
+import jobs
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -11,9 +13,10 @@ import pytest
 from jobs import assert_replicas
 from paddle.distributed.fleet.utils import recompute
 
-from flows import assign, in_mode, value
+from flows import assign, in_mode, snapshot, value
 from paddle_ext._paddle import direct
 from paddle_ext.distributed import compress
+from paddle_ext.optimizer import BinaryAdamW, BinarySGD
 from reference import randoms
 
 WIDTH, LAYERS, STEPS = 24, 6, 9
@@ -91,9 +94,18 @@ def train(overlap, case, adam, options):
         kept.append(model := paddle.DataParallel(network))
         make = paddle.optimizer.AdamW if adam else paddle.optimizer.Momentum
         clip = paddle.nn.ClipGradByGlobalNorm(1.0) if adam else None
+        clip = paddle.nn.ClipGradByValue(0.1) if case == "clip by value" else clip
+        options = {"bucket_numel": 700} | options
+        if fused := options.pop("fused", False):
+            make = functools.partial(BinaryAdamW if adam else BinarySGD, **options)
         optimizer = make(0.01, parameters=params, grad_clip=clip)
+        scaler = jobs.scaler(case == "scaler")
         network.table.weight.register_hook(lambda _: events.append("last gradient"))
-        with compress(model, optimizer, bucket_numel=700, **options) as exchange:
+        sender = (
+            contextlib.nullcontext(optimizer) if fused else compress(model, optimizer, **options)
+        )
+        with sender as exchange:
+            before = None
             for step in range(STEPS):
                 passes = 2 if "accumulate" in case else 1
                 for i, x in enumerate(randoms((step, dist.get_rank()), [(2, WIDTH)] * passes)):
@@ -106,8 +118,14 @@ def train(overlap, case, adam, options):
                             if (case, step) == ("failure", 4)
                             else contextlib.nullcontext()
                         ):
-                            loss.backward()
-                optimizer.step()
+                            scaler.scale(loss).backward()
+                if (case, step, dist.get_rank()) in [("edit", 4, 1), ("edit", 7, 0)]:
+                    params[-2].grad.detach()[0, 0] *= 1.001
+                if (case, step) == ("resume in a step", 4):
+                    exchange.set_state_dict(before)
+                before = snapshot(exchange.state_dict()) if case == "resume in a step" else None
+                scaler.step(optimizer)
+                scaler.update()
                 optimizer.clear_grad(set_to_zero=False)
                 if (case, step) == ("resume", 4):
                     exchange.set_state_dict(exchange.state_dict())
@@ -126,7 +144,7 @@ def assert_alike(pool, case, adam, options):
         assert stats.gradient_norm == pytest.approx(plain.gradient_norm)
         assert stats.dense_bytes == pytest.approx(plain.dense_bytes, 0.01)
         # Only a surprise makes a bucket travel twice.
-        if pool.size == 2 and case in ("plain", "recompute", "twice in a row", "orders"):
+        if pool.size == 2 and case in ("plain", "recompute", "twice in a row", "orders", "scaler"):
             assert stats.bytes_sent < 1.12 * plain.bytes_sent
     return with_overlap[0][2:]
 
@@ -153,6 +171,29 @@ def test_overlap_changes_no_bit(ranks, case, adam):
 )
 def test_an_owners_residuals_wait_for_the_vote_too(ranks, case, size, options):
     assert_alike(ranks(size), case, True, options)
+
+
+@pytest.mark.parametrize(
+    ("case", "adam"),
+    [
+        *((case, False) for case in ("plain", "accumulate", "failure", "edit", "clip by value")),
+        *((case, True) for case in ("plain", "unused", "surprise", "collective", "late nan")),
+        *((case, True) for case in ("scaler", "edit", "resume in a step")),
+    ],
+)
+def test_a_compressed_optimizer_overlaps_too(ranks, case, adam):
+    stats, early = assert_alike(ranks(2), case, adam, {"fused": True})
+    assert stats.skipped_steps == (case == "late nan")
+    assert adam or case == "edit" or (early >= 1) == (case != "clip by value")
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [(3, {}), (2, {"shard_moments": True}), (4, {"shard_moments": True, "ranks_per_node": 2})],
+    ids=str,
+)
+def test_its_owners_wait_for_the_vote(ranks, size, options):
+    assert_alike(ranks(size), "late nan", True, {"fused": True} | options)
 
 
 def switched(values):

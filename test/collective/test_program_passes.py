@@ -11,7 +11,7 @@ from jobs import assert_replicas
 
 from flows import OPTIMIZERS, in_mode
 from paddle_ext import _ops
-from paddle_ext._paddle import modes, ops
+from paddle_ext._paddle import ops
 from paddle_ext.nn import contrastive_loss
 
 STATE = {"builtin.parameter", "pd_op.data"}
@@ -35,7 +35,7 @@ def unsafe_writes(build):
         return append(op, inputs, attrs)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(modes, "_append_pir", watched)
+        patch.setattr(ops, "_append_pir", watched)
         return build(), found
 
 

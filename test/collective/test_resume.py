@@ -111,3 +111,34 @@ def test_a_job_can_switch_from_stock_momentum(ranks, tmp_path):
         one.codec, one.steps = "binary", 0
     results = ranks(2).run(resume, f"{tmp_path}/stock.pdopt", values, {})
     assert_replicas([values for values, _ in results], follow(expected, range(3, 6), 2, SHAPES))
+
+
+def through_paddles_sharded_checkpoint(kind, folder, save, per_node=1):
+    with in_mode("dynamic"), pytest.MonkeyPatch.context() as patch:
+        # Paddle's loader sends tensors between the ranks by way of a GPU.
+        patch.setattr(paddle.Tensor, "cuda", lambda tensor: tensor)
+        one = jobs.replay(kind, SHAPES, ranks_per_node=per_node)
+        if save:
+            jobs.run(one, range(3), SHAPES)
+        weights = {f"weight{i}": param for i, param in enumerate(one.params)}
+        state = weights | one.optimizer.state_dict()
+        (dist.save_state_dict if save else dist.load_state_dict)(state, str(folder))
+        if not save:
+            one.optimizer.set_state_dict({k: v for k, v in state.items() if k not in weights})
+        shared = {
+            key: np.array(x)
+            for key, x in (weights | one.optimizer.state_dict()).items()
+            if "residual" not in key and "layout" not in key
+        }
+        return shared, jobs.run(one, range(3, 6), SHAPES)
+
+
+@pytest.mark.parametrize("kind", ["binary", "ternary", "binary_adamw", "ternary_adamw"])
+def test_paddles_save_state_dict_resumes_at_any_size(ranks, tmp_path, kind):
+    saved, _ = ranks(3).run(through_paddles_sharded_checkpoint, kind, tmp_path, True)[0]
+    for size, per_node in [(1, 1), (2, 1), (3, 1), (4, 2)]:
+        results = ranks(size).run(
+            through_paddles_sharded_checkpoint, kind, tmp_path, False, per_node
+        )
+        np.testing.assert_equal([loaded for loaded, _ in results], [saved] * size)
+        assert_replicas([values for _, values in results], results[0][1], 0)

@@ -25,7 +25,7 @@ from benchmarks import ranks as rank_pool
 from flows import assign, batch, in_mode, snapshot, value
 from paddle_ext._paddle import sharding
 from paddle_ext.distributed import compress
-from paddle_ext.distributed._automatic import Automatic
+from paddle_ext.distributed._attach.automatic import Automatic
 from reference import assert_close, randoms
 
 # Fleet pads each to 128 elements, so the two shards meet at element 1728 of the third.

@@ -14,7 +14,8 @@ import pytest
 from jobs import SHAPES, assert_replicas, follow, references
 
 from flows import Replay, in_mode, snapshot
-from paddle_ext.distributed import compress, waiting
+from paddle_ext.distributed import compress
+from paddle_ext.distributed._ranks import waiting
 from paddle_ext.nn import contrastive_loss
 from reference import randoms
 
@@ -142,7 +143,7 @@ def test_a_clip_that_raises_on_one_rank_skips_the_step_on_all(ranks, kind, clip)
 SCRIPT = """
 import os, sys, time
 import paddle, paddle.distributed as dist
-from paddle_ext.distributed import waiting
+from paddle_ext.distributed._ranks import waiting
 from paddle_ext.optimizer import BinaryAdamW
 
 dist.init_parallel_env()

@@ -1,8 +1,6 @@
 """DataParallel, Model.fit and Fleet around the compressed optimizers."""
 
 import gc
-import warnings
-from unittest import mock
 
 import jobs
 import numpy as np
@@ -15,11 +13,13 @@ from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
     GroupShardedOptimizerStage2,
 )
-from paddle.distributed.fleet.utils import mix_precision_utils
+from paddle.distributed.fleet.utils import hybrid_parallel_util, mix_precision_utils
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 from paddle.nn.functional import cross_entropy
 
 from flows import Training, assign, batch, in_mode, mlp, value
-from paddle_ext.distributed.topology import batch_group
+from paddle_ext.distributed import compress
+from paddle_ext.distributed._ranks.topology import batch_group
 from paddle_ext.optimizer import Adam, BinarySGD
 from reference import clip_loss, pairs, randoms
 from towers import loss_and_gradients
@@ -48,30 +48,99 @@ def unwrapped():
         return training.run((step, dist.get_rank()) for step in range(4))
 
 
-def data_parallel(take_over):
-    with in_mode("dynamic"), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        kept.append(model := paddle.DataParallel(start_weights(mlp())))
-        optimizer = BinarySGD(0.05, parameters=model.parameters())
-        if take_over:
+def data_parallel(order):
+    with in_mode("dynamic"):
+        model = network = start_weights(mlp())
+        optimizer = order == "optimizer first" and BinarySGD(0.05, parameters=model.parameters())
+        kept.append(model := paddle.DataParallel(network))
+        optimizer = optimizer or BinarySGD(0.05, parameters=model.parameters())
+        if order == "take_over":
             assert optimizer.take_over(model) is model
         for step in range(4):
             backward(model, (step, dist.get_rank()))
             optimizer.step()
             optimizer.clear_grad()
             optimizer.set_state_dict(optimizer.state_dict())
-    told = sum("take_over" in str(warning.message) for warning in caught)
-    return [value(param) for param in model.parameters()], told
+    return [value(param) for param in model.parameters()]
 
 
-def test_take_over_stops_data_parallels_all_reduce(ranks):
-    results = ranks(2).run(data_parallel, True)
-    assert_replicas([values for values, _ in results], ranks(2).run(unwrapped)[0], 0)
-    assert [told for _, told in results] == [0, 0]
+@pytest.mark.parametrize("order", ["optimizer first", "wrapper first", "take_over"])
+def test_data_parallels_all_reduce_stops(ranks, order):
+    assert_replicas(ranks(2).run(data_parallel, order), ranks(2).run(unwrapped)[0], 0)
 
 
-def test_a_user_who_forgets_take_over_is_told_once(ranks):
-    assert [told for _, told in ranks(2).run(data_parallel, False)] == [1, 1]
+def head_alone(wrapped):
+    """A stock optimizer has the first layer, whose mean a bare model must take by hand."""
+    with in_mode("dynamic"):
+        params = (network := start_weights(mlp())).parameters()
+        kept.append(model := paddle.DataParallel(network) if wrapped else network)
+        stock = paddle.optimizer.SGD(0.05, parameters=params[:2])
+        ours = BinarySGD(0.05, parameters=params[2:])
+        for step in range(4):
+            backward(model, (step, dist.get_rank()))
+            fused_allreduce_gradients([] if wrapped else params[:2], None)
+            for optimizer in (stock, ours):
+                optimizer.step()
+                optimizer.clear_grad()
+        return [value(param) for param in params]
+
+
+def test_the_rest_of_the_model_is_still_averaged(ranks):
+    assert_replicas(ranks(2).run(head_alone, True), ranks(2).run(head_alone, False)[0], 1e-6)
+
+
+def functions():
+    owners = paddle.DataParallel, paddle.Tensor, paddle.optimizer.AdamW, hybrid_parallel_util
+    return [dict(vars(owner)) for owner in (*owners, paddle.optimizer.Optimizer)]
+
+
+def users_come_and_go():
+    jobs.join()
+    own = functions()
+    model, other = paddle.DataParallel(mlp()), mlp()
+    optimizer = BinarySGD(parameters=model.parameters())
+    assert functions() != own
+    del optimizer
+    gc.collect()
+    assert functions() == own
+
+    for ending in ("another optimizer", "the model goes"):
+        optimizer = BinarySGD(parameters=model.parameters())
+        with compress(other, paddle.optimizer.SGD(parameters=other.parameters())):
+            backward(model, dist.get_rank())
+            optimizer.step()
+        assert functions() != own
+        del optimizer
+        if ending == "another optimizer":
+            paddle.optimizer.SGD(parameters=model.parameters())
+        else:
+            del model
+            gc.collect()
+        assert functions() == own
+
+
+def test_paddles_functions_are_its_own_again_when_the_last_user_is_gone(new_ranks):
+    new_ranks(2).run(users_come_and_go)
+
+
+def collected_on_one_rank():
+    with in_mode("dynamic"):
+        kept.append(model := paddle.DataParallel(start_weights(mlp())))
+        stock = paddle.optimizer.SGD(0.05, parameters=model.parameters())
+        optimizers = [BinarySGD(0.05, parameters=model.parameters(), bucket_numel=100)]
+        for step in range(6):
+            if step == 4 and dist.get_rank():
+                optimizers.clear()
+                gc.collect()
+            backward(model, (step, dist.get_rank()))
+            (stock if step >= 4 else optimizers[0]).step()
+            stock.clear_grad()
+        return [value(param) for param in model.parameters()]
+
+
+def test_the_ranks_stay_in_step_if_only_one_has_collected_its_optimizer(ranks):
+    results = ranks(2).run(collected_on_one_rank)
+    assert_replicas(results, results[0], 0)
 
 
 def then_a_stock_optimizer(make, made_early):
@@ -82,12 +151,10 @@ def then_a_stock_optimizer(make, made_early):
             optimizer.clear_grad()
         return [value(param) for param in model.parameters()]
 
-    with in_mode("dynamic"), warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*all-reduces")
+    with in_mode("dynamic"):
         kept.append(model := paddle.DataParallel(start_weights(mlp())))
         later = made_early and make(0.05, parameters=model.parameters())
         ours = BinarySGD(0.05, parameters=model.parameters())
-        ours.take_over(model)
         start = train(ours, range(2))
         end = train(later or make(0.05, parameters=model.parameters()), range(2, 5))
         train(ours, [5])
@@ -110,30 +177,10 @@ def test_another_optimizer_gets_the_all_reduce_back(ranks, make, made_early):
     assert not np.allclose(*own)
 
 
-def with_a_frozen_heap():
-    with in_mode("dynamic"), mock.patch.object(gc, "get_objects", side_effect=AssertionError):
-        kept.append(model := paddle.DataParallel(start_weights(mlp())))
-        optimizer = BinarySGD(0.05, parameters=model.parameters())
-        gc.freeze()
-        optimizer.take_over(model._layers)
-        gc.unfreeze()
-        for step in range(4):
-            backward(model, (step, dist.get_rank()))
-            optimizer.step()
-            optimizer.clear_grad()
-            optimizer.take_over(model)
-        return [value(param) for param in model.parameters()]
-
-
-def test_take_over_needs_no_look_at_the_heap(ranks):
-    assert_replicas(ranks(2).run(with_a_frozen_heap), ranks(2).run(unwrapped)[0], 0)
-
-
 def accumulate():
     with in_mode("dynamic"):
         kept.append(model := paddle.DataParallel(start_weights(mlp())))
         optimizer = BinarySGD(0.05, parameters=model.parameters())
-        optimizer.take_over(model)
         start, grads = [value(param) for param in model.parameters()], []
         for step in range(3):
             with model.no_sync():
@@ -220,7 +267,6 @@ def fleet_data_parallel():
     init_fleet(dp_degree=2)
     model = fleet.distributed_model(start_weights(mlp()))
     optimizer = fleet.distributed_optimizer(BinarySGD(0.05, parameters=model.parameters()))
-    optimizer.take_over(model)
     for step in range(4):
         backward(model, (step, dist.get_rank()))
         optimizer.step()
@@ -272,7 +318,6 @@ def pipeline():
     stages = tied_stages(topology, meta_parallel.LayerDesc(paddle.nn.Linear, 20, 50))
     model = fleet.distributed_model(stages)
     inner = BinarySGD(0.05, parameters=model.parameters())
-    inner.take_over(model)
     optimizer = fleet.distributed_optimizer(inner)
     params, grads, inner_step = model.parameters(), [], inner.step
     start = [value(param) for param in params]

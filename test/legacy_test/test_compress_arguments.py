@@ -36,7 +36,7 @@ def test_one_process_trains_as_it_would_without(dynamic):
         (lambda _: {"optimizer": None}, TypeError, "optimizer must be.*NoneType"),
         (lambda _: {"optimizer": []}, ValueError, "optimizer must not be an empty list"),
         (lambda p: {"optimizer": [adamw(p), adamw(p[1:])]}, ValueError, "b_0 belongs to more"),
-        (lambda p: {"optimizer": BinarySGD(parameters=p)}, ValueError, "BinarySGD.*take_over"),
+        (lambda p: {"optimizer": BinarySGD(parameters=p)}, ValueError, "BinarySGD.*itself"),
     ],
 )
 def test_a_bad_argument_is_named_and_nothing_changes(dynamic, change, error, message):

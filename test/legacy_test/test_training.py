@@ -481,7 +481,7 @@ def test_a_saved_program_runs_on(kind, static_mode, tmp_path):
 def test_pir_has_one_update_op_and_keeps_it_through_pruning(kind):
     with in_mode("pir"):
         training = Training(lambda params: kind[0](0.05, parameters=params))
-        updates = ("asgd_", "ext_adam_", "momentum_", "adamw_", "descend_")
+        updates = ("asgd_", "ext_adam_", "sgd_v2_", "adamw_v2_", "descend_")
         assert sum(op.name().endswith(updates) for op in training.ops) == 1
         before = training.values()
         feed = dict(zip("xy", batch(0), strict=True))

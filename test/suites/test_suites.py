@@ -13,7 +13,7 @@ import pytest
 from matplotlib.image import imsave
 
 from benchmarks import hosts
-from paddle_ext.distributed import launch
+from paddle_ext.distributed._ranks import launch
 from paddle_ext.examples import data
 
 HERE = Path(__file__).parent

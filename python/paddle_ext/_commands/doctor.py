@@ -11,6 +11,7 @@ import paddle.distributed as dist
 
 from paddle_ext import _built_against, _library
 from paddle_ext._commands.self_test import report
+from paddle_ext._paddle import ops
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +58,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     gpus = range(paddle.device.cuda.device_count())
     names = (f"gpu:{i} ({paddle.device.cuda.get_device_name(i)})" for i in gpus)
     yield "devices", ", ".join(["cpu", *names])
-    registered = paddle.base.core._get_registered_phi_kernels()
+    registered = ops.registered_kernels()
     kernels = [keys for name, keys in registered.items() if name.startswith("paddle_ext_")]
     backends = sorted({b for b in ("cpu", "gpu") for keys in kernels if b in str(keys).lower()})
     yield "kernels", f"{len(kernels)} in PHI's registry, for {' and '.join(backends)}"

@@ -14,8 +14,10 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext.distributed import compress, layout, topology
-from paddle_ext.distributed.channel import Channel
+from paddle_ext.distributed import compress
+from paddle_ext.distributed._ranks import topology
+from paddle_ext.distributed._ranks.channel import Channel
+from paddle_ext.distributed._wire.codec import BY_BITS, DENSE
 
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "g": 1e9, "billion": 1e9}
 _TIMES = {"": 1, "s": 1, "sec": 1, "ms": 1e-3, "min": 60}
@@ -131,9 +133,7 @@ def report(args: argparse.Namespace, dense: float, compressed: float, overlaps: 
         return [*lines, "Give --parameters and --step-time for a verdict on your job."]
     hidden = min(dense, _BACKWARD_SHARE * args.step_time) if overlaps else 0.0
     # The link's part of the exchange follows from the bytes, and the rest is the codec's.
-    on_link = min(
-        compressed, dense * layout.packet_bytes(args.bits) / layout.packet_bytes(layout.DENSE)
-    )
+    on_link = min(compressed, dense * BY_BITS[args.bits].packet_bytes / DENSE.packet_bytes)
     compressed -= min(_EARLY_SHARE * on_link, _BACKWARD_SHARE * args.step_time)
     dense, compressed = args.step_time + dense - hidden, args.step_time + compressed
     lines.append(f"Predicted step time: {dense:.3f} s dense, and {compressed:.3f} s compressed.")

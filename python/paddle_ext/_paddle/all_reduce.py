@@ -1,16 +1,15 @@
 """Stands in at the places where Paddle all-reduces data-parallel gradients.
 
-Paddle has no hook for that, and a wrapper leaves no mark on what it wraps. So while any client is
-registered, a few of Paddle's functions are wrapped. They leave other parameters alone.
+Paddle has no hook for that, and a wrapper leaves no mark on what it wraps. So while there is any
+client or watcher, a few of Paddle's functions are wrapped. They leave other parameters alone.
 """
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Set
 from typing import Any, Protocol
 
 import paddle
@@ -22,26 +21,31 @@ from paddle.distributed.fleet.utils.tensor_fusion_helper import HOOK_ACTION, Fus
 
 from paddle_ext._paddle import any_optimizer, fleet, gradients, modes, sharding
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.optimizer import OptimizerBase
 from paddle_ext._paddle.patches import Patches
 
 
-class Client(Protocol):
-    # The ids of the parameters that it averages, and the ranks that it averages them over.
-    param_ids: set[int]
-    ranks: list[int]
+class Client:
+    """Averages some parameters' gradients in Paddle's place."""
 
-    def params(self) -> list[Tensor]: ...
+    # The ids of those parameters.
+    param_ids: Set[int]
+
+    @property
+    def ranks(self) -> list[int]:
+        """Those that it averages over."""
+        raise NotImplementedError
 
     def before_backward(self, loss_scale: float) -> None:
         """DataParallel would all-reduce during the pass that begins."""
 
-    def abandon_backward(self) -> None:
-        """Comes last, and must finish any collectives of that pass that an error has left."""
-
     def after_backward(self, synced: bool | None, loss_scale: float) -> None:
         """`synced` is True where DataParallel would all-reduce now, and False under `no_sync`."""
 
-    def all_reduce(self, param_ids: Collection[int], loss_scale: float) -> None:
+    def leave_backward(self) -> None:
+        """Comes last, also after an error, and must finish any collectives of that pass."""
+
+    def all_reduce(self, param_ids: Set[int], loss_scale: float) -> None:
         """Fleet or a training suite asks for these parameters' gradients to be averaged."""
 
     def average_densely(self, params: list[Tensor]) -> None:
@@ -50,28 +54,36 @@ class Client(Protocol):
     def count_dense(self, sent: int) -> None:
         """Fleet has sent this many bytes for parameters that no client has."""
 
-    def note_sharder(self, sharder: Any) -> None:
+    def guarded(self) -> list[Tensor]:
+        """The parameters whose gradients a script must not all-reduce itself."""
+        return []
+
+    def note_stage_1(self, stage_1: Any) -> None:
         """Sharding stage 1 has wrapped some optimizer."""
+
+    def note_optimizer(self, optimizer: Any, steps: bool) -> None:
+        """Some optimizer has been made, or is about to step."""
 
 
 class Watcher(Protocol):
     """Makes clients, for a script that makes none."""
 
-    def params(self) -> list[Tensor]:
-        """Those that it may make a client for."""
+    def guarded(self) -> list[Tensor]:
+        """The parameters that it may make a client for."""
 
     def before_average(self, params: list[Tensor], group: Any, model: Any = None) -> None:
         """The job is going to average these parameters' gradients, perhaps by a DataParallel."""
 
-    def before_sharding(self, optimizer: Any, group: Any) -> None:
+    def before_stage_1(self, optimizer: Any, group: Any) -> None:
         """Stage 1 is going to wrap this optimizer, whose replicas are in the group."""
 
 
-_clients: list[Client] = []
+# Replaced and never changed, since the collector may take a client off at any time.
+_clients: tuple[Client, ...] = ()
 _watchers: list[Watcher] = []
 _patches = Patches()
 # Callers bind `fused_allreduce_gradients` at import, but it looks this up at each call.
-FUSED = "_apply_collective_grads_eager"
+_FUSED = "_apply_collective_grads_eager"
 
 
 class _Backward:
@@ -88,21 +100,28 @@ _params_of: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyD
 
 
 def _patch() -> None:
-    if _clients or _watchers:
+    if _patches:
         return
     _patches.wrap(paddle.DataParallel, "forward", _forward)
     _patches.wrap(paddle.Tensor, "backward", _backward)
     _patches.wrap(paddle.autograd, "backward", _backward)
     _patches.wrap(paddle.amp.AmpScaler, "scale", _scale)
-    _patches.wrap(hybrid_parallel_util, FUSED, _fused)
+    _patches.wrap(hybrid_parallel_util, _FUSED, _fused)
     _patches.wrap(FusedCommBuffer, "_comm_grads", _start_buffer)
     _patches.wrap(FusedCommBuffer, "scale_grads", _finish_buffer)
     _patches.wrap(stream, "all_reduce", _by_hand)
-    for sharder in sharding.STAGE_1:
-        _patches.wrap(sharder, "__init__", _make_stage_1)
-        _patches.wrap(sharder, "reduce_gradients", _reduce_stage_1)
-    for sharder in fleet.SHARDERS:
-        _patches.wrap(sharder, "__init__", _make_stage_2_or_3)
+    for wrapper in sharding.STAGE_1:
+        _patches.wrap(wrapper, "__init__", _make_stage_1)
+        _patches.wrap(wrapper, "reduce_gradients", _reduce_stage_1)
+    for wrapper in fleet.STAGES_2_AND_3:
+        _patches.wrap(wrapper, "__init__", _make_stage_2_or_3)
+    stock = paddle.optimizer
+    # Stock's AdamW does not call its base's constructor.
+    for kind in (stock.Optimizer, stock.AdamW):
+        _patches.wrap(kind, "__init__", _make_optimizer)
+    for kind in (stock.Optimizer, stock.Adam, stock.AdamW, stock.LBFGS, OptimizerBase):
+        for name in vars(kind).keys() & {"step", "minimize", "_apply_optimize"}:
+            _patches.wrap(kind, name, _step)
 
 
 def _unpatch() -> None:
@@ -111,20 +130,26 @@ def _unpatch() -> None:
         _Backward.models, _Backward.scaler = {}, None
 
 
-@contextlib.contextmanager
-def standing_in(client: Client) -> Iterator[None]:
-    _patch()
-    _clients.append(client)
-    try:
-        yield
-    finally:
-        _clients.remove(client)
-        _unpatch()
+def stand_in(client: Client) -> None:
+    global _clients
+    if client not in _clients:
+        _clients += (client,)
+        _patch()
+
+
+def stand_down(client: Client) -> None:
+    global _clients
+    _clients = tuple(other for other in _clients if other is not client)
+    _unpatch()
+
+
+def clients() -> tuple[Client, ...]:
+    return _clients
 
 
 def watch(watcher: Watcher) -> None:
-    _patch()
     _watchers.append(watcher)
+    _patch()
 
 
 def stop_watching(watcher: Watcher) -> None:
@@ -136,25 +161,25 @@ def is_averaged(param: Tensor) -> bool:
     return any(id(param) in client.param_ids for client in _clients)
 
 
-def params_of(model: Any) -> dict[int, Tensor]:
+def _members(model: Any) -> dict[int, Tensor]:
     if model not in _params_of:
         _params_of[model] = {id(param): param for param in model.parameters()}
     return _params_of[model]
 
 
 def _clients_of(model: Any) -> list[Client]:
-    own = params_of(model).keys()
+    own = _members(model).keys()
     return [client for client in _clients if not own.isdisjoint(client.param_ids)]
 
 
 @modes.untraced
 def _expect_backward(model: Any) -> bool:
     """Returns whether any client stands in for the model's reducer."""
-    clients, own = _clients_of(model), params_of(model)
+    clients, own = _clients_of(model), _members(model)
     for client in clients:
         fleet.check_same_group(model, client.ranks)
     # A watcher makes its client after the backward pass: a forward pass may run on one rank alone.
-    stands_in = bool(clients) or any(id(p) in own for one in _watchers for p in one.params())
+    stands_in = bool(clients) or any(id(p) in own for one in _watchers for p in one.guarded())
     if stands_in and framework._dygraph_tracer()._has_grad:
         _, synced = _Backward.models.get(id(model), (model, False))
         _Backward.models[id(model)] = model, synced or model.grad_need_sync
@@ -185,7 +210,7 @@ def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
         _after_backward()
     finally:
         for client in overlapping:
-            client.abandon_backward()
+            client.leave_backward()
     return result
 
 
@@ -193,12 +218,12 @@ def _after_backward() -> None:
     models, _Backward.models = _Backward.models.values(), {}
     for (model, synced), watcher in itertools.product(models, _watchers):
         if synced:
-            watcher.before_average(list(params_of(model).values()), model.group, model)
+            watcher.before_average(list(_members(model).values()), model.group, model)
     for client in _clients:
         syncs = [synced for model, synced in models if client in _clients_of(model)]
         client.after_backward(any(syncs) if syncs else None, _loss_scale())
     for model, synced in models:
-        params = (p for p in params_of(model).values() if not p.stop_gradient)
+        params = (p for p in _members(model).values() if not p.stop_gradient)
         others = [p for p in params if not (is_averaged(p) or fleet.is_local(p))]
         if synced and others and (clients := _clients_of(model)):
             clients[0].average_densely(others)
@@ -223,13 +248,15 @@ def _fused(fused: Any, parameters: Any, group: Any, bucket_size: int, scale: Any
     # Sequence parallelism calls it too, for a sum over another group.
     for watcher in _watchers if is_mean or ranks == fleet.data_parallel_ranks() else ():
         watcher.before_average(params, group)
+    counting = []
     for client in _clients:
         ours = [param for param in params if id(param) in client.param_ids]
         if ours and client.ranks == ranks:
             # Fleet's hybrid optimizer calls it after the scaler has unscaled the gradients.
             loss_scale = 1.0 if len(ranks) < dist.get_world_size() else _loss_scale()
             client.all_reduce(set(map(id, ours)), loss_scale)
-            for grad in () if is_mean else gradients_of(ours):
+            counting.append(client)
+            for grad in () if is_mean else _gradients_of(ours):
                 grad.scale_(scale * len(ranks))
             params = [param for param in params if id(param) not in client.param_ids]
         elif ours and is_mean and len(ranks) > 1:
@@ -238,15 +265,15 @@ def _fused(fused: Any, parameters: Any, group: Any, bucket_size: int, scale: Any
                 f"is compressed among {client.ranks}: pass both the same group."
             )
     # Paddle 3.0 raises if there are none.
-    if not (dense := gradients_of(params)):
+    if not (dense := _gradients_of(params)):
         return
     fused(params, group, bucket_size, scale)
-    for client in [client for client in _clients if client.ranks == ranks][:1]:
+    for client in (counting or [one for one in _clients[::-1] if one.ranks == ranks])[:1]:
         size = sum(math.prod(grad.shape) * grad.element_size() for grad in dense)
         client.count_dense(2 * size * (len(ranks) - 1) // len(ranks))
 
 
-def gradients_of(params: list[Tensor]) -> list[Tensor]:
+def _gradients_of(params: list[Tensor]) -> list[Tensor]:
     grads = gradients.of([param for param in params if not param.stop_gradient])
     return [grad for grad in grads if grad is not None]
 
@@ -281,7 +308,7 @@ def _by_hand(all_reduce: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     owners += _watchers if ranks == fleet.data_parallel_ranks() else ()
     # Losses and norms come this way in every step, and need no search.
     if isinstance(tensor, paddle.Tensor) and math.prod(tensor.shape) > 1 and len(ranks) > 1:
-        alike = [p for owner in owners for p in owner.params() if p.shape == tensor.shape]
+        alike = [p for owner in owners for p in owner.guarded() if p.shape == tensor.shape]
         for param, grad in zip(alike, gradients.of(alike), strict=True):
             if grad is not None and gradients.is_same(grad, tensor):
                 raise NotImplementedError(
@@ -292,24 +319,40 @@ def _by_hand(all_reduce: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     return all_reduce(tensor, *args, **kwargs)
 
 
-def _make_stage_1(init: Any, sharder: Any, optimizer: Any, hcg: Any) -> None:
+def _make_optimizer(init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    init(optimizer, *args, **kwargs)
+    _note_optimizer(optimizer, False)
+
+
+def _step(step: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    _note_optimizer(optimizer, True)
+    return step(optimizer, *args, **kwargs)
+
+
+@modes.untraced
+def _note_optimizer(optimizer: Any, steps: bool) -> None:
+    for client in _clients:
+        client.note_optimizer(optimizer, steps)
+
+
+def _make_stage_1(init: Any, wrapper: Any, optimizer: Any, hcg: Any) -> None:
     for watcher in _watchers:
         sharding.check()
-        watcher.before_sharding(any_optimizer.unwrapped(optimizer), hcg.get_data_parallel_group())
-    init(sharder, optimizer, hcg)
+        watcher.before_stage_1(any_optimizer.unwrapped(optimizer), hcg.get_data_parallel_group())
+    init(wrapper, optimizer, hcg)
     for client in _clients:
-        client.note_sharder(sharder)
+        client.note_stage_1(wrapper)
 
 
-def _reduce_stage_1(reduce: Any, sharder: Any, *args: Any, **kwargs: Any) -> None:
+def _reduce_stage_1(reduce: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
     """For a client that was given the bare optimizer after Fleet had wrapped it."""
     for client in _clients:
-        client.note_sharder(sharder)
-    reduce(sharder, *args, **kwargs)
+        client.note_stage_1(wrapper)
+    reduce(wrapper, *args, **kwargs)
 
 
-def _make_stage_2_or_3(init: Any, sharder: Any, *args: Any, **kwargs: Any) -> None:
+def _make_stage_2_or_3(init: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
     for argument in (*args, *kwargs.values()):
         if _watchers or any(map(is_averaged, getattr(argument, "_parameter_list", None) or ())):
             fleet.refuse_stages_2_and_3()
-    init(sharder, *args, **kwargs)
+    init(wrapper, *args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
@@ -18,21 +19,79 @@ from paddle_ext._paddle.modes import Tensor
 _KNOWN_MODULES = ("paddle.", "paddle_ext.")
 
 
-def unwrapped(optimizer: Any) -> Any:
-    """The optimizer inside Fleet's wrappers and LookAhead."""
-    given = optimizer
-    while True:
-        if isinstance(optimizer, fleet.SHARDERS):
-            fleet.refuse_stages_2_and_3()
-        attributes = getattr(optimizer, "__dict__", {})
-        if not (inner := attributes.get("_inner_opt") or attributes.get("inner_optimizer")):
-            break
-        optimizer = inner
+def _private(name: str) -> Any:
+    return property(operator.attrgetter(f"optimizer.{name}"))
+
+
+class Insides:
+    """What an optimizer keeps under stock's private names, where Fleet and suites change it."""
+
+    accumulators = _private("_accumulators")
+    masters = _private("_master_weights")
+    multi_precision = _private("_multi_precision")
+    state_names = _private("_opti_name_list")
+    prefix = _private("_name")
+    groups = _private("_param_groups")
+    defaults = _private("_default_dict")
+    clip = _private("_grad_clip")
+    create_master = _private("_create_master_weight")
+    # AdamW's.
+    weight_decay = _private("_weight_decay")
+    lr_ratio = _private("_lr_ratio")
+    decays = _private("_apply_decay_param_fun")
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+
+def option(optimizer: Any, group: Mapping[str, Any], name: str) -> Any:
+    """The group's, or else the optimizer's."""
+    return group.get(name, getattr(optimizer, f"_{name}"))
+
+
+def set_options(optimizer: Any, **values: Any) -> None:
+    for name, value in values.items():
+        setattr(optimizer, f"_{name}", value)
+
+
+def coefficient(regularizer: Any) -> float:
+    """0 for None."""
+    return getattr(regularizer, "_coeff", 0.0)
+
+
+def found_inf(optimizer: Any) -> Any:
+    """What a scaler has said before the step, or None. It reads the answer from the same place."""
+    return optimizer._get_auxiliary_var("found_inf")
+
+
+def set_found_inf(optimizer: Any, found: Any) -> None:
+    optimizer._set_auxiliary_var("found_inf", found)
+
+
+def inner(optimizer: Any) -> Any:
+    """What one of Fleet's wrappers or LookAhead wraps, or else None."""
+    own = getattr(optimizer, "__dict__", {})
+    return own.get("_inner_opt") or own.get("inner_optimizer")
+
+
+def unwrapped(given: Any) -> Any:
+    optimizer = given
+    while not isinstance(optimizer, fleet.STAGES_2_AND_3) and inner(optimizer):
+        optimizer = inner(optimizer)
+    if isinstance(optimizer, fleet.STAGES_2_AND_3):
+        fleet.refuse_stages_2_and_3()
     if not isinstance(optimizer, paddle.optimizer.Optimizer):
         raise TypeError(
             f"optimizer must be a Paddle optimizer or a list of them, but is {type(given)}."
         )
     return optimizer
+
+
+def reads_gradients(optimizer: Any) -> bool:
+    """Not one that is half made, wraps another, or only averages weights."""
+    own = vars(optimizer)
+    is_plain = "_param_groups" in own and not (inner(optimizer) or "_optim" in own)
+    return is_plain and not isinstance(optimizer, paddle.incubate.ModelAverage)
 
 
 def overridden(optimizer: Any, methods: Set[str]) -> set[str]:
@@ -127,7 +186,7 @@ def restart_master(optimizer: Any, param: Tensor) -> None:
 
 
 def beta2(optimizer: Any, group: Mapping[str, Any]) -> float:
-    value = group.get("beta2", optimizer._beta2)
+    value = option(optimizer, group, "beta2")
     return float(value.item() if isinstance(value, paddle.Tensor) else value)
 
 
@@ -137,6 +196,15 @@ def is_regularized(optimizer: Any, param: Tensor) -> bool:
 
 def regularized(optimizer: Any, param: Tensor, grad: Tensor) -> Tensor:
     return optimizer._create_regularization_of_grad(param, grad, optimizer.regularization)
+
+
+def run_stock_adam(optimizer: Any, rate: Tensor, pair: tuple[Tensor, Tensor], **own: Any) -> None:
+    """On the optimizer's state, with these options in place of its own."""
+    stock = copy.copy(optimizer)
+    set_options(stock, **own)
+    stock._create_param_lr, stock.type = lambda _: rate, "adam"
+    block = paddle.static.default_main_program().global_block()
+    paddle.optimizer.Adam._append_optimize_op(stock, block, pair)
 
 
 def options(optimizer: Any) -> dict[str, Any]:

@@ -6,12 +6,13 @@ from typing import Any
 
 import paddle
 from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
     GroupShardedOptimizerStage2,
 )
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 
-SHARDERS = (GroupShardedOptimizerStage2, GroupShardedStage3)
+STAGES_2_AND_3 = (GroupShardedOptimizerStage2, GroupShardedStage3)
 
 
 def topology() -> Any:
@@ -92,6 +93,17 @@ def network_of(model: Any) -> paddle.nn.Layer:
     if not isinstance(network, paddle.nn.Layer):
         raise TypeError(f"model must be a Layer or a paddle.Model, but is {type(model)}.")
     return network
+
+
+def unwrapped(network: paddle.nn.Layer) -> paddle.nn.Layer:
+    while isinstance(network, paddle.DataParallel | MetaParallelBase):
+        network = network._layers
+    return network
+
+
+def own_clip(clip: Any) -> Any:
+    """Without Fleet's wrappers, which sum a norm over other ranks."""
+    return own_clip(clip._clip) if hasattr(clip, "_clip") else clip
 
 
 def check_same_group(model: paddle.DataParallel, ranks: list[int]) -> None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
+import math
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import paddle
@@ -124,3 +128,41 @@ def merged_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
     values = grad._get_tensor_from_selected_rows().astype("float32")
     sums = paddle.zeros([len(rows), *values.shape[1:]], "float32")
     return paddle.to_tensor(rows), sums.index_add_(paddle.to_tensor(places), 0, values)
+
+
+@paddle.no_grad()
+def fill(params: Sequence[Tensor], value: float = math.nan) -> None:
+    for grad in of(params):
+        if grad is not None and 0 not in grad.shape:
+            paddle.assign(paddle.full_like(grad, value), grad)
+
+
+class Hooks:
+    """Calls `note(its id, the gradient)` before a parameter gets one. It keeps none alive."""
+
+    _all: ClassVar[weakref.WeakSet[Hooks]] = weakref.WeakSet()
+
+    def __init__(self, note: Callable[[int, Tensor], None]) -> None:
+        self._note = note
+        self._added: dict[int, tuple[Callable[[], Tensor], int]] = {}
+        self._all.add(self)
+
+    def add(self, params: Iterable[Tensor]) -> None:
+        for param in params:
+            if not (param.stop_gradient or id(param) in self._added):
+                number = param._register_grad_hook(functools.partial(self._note, id(param)))
+                self._added[id(param)] = weakref.ref(param), number
+
+    def remove(self) -> None:
+        while self._added:
+            _, (alive, number) = self._added.popitem()
+            if (param := alive()) is not None:
+                param._remove_grad_hook(number)
+
+
+@atexit.register
+def _remove_all_hooks() -> None:
+    """They would keep Paddle's store alive past Python's end. Its server thread then aborts rank 0
+    if a peer disconnects while the process exits."""
+    for hooks in list(Hooks._all):
+        hooks.remove()

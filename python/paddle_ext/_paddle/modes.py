@@ -14,6 +14,7 @@ from paddle.base import core, framework
 # A paddle.Tensor, a PIR value or a legacy variable.
 Tensor: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
+LegacyProgram = framework.Program
 TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, framework.Variable)
 
 _Arguments = ParamSpec("_Arguments")

@@ -89,3 +89,16 @@ def turn(op_name: str) -> Tensor:
         turns = (op.results()[-1] for op in ops)
     last = next(turns, None)
     return paddle.zeros([1]) if last is None else last
+
+
+def set_attribute(legacy_op: Any, name: str, value: Any) -> None:
+    legacy_op._set_attr(name, value)
+
+
+def remove(legacy_block: Any, index: int) -> None:
+    legacy_block._remove_op(index, sync=False)
+
+
+def registered_kernels() -> dict[str, Any]:
+    """The keys of each kernel in PHI's registry."""
+    return core._get_registered_phi_kernels()

@@ -41,7 +41,7 @@ class OptimizerBase(paddle.optimizer.Optimizer):
         # A schedule that ends at zero may round to just below it.
         return [_arguments.non_negative("learning_rate", self.get_lr(), slack=1e-12)]
 
-    def _rate_tensor(self, rates: list[float]) -> Tensor:
+    def _rate_tensor(self, rates: Sequence[float]) -> Tensor:
         if rates:
             if rates[0] != self._rate[0]:
                 self._rate = (rates[0], paddle.full([], rates[0], "float64"))

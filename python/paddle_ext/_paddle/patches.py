@@ -30,6 +30,9 @@ class Patches:
         # An owner, a name, our function, and what the owner itself had under that name.
         self._applied: list[tuple[Any, str, Any, Any]] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._applied)
+
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """A call becomes `around(the original, *its arguments)`."""
         original, applied = getattr(owner, name), self._applied

@@ -52,11 +52,16 @@ def check() -> None:
         )
 
 
-def sharder_of(wrapper: Any) -> Any:
+def stage_1_of(wrapper: Any) -> Any:
     """The stage 1 optimizer among an optimizer's wrappers, or None."""
     while wrapper is not None and not isinstance(wrapper, STAGE_1):
         wrapper = getattr(wrapper, "__dict__", {}).get("_inner_opt")
     return wrapper
+
+
+def all_params(stage_1: Any) -> list[Tensor]:
+    """With those that other ranks update."""
+    return stage_1._parameter_list
 
 
 def is_empty_slice(param: Tensor) -> bool:
@@ -64,8 +69,8 @@ def is_empty_slice(param: Tensor) -> bool:
     return modes.is_dynamic() and not param._is_initialized() and fleet.splits_params()
 
 
-def slices_of(sharder: Any, columns_of: Callable[[Sequence[int]], int]) -> Slices | None:
-    return Slices(sharder, columns_of) if isinstance(sharder, DygraphShardingOptimizerV2) else None
+def slices_of(stage_1: Any, columns_of: Callable[[Sequence[int]], int]) -> Slices | None:
+    return Slices(stage_1, columns_of) if isinstance(stage_1, DygraphShardingOptimizerV2) else None
 
 
 def is_tied_across_stages(param: Tensor) -> bool:
@@ -98,17 +103,17 @@ class Part:
 class Slices:
     """With `split_param` the optimizer has flat, padded slices. Units need rows and columns."""
 
-    def __init__(self, sharder: Any, columns_of: Callable[[Sequence[int]], int]) -> None:
-        self._sharder, self._columns_of = sharder, columns_of
+    def __init__(self, stage_1: Any, columns_of: Callable[[Sequence[int]], int]) -> None:
+        self._stage_1, self._columns_of = stage_1, columns_of
         # By the parameter's name.
         self._parts: dict[str, list[Part]] | None = None
 
     def parts(self) -> dict[str, list[Part]]:
         """Empty while a pipeline has yet to hand over its buffers."""
-        if self._parts is None and self._sharder._comm_buffer_list:
+        if self._parts is None and self._stage_1._comm_buffer_list:
             self._parts = {
                 name: self._cut(view)
-                for buffer in self._sharder._comm_buffer_list
+                for buffer in self._stage_1._comm_buffer_list
                 for name, view in buffer._sharding_param_grad_view.items()
                 if not fleet.is_local(view._param)
             }

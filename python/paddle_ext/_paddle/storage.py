@@ -60,6 +60,16 @@ def scratch(shape: Sequence[int], dtype: str) -> Tensor:
     return paddle.zeros(shape, dtype)
 
 
+def empty(shape: Sequence[int], dtype: Any, device: Any) -> Tensor:
+    """In dynamic mode."""
+    return _C_ops.empty(shape, dtype, device)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """In dynamic mode. Sharding and lazy layers leave parameters without."""
+    return tensor._is_initialized()
+
+
 def _storage(state: Tensor) -> Any:
     if isinstance(state, paddle.Tensor):
         return state.get_tensor()

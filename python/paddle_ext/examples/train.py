@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 
 from paddle_ext import _arguments, _built_against
-from paddle_ext.distributed import launch
+from paddle_ext.distributed._ranks import launch
 from paddle_ext.examples import data
 
 # Momentum and AdamW are stock's.

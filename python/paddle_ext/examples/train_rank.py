@@ -16,6 +16,7 @@ import paddle.distributed as dist
 import paddle_ext.optimizer
 from paddle_ext.distributed import compress
 from paddle_ext.examples import data, models
+from paddle_ext.optimizer import BinaryAdamW, BinarySGD
 
 # Far fewer than an epoch's batches: the history of a network goes stale quickly.
 _BATCH_NUM = 4
@@ -60,9 +61,8 @@ def _train(name: str, options: Namespace, train: data.Images, test: data.Images)
     sender = None
     if name.endswith("+compress"):
         sender = compress(model, optimizer)
-    elif hasattr(optimizer, "take_over"):
+    elif isinstance(optimizer, BinarySGD | BinaryAdamW):
         sender = optimizer
-        optimizer.take_over(model)
 
     losses, times = [], []
     for step, rows in enumerate(batches, 1):

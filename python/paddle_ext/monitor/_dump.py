@@ -39,7 +39,7 @@ def on_host(tensor: Tensor) -> Array:
 
 class GradientDump:
     def __init__(self, config: Config, folder: Path, step: int) -> None:
-        self._level, self._folder, self._step = config.level, folder, step
+        self._level, self._folder, self.step = config.level, folder, step
         self._bounds = config.bounds if config.level == "L2" else []
         self._rows: list[list[Any]] = []
         self.scalars: dict[str, float] = {}
@@ -64,9 +64,7 @@ class GradientDump:
             if self._level == "L0":
                 row.append(f"{zlib.crc32(converted(on_host(grad), 'float32').tobytes()):08x}")
             else:
-                (directions := self._folder / f"step{self._step}").mkdir(
-                    parents=True, exist_ok=True
-                )
+                (directions := self._folder / f"step{self.step}").mkdir(parents=True, exist_ok=True)
                 np.save(directions / f"{name}.npy", on_host(grad) > 0)
             if self._level == "L2":
                 counts = np.diff([0, *at_most, numel]).tolist() if self._bounds else []
@@ -88,26 +86,35 @@ class CompressionDump:
     """What a packet carried is the gradient, plus the residual before, minus the residual after."""
 
     def __init__(self, folder: Path, step: int) -> None:
-        self._path = folder / "compression" / f"summary_{step}.csv"
+        self.step, self._path = step, folder / "compression" / f"summary_{step}.csv"
         self._before: dict[str, list[Array]] = {}
-        self._rows: list[list[Any]] = []
+        # By a parameter's name, since a slice of it travels in parts: the squared norms of the
+        # residual, of the gradient and of what was sent, and the product of those two.
+        self._sums: dict[str, Array] = {}
         self.scalars: dict[str, float] = {}
 
     def add_before(self, name: str, tensor: Tensor) -> None:
         """First the gradient, and then the residual."""
         self._before.setdefault(name, []).append(on_host(tensor).ravel())
 
-    def add_after(self, name: str, residual: Tensor) -> None:
+    def add_after(self, name: str, residual: Tensor, loss_scale: float) -> None:
         after = on_host(residual).astype(np.float64).ravel()
-        values = {"residual_norm": float(np.linalg.norm(after))}
-        if name in self._before:
-            grad, before = (x.astype(np.float64) for x in self._before.pop(name))
+        sums = [after @ after / loss_scale**2]
+        if waiting := self._before.get(name):
+            grad, before = (waiting.pop(0).astype(np.float64) for _ in range(2))
             with np.errstate(all="ignore"):
                 sent = grad + before - after
-                values["cosine"] = float(grad @ sent / np.linalg.norm(grad) / np.linalg.norm(sent))
-        self.scalars |= {f"{key}/{name}": x for key, x in values.items()}
-        self._rows.append([name, values["residual_norm"], values.get("cosine", "")])
+                sums += grad @ grad, sent @ sent, grad @ sent
+        self._sums[name] = self._sums.get(name, 0) + np.array(sums)
 
     def finish(self) -> None:
-        if self._rows:
-            write_table(self._path, [["param_name", "residual_norm", "cosine"], *self._rows])
+        rows: list[list[Any]] = []
+        for name, (residual, *others) in self._sums.items():
+            values = {"residual_norm": float(np.sqrt(residual))}
+            if others:
+                with np.errstate(all="ignore"):
+                    values["cosine"] = float(others[2] / np.sqrt(others[0] * others[1]))
+            self.scalars |= {f"{key}/{name}": x for key, x in values.items()}
+            rows.append([name, values["residual_norm"], values.get("cosine", "")])
+        if rows:
+            write_table(self._path, [["param_name", "residual_norm", "cosine"], *rows])

@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from paddle.distributed.fleet.utils.hybrid_parallel_util import obtain_optimizer_parameters_list
 
 from paddle_ext import _arguments
 from paddle_ext._paddle import gradients, modes
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.step_observer import StepObserver
 from paddle_ext.monitor import _config, _names
 from paddle_ext.monitor._dump import CompressionDump, GradientDump
 from paddle_ext.monitor._files import safe_name
-from paddle_ext.monitor._hooks import StepObserver
+from paddle_ext.monitor._residuals import ResidualReport
 from paddle_ext.monitor._tap import Taps
 
 
@@ -80,7 +80,7 @@ class GradientMonitor:
         self._hook: StepObserver | None = None
         self._taps, self._step = Taps(), -1
         self._gradients: GradientDump | None = None
-        self._compression: CompressionDump | None = None
+        self._report: ResidualReport | None = None
 
     @classmethod
     def from_config(
@@ -106,14 +106,15 @@ class GradientMonitor:
                 )
         self._census = _names.Census(self._config.names, list(self._params))
         self._hook = StepObserver(optimizer, self._on_step)
-        getattr(self._hook.optimizer, "_observers", []).append(self._around_exchange)
+        self._report = ResidualReport(
+            self._hook, self._names, self._taps, self._compression_dump, self._finish
+        )
         return self
 
     def detach(self) -> None:
         """Stops dumping. After another ``attach``, the steps count on."""
-        if self._hook:
-            with contextlib.suppress(AttributeError):
-                self._hook.optimizer._observers.remove(self._around_exchange)
+        if self._hook and self._report:
+            self._report.remove()
             self._hook.remove()
         self._taps.close()
         self._hook = None
@@ -146,7 +147,7 @@ class GradientMonitor:
         """In the model's order. A stage's program may declare gradients that another computes."""
         if pairs is None:
             assert self._hook
-            params = list(obtain_optimizer_parameters_list(self._hook.optimizer))
+            params = self._hook.params()
             pairs = zip(params, gradients.of(params), strict=True)
         given = {
             param.name: (param, grad)
@@ -159,50 +160,24 @@ class GradientMonitor:
 
     def _begin_step(self) -> None:
         self._step += 1
-        self._gradients = self._compression = None
-        if self._dumps_here and self._step in self._config.steps:
+        self._gradients = None
+        if self._dumps(self._step):
             self._census.check()
             with self._writing():
                 self._gradients = GradientDump(self._config, self._folder, self._step)
-                self._compression = CompressionDump(self._folder, self._step)
 
-    @contextlib.contextmanager
-    def _around_exchange(self, sent: Sequence[Any]) -> Iterator[None]:
-        """Gets each parameter, its gradient if that is what this rank encodes, and its residual."""
-        chosen: list[Any] = [
-            (self._names[param.name], *rest) for param, *rest in sent if param.name in self._names
-        ]
-        before = [
-            (name, x)
-            for name, grad, residual in chosen
-            if grad is not None
-            for x in (grad, residual)
-        ]
+    def _dumps(self, step: int) -> bool:
+        return self._dumps_here and step in self._config.steps
 
-        def wanted(_: int) -> bool:
-            return self._compression is not None
-
-        def visit_before(first: int, tensors: list[Tensor]) -> None:
-            assert self._compression
-            for (name, _), tensor in zip(before[first:], tensors, strict=False):
-                self._compression.add_before(name, tensor)
-
-        def visit_after(first: int, residuals: list[Tensor]) -> None:
-            assert self._compression
-            for (name, *_), residual in zip(chosen[first:], residuals, strict=False):
-                self._compression.add_after(name, residual)
-            if first + len(residuals) == len(chosen):
-                with self._writing():
-                    self._finish(self._compression)
-
-        self._taps.add(lambda: [tensor for _, tensor in before], wanted, visit_before)
-        yield
-        self._taps.add(lambda: [residual for *_, residual in chosen], wanted, visit_after)
+    def _compression_dump(self, is_before_step: bool) -> CompressionDump | None:
+        step = self._step + is_before_step
+        return CompressionDump(self._folder, step) if self._dumps(step) else None
 
     def _finish(self, dump: GradientDump | CompressionDump) -> None:
-        dump.finish()
-        for tag, value in dump.scalars.items() if self._log_writer is not None else ():
-            self._log_writer.add_scalar(f"{self._folder.name}/{tag}", value, self._step)
+        with self._writing():
+            dump.finish()
+            for tag, value in dump.scalars.items() if self._log_writer is not None else ():
+                self._log_writer.add_scalar(f"{self._folder.name}/{tag}", value, dump.step)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -210,7 +185,7 @@ class GradientMonitor:
         try:
             yield
         except OSError as error:
-            self._gradients = self._compression = None
+            self._gradients = None
             warnings.warn(
                 f"Step {self._step} was not dumped: {error}.", RuntimeWarning, stacklevel=2
             )

@@ -9,22 +9,16 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import paddle
 import paddle.distributed as dist
-from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
+from paddle_ext._paddle import fleet, process_groups
 from paddle_ext._paddle.modes import Tensor
 
 _census_numbers = itertools.count()
 
 
 def parameters_of(model: Any) -> dict[str, Tensor]:
-    network = model.network if isinstance(model, paddle.Model) else model
-    if not isinstance(network, paddle.nn.Layer):
-        raise TypeError(f"model must be a Layer or a paddle.Model, but is {type(model)}.")
-    while isinstance(network, paddle.DataParallel | MetaParallelBase):
-        network = network._layers
-    return dict(network.named_parameters())
+    return dict(fleet.unwrapped(fleet.network_of(model)).named_parameters())
 
 
 class Census:
@@ -34,7 +28,7 @@ class Census:
         self._wanted, self._key = wanted, f"paddle_ext/names/{next(_census_numbers)}"
         self._store = None
         if wanted and dist.get_world_size() > 1 and dist.is_initialized():
-            self._store = paddle.base.core.create_or_get_global_tcp_store()
+            self._store = process_groups.job_store()
             self._store.set(f"{self._key}/{dist.get_rank()}", json.dumps(list(own)))
             self._store.add(self._key, 1)
             self.check()

@@ -8,7 +8,7 @@ import paddle
 
 from paddle_ext._paddle import devices, storage
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed import waiting
+from paddle_ext.distributed._ranks import waiting
 from paddle_ext.nn._peers import Alone, Request, meet
 from paddle_ext.nn._strip import Strip, fit_for
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
-from paddle.base.data_feeder import convert_dtype
 
 from paddle_ext import _arguments
 from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed import topology
+from paddle_ext.distributed._ranks import topology
 from paddle_ext.nn import _program
 from paddle_ext.nn._peers import WIRE_DTYPES, Request
 from paddle_ext.nn._solution import math_dtype, solve
@@ -127,7 +126,7 @@ def _checked_options(group: Any, gather: Any, wire_dtype: Any) -> str | None:
     if wire_dtype is None:
         return None
     try:
-        name = convert_dtype(wire_dtype).replace("uint16", "bfloat16")
+        name = storage.dtype_name(wire_dtype)
     except (TypeError, ValueError, AttributeError):
         name = None
     if name not in WIRE_DTYPES:

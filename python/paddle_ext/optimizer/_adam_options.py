@@ -6,15 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from paddle_ext import _arguments
+from paddle_ext._paddle.any_optimizer import option
 from paddle_ext.optimizer._decay import Group
 
 NUMBERS = ("beta1", "beta2", "epsilon")
 # Stock's state for each beta's power.
 POWERS = {"beta1": "beta1_pow_acc", "beta2": "beta2_pow_acc"}
-
-
-def option(optimizer: Any, group: Group, name: str) -> Any:
-    return group.get(name, getattr(optimizer, f"_{name}"))
 
 
 def numbers(optimizer: Any, group: Group, names: Iterable[str] = NUMBERS) -> dict[str, Any]:

@@ -1,29 +1,40 @@
-"""What all our optimizers share: groups, state, and a plan that is kept from step to step."""
+"""What all our optimizers share: groups, state, checkpoints, and a roster that outlasts a step."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import paddle
+from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
-from paddle_ext import _arguments
-from paddle_ext._paddle import fleet, modes, storage
+from paddle_ext import _arguments, _interrupts
+from paddle_ext._paddle import fleet, modes, sharding, storage
+from paddle_ext._paddle.any_optimizer import Insides
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.optimizer import OptimizerBase
-from paddle_ext._paddle.tensor_list import Index, TensorList
+from paddle_ext._paddle.tensor_list import TensorList
+from paddle_ext.optimizer import _checkpoint
+from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._decay import Decay, Group
 from paddle_ext.optimizer._groups import Groups
-from paddle_ext.optimizer._roster import Roster
+from paddle_ext.optimizer._roster import Roster, Selection
 from paddle_ext.optimizer._state import HALF_TYPES, State, StateSpec
+from paddle_ext.optimizer._state_dicts import StateDicts
 
 _FLOAT_TYPES = ("float32", "float64", *HALF_TYPES)
 
 
 class KernelOptimizer(OptimizerBase):
     """A subclass checks its own options, describes its state, and implements `_optimize`."""
+
+    # As `StateDicts` takes them.
+    _state_names: ClassVar[tuple[str, ...]]
+    _counter: ClassVar[str]
+    # A checkpoint that waits for `split_param` to make its slices, at the first step.
+    _held: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -48,10 +59,13 @@ class KernelOptimizer(OptimizerBase):
         regularizer = _arguments.regularizer(regularizer)
         super().__init__(learning_rate, parameters, regularizer, grad_clip, name)
         self._multi_precision = multi_precision
-        self._state = State(self)
+        self._state = State(Insides(self))
+        self._state_dicts = StateDicts(
+            self._state, self._state_names, self._counter, self._state_specs, self._is_half_in_stock
+        )
         self._roster: Roster | None = None
-        # The last step's parameters, and its plan.
-        self._planned: tuple[Any, Any] = None, None
+        # The last step's parameters, and their part of the roster.
+        self._selected: tuple[Any, Any] = None, None
         self._groups.meet(self._groups.listed())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> KernelOptimizer:
@@ -60,18 +74,24 @@ class KernelOptimizer(OptimizerBase):
         fresh = self._not_copied()
         kept = {name: value for name, value in vars(self).items() if name not in fresh}
         twin.__dict__.update(copy.deepcopy(kept, memo) | fresh)
-        for param, own in zip(
-            self._groups.known.values(), twin._groups.known.values(), strict=True
-        ):
+        twin._finish_copy(self._groups.known.values())  # noqa: SLF001 - our own class
+        return twin
+
+    def _finish_copy(self, originals: Iterable[Tensor]) -> None:
+        for param, own in zip(originals, self._groups.known.values(), strict=True):
             # Paddle's copy of a parameter drops this mark.
             if fleet.is_local(param):
                 own.no_sync = True
-        twin._groups.decay.note_copies(twin._follow_names())
-        return twin
+        self._groups.decay.note_copies(self._follow_names())
 
     def _not_copied(self) -> dict[str, Any]:
         """What a deep copy starts with, in place of attributes that belong to this object."""
-        return {"_roster": None, "_planned": (None, None), "_learning_rate_map": {}, "helper": None}
+        return {
+            "_roster": None,
+            "_selected": (None, None),
+            "_learning_rate_map": {},
+            "helper": None,
+        }
 
     def _follow_names(self) -> dict[str, str]:
         """State is filed by name, as in stock. Paddle renames a parameter that it copies."""
@@ -81,6 +101,9 @@ class KernelOptimizer(OptimizerBase):
         return names
 
     def _take_step(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+        if self._held is not None:
+            self._load_tensors(self._held)
+            self._held = None
         self._follow_names()
         super()._take_step(params, grads)
 
@@ -121,23 +144,108 @@ class KernelOptimizer(OptimizerBase):
         self._follow_names()
         return Roster(self._groups, self._state, list(members.values()), also)
 
-    def _make_plan(self, roster: Roster, index: Index) -> Any:
-        """What a step needs for these of the roster's parameters. It must be quick to make, since
-        a mixture of experts has another set in every step."""
-        return roster, index, roster.batches(index), roster.unfused(index)
-
-    def _plan(self, params: Sequence[Tensor], *also: Any) -> Any:
+    def _select(self, params: Sequence[Tensor], *also: Any) -> Selection:
+        """`also` is whatever else the state depends on."""
         params, roster, also = TensorList.of(params), self._roster, (self._multi_precision, *also)
         if not modes.is_dynamic():
             # A program's variable is a new Python object each time.
             roster = self._enrol(params, also)
             places = {param.name: i for i, param in enumerate(roster.params)}
-            return self._make_plan(roster, np.array([places[p.name] for p in params], np.int64))
+            return Selection(roster, np.array([places[p.name] for p in params], np.int64))
         if roster is None or not roster.is_current(also) or roster.params.find(params) is None:
             self._roster = roster = self._enrol(params, also)
-            self._planned = None, None
-        if self._planned[0] != params.words:
+            self._selected = None, None
+        if self._selected[0] != params.words:
             index = roster.params.find(params)
             assert index is not None
-            self._planned = params.words, self._make_plan(roster, index)
-        return self._planned[1]
+            self._selected = params.words, Selection(roster, index)
+        return self._selected[1]
+
+    # Checkpoints.
+
+    def _checkpoint_params(self) -> list[Tensor]:
+        self._follow_names()
+        if self._state_is_in_program():
+            return [param for param in self._groups.known.values() if self._state.of(param)]
+        self._groups.meet(self._groups.listed())
+        known = self._groups.known.values()
+        return [
+            param for param in known if self._state.of(param) or not sharding.is_empty_slice(param)
+        ]
+
+    def _complete_state(self) -> None:
+        """Makes every trainable parameter's, and lets a frozen one's follow its type."""
+        if not self._state_is_in_program():
+            listed = [
+                param for param in self._groups.listed() if not sharding.is_empty_slice(param)
+            ]
+            wanted = [p for p in listed if self._state.of(p) or not p.stop_gradient]
+            self._prepare_state(wanted)
+
+    def _prepare_state(self, params: Sequence[Tensor]) -> None:
+        """Outside a step."""
+        self._create_state(params)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, under stock's keys. In static mode it is copied from the global scope."""
+        params = self._checkpoint_params()
+        self._complete_state()
+        result = (self._held or {}) | self._state_dicts.exported(params)
+        if isinstance(self._learning_rate, LRScheduler):
+            result["LR_Scheduler"] = self._learning_rate.state_dict()
+        return result
+
+    def _is_half_in_stock(self, name: str) -> bool:
+        """Whether stock keeps in a half parameter's type what we keep in float32."""
+        return name == self._state_names[0] and not self._multi_precision
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads our own or the stock twin's state, whole or not at all.
+
+        The model may have been built again under other parameter names. In static mode, run the
+        startup program first.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, but is {type(state_dict)}.")
+        scheduler = self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
+        if scheduler and "LR_Scheduler" not in state_dict:
+            # A static program's file has none, and neither need LambdaDecay's in stock.
+            if not (self._state_is_in_program() or isinstance(scheduler, LambdaDecay)):
+                raise ValueError("The checkpoint lacks the key 'LR_Scheduler'.")
+            scheduler = None
+        if scheduler:
+            _checkpoint.check_scheduler(scheduler, state_dict["LR_Scheduler"])
+        listed = self._groups.listed()
+        with _interrupts.held():
+            if listed and all(map(sharding.is_empty_slice, listed)):
+                self._held = dict(state_dict)
+            else:
+                self._load_tensors(state_dict)
+            if scheduler:
+                scheduler.set_state_dict(state_dict["LR_Scheduler"])
+
+    load_state_dict = set_state_dict
+
+    def _load_tensors(self, state_dict: Mapping[str, Any]) -> None:
+        params = self._checkpoint_params()
+        saved, specs = self._checked(state_dict, params)
+        self._prepare_state([p for p in params if p.name in specs or self._state.of(p)])
+        self._state_dicts.load(params, saved, specs)
+
+    def _checked(
+        self, state_dict: Mapping[str, Any], params: Sequence[Tensor]
+    ) -> tuple[dict[str, Saved], dict[str, list[StateSpec]]]:
+        """Each parameter's entry, and what that holds. Raises unless all of it can be loaded."""
+        saved = self._state_dicts.read(state_dict, params, self._name)
+        specs = self._specs_to_load(state_dict, saved)
+        for name, entry in saved.items():
+            param = self._groups.known[name]
+            specs[name] = self._state.with_added(param, specs[name])
+            entry.check(specs[name], param, self._state.wants_master(param))
+        return saved, specs
+
+    def _specs_to_load(
+        self, state_dict: Mapping[str, Any], saved: dict[str, Saved]
+    ) -> dict[str, list[StateSpec]]:
+        """What each saved parameter must hold. A subclass may first rewrite the entries."""
+        return {name: self._state_specs(self._groups.known[name]) for name in saved}

@@ -16,9 +16,9 @@ from paddle.optimizer.lr import LRScheduler
 
 from paddle_ext._paddle import fleet, storage
 from paddle_ext._paddle.modes import Array, Tensor
-from paddle_ext.distributed.placement import LAYOUT
+from paddle_ext.distributed._exchange.checkpoints import LAYOUT
 from paddle_ext.optimizer import _matching
-from paddle_ext.optimizer._state import StateSpec
+from paddle_ext.optimizer._state import StateSpec, converted
 
 # Stock keeps a half parameter's state in its type. Ours is float32, so a checkpoint has both.
 EXACT = "_float32"
@@ -61,6 +61,11 @@ class Saved:
             raise ValueError(f"The checkpoint lacks the key {key!r}.")
         for name in self.values.keys() & {spec.name, spec.name + EXACT}:
             _check(self.keys.get(name, name), self.values[name], spec)
+
+    def array(self, name: str, shape: tuple[int, ...]) -> Array:
+        """In float32."""
+        self.check_state(StateSpec(name, shape, "float32"))
+        return converted(as_array(self.values[name]), "float32")
 
     def check(self, specs: Sequence[StateSpec], param: Tensor, wants_master: bool) -> None:
         for spec in specs:

@@ -3,58 +3,49 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
 
+import paddle
 import paddle.distributed as dist
 
 from paddle_ext import _arguments
 from paddle_ext._paddle import any_optimizer, fleet, gradients, modes, storage
 from paddle_ext._paddle.modes import Array, Tensor
-from paddle_ext._paddle.take_over import TakeOver
-from paddle_ext._paddle.tensor_list import Index, TensorList
-from paddle_ext.distributed.agreement import checksum
-from paddle_ext.distributed.exchange import Exchange, Options, Step
-from paddle_ext.distributed.layout import DENSE
-from paddle_ext.distributed.pipeline import Stages
-from paddle_ext.distributed.placement import CONSOLIDATED, UP, Encoding
-from paddle_ext.distributed.plan import Plan
-from paddle_ext.distributed.side_info import SideInfo
-from paddle_ext.distributed.stats import Stats
-from paddle_ext.distributed.table import Table
-from paddle_ext.distributed.transfer import Transfer
-from paddle_ext.distributed.waiting import Call
-from paddle_ext.optimizer import _mean_clip, _resharding
+from paddle_ext._paddle.stock_methods import STOCK_METHODS
+from paddle_ext._paddle.tensor_list import TensorList
+from paddle_ext.distributed._attach.claim import Claim
+from paddle_ext.distributed._exchange import checkpoints, residuals
+from paddle_ext.distributed._exchange.averager import Averager
+from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED
+from paddle_ext.distributed._exchange.job import Options, Source
+from paddle_ext.distributed._ranks.agreement import checksum
+from paddle_ext.distributed._ranks.stats import Stats
+from paddle_ext.distributed._wire.codec import (
+    Codec,
+    Encoding,
+)
+from paddle_ext.distributed._wire.ownership import (
+    DOWN,
+    RESIDUALS,
+    UP,
+)
+from paddle_ext.distributed._wire.pipeline import Stages
+from paddle_ext.optimizer import _resharding
+from paddle_ext.optimizer._base import KernelOptimizer
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._decay import Group
-from paddle_ext.optimizer._extensible import STOCK_METHODS
-from paddle_ext.optimizer._groups import Batch
-from paddle_ext.optimizer._resumable import ResumableOptimizer
-from paddle_ext.optimizer._roster import Roster
+from paddle_ext.optimizer._fused_sink import Delivery, FusedSink, Rule
+from paddle_ext.optimizer._groups import Groups
 from paddle_ext.optimizer._state import StateSpec
 
-# A bucket's batches, each with the arguments that say where its tensors lie in the bucket and in
-# the step's tables.
-Batches = list[tuple[Batch, dict[str, Any], Index]]
 
-
-@dataclass(frozen=True)
-class Update:
-    """What the ops of one step take, whatever their bucket."""
-
-    grads: TensorList
-    side: SideInfo
-    learning_rate: Tensor
-    # A table like the true norms, or None.
-    clip_factor: Tensor | None
-    skip_update: Tensor | None
-
-
-class CompressedOptimizer(ResumableOptimizer):
-    """A subclass adds its own state, and implements `_stages`."""
+class CompressedOptimizer(KernelOptimizer):
+    """A subclass adds its own state, and implements `_update_options` and `_update`."""
 
     _counter = "step"
+    _codec: ClassVar[Codec]
 
     def __init__(self, *arguments: Any, options: Options, encoding: Encoding, limit: float) -> None:
         """`limit` is the largest gradient that does not skip the step."""
@@ -65,29 +56,34 @@ class CompressedOptimizer(ResumableOptimizer):
                 "and give it to paddle_ext.distributed.compress."
             )
         super().__init__(*arguments)
-        self._limit = limit
-        self._source = _Source(self, encoding)
-        self._exchange = Exchange(self._source, self._state.of, options)
-        # Gradient monitors' context managers, which are entered around each exchange.
-        self._observers: list[Callable[..., Any]] = []
-        self._take_over = TakeOver(self)
-        # Of the roster's parameters.
-        self._table: Table | None = None
+        self._limit, self._encoding = limit, encoding
+        source = _Parameters(self._groups, encoding, self._facts, self)
+        self._averager = Averager(source, options, residuals.Residuals(self._state.of))
         # The layout in the last state_dict(), which Paddle's load_state_dict would overwrite.
         self._lent_layout: Tensor | None = None
+        # Held, because DataParallel's hooks outlive a dropped wrapper and then crash.
+        self._networks: list[paddle.nn.Layer] = []
         # Where that is possible, so that the first gradients are those of equal weights.
         if modes.is_dynamic() and dist.is_initialized():
-            self._take_over.watch(self._replica_group())
+            self._averager.replicas.connect()
+        self._claim_params()
 
-    def _replica_group(self) -> Any:
-        replicas = self._exchange.connect().replicas
-        return replicas and replicas.group
+    def _claim_params(self) -> None:
+        self._claim = Claim(self, self._averager)
+        self._claim.take(self._groups.known.values())
 
     def _not_copied(self) -> dict[str, Any]:
-        return super()._not_copied() | {"_observers": [], "_lent_layout": None, "_table": None}
+        return super()._not_copied() | {"_lent_layout": None, "_claim": None}
 
-    def _stages(self, transfer: Transfer, batches: Batches, update: Update) -> Stages:
-        """Takes a bucket through the exchange, and updates its parameters."""
+    def _finish_copy(self, originals: Iterable[Tensor]) -> None:
+        super()._finish_copy(originals)
+        self._claim_params()
+
+    def _update(self, packets: Tensor, delivery: Delivery) -> None:
+        raise NotImplementedError
+
+    def _advance(self, received: Tensor, delivery: Delivery) -> Stages:
+        """With sharded state: advances this rank's, and returns the packets of its direction."""
         raise NotImplementedError
 
     def _update_options(self, group: Group) -> dict[str, Any]:
@@ -101,132 +97,111 @@ class CompressedOptimizer(ResumableOptimizer):
     @property
     def stats(self) -> Stats:
         """This rank's steps and traffic since the optimizer was made."""
-        return self._exchange.counters.stats()
+        return self._averager.counters.stats()
 
     def take_over(self, model: Any) -> Any:
-        """Stops a ``DataParallel``, Fleet or ``paddle.Model`` job's own all-reduce.
+        """Stops a ``DataParallel``, Fleet or ``paddle.Model`` job's own all-reduce now.
 
-        Otherwise the dense gradients still travel, and nothing is saved. The all-reduce comes back
-        for parameters that another optimizer is given or steps. Returns the model.
+        The optimizer does that by itself when it is made, and at each step. This call takes the
+        parameters back sooner from another optimizer, and checks the model. Returns the model.
         """
         network = fleet.network_of(model)
-        if modes.is_dynamic():
-            self._take_over.take(network, self._replica_group())
+        trainable = [p for p in network.parameters() if not (p.stop_gradient or fleet.is_local(p))]
+        if trainable and set(map(id, self._groups.listed())).isdisjoint(
+            map(id, network.parameters())
+        ):
+            raise ValueError(
+                f"model ({type(network).__name__}) has none of this optimizer's parameters."
+            )
+        if modes.is_dynamic() and (ranks := self._averager.replicas.connect().replica_ranks):
+            if isinstance(network, paddle.DataParallel):
+                fleet.check_same_group(network, ranks)
+            self._networks.append(network)
+            self._claim.take(self._groups.known.values())
         return model
 
-    # A step.
-
     def _state_specs(self, param: Tensor) -> list[StateSpec]:
-        placement = self._exchange.placement(param)
-        residuals = [StateSpec(n, placement.shape_of(n), "float32") for n in placement.residuals()]
-        return [StateSpec("step", (1,), "int64"), *residuals]
-
-    def _needs_sketch(self) -> bool:
-        clips_mean = self._exchange.route.across and any(
-            map(_mean_clip.by_norm, self._groups.clips())
-        )
-        return bool(self._source.compressed.units or clips_mean)
-
-    def _enrol(self, params: Sequence[Tensor], also: Any) -> Roster:
-        roster = super()._enrol(params, also)
-        self._table = self._exchange.table(roster.params)
-        return roster
-
-    def _make_plan(self, roster: Roster, index: Index) -> tuple[Plan, list[Batches], list[int]]:
-        assert self._table
-        plan, by_bucket = self._exchange.plan(self._table, index, self._needs_sketch()), []
-        for transfer in plan.transfers:
-            positions = transfer.bucket.positions
-            batches = roster.batches(index[positions])
-            by_bucket.append(
-                [(b, transfer.places(b.positions), positions[b.positions]) for b in batches]
-            )
-        return plan, by_bucket, roster.unfused(index)
+        shapes = residuals.state_shapes(self._averager.planner.placement(param))
+        return [StateSpec(name, *like) for name, like in shapes.items()]
 
     def _optimize(self, params: Sequence[Tensor], grads: Sequence[Tensor], found_inf: Any) -> bool:
-        with self._exchange.counters.timing("exchange"):
-            step = self._agree(
-                params, gradients.densified(params, grads, lambda _: False), found_inf
-            )
-            if step.skipped:
-                return True
-            exchange = self._exchange
-            with exchange.together():
-                plan, by_bucket, unfused = self._plan(step.params, self._needs_sketch())
-                clipper = _mean_clip.Clipper(self._groups, keeps_errors=modes.is_dynamic())
-                grads, side, factor = _mean_clip.prepare(clipper, step, plan, unfused)
-            if (
-                modes.is_dynamic()
-                and any(self._groups.clips())
-                and not exchange.survives(clipper.error)
-            ):
-                return True
-            update = Update(
-                TensorList.of(grads), side, self._rate_tensor(step.rates), factor, step.skip_update
-            )
-            with exchange.together(), contextlib.ExitStack() as stack:
-                for observer in self._observers:
-                    stack.enter_context(observer(self._encoded(step.params, grads)))
-                buckets = zip(plan.transfers, by_bucket, strict=True)
-                plan.send(self._stages(transfer, batches, update) for transfer, batches in buckets)
-        return False
-
-    def _agree(self, params: Sequence[Tensor], grads: Sequence[Tensor], found_inf: Any) -> Step:
-        if not self._exchange.knows(params):
+        averager, params = self._averager, TensorList.of(params)
+        if not averager.replicas.knows(params):
             self._groups.meet(params)
-        if modes.is_dynamic():
-            self._take_over.before_step(self._replica_group())
         if self._has_others_shards():
-            self._exchange.compare_again()
+            averager.note_load()
         else:
             self._lent_layout = None
-        # Before clipping, which can hide an infinity.
-        params, rates = TensorList.of(params), self._checked_rates()
-        likely = self._likely_plan(params)
-        return self._exchange.agree(params, grads, found_inf, self._limit, rates, (), likely)
+        averager.connect()
+        self._claim.take(self._groups.known.values())
+        rule = Rule(self._select, self._rate_tensor, self._update, self._advance)
+        sink = FusedSink(rule, self._groups, averager.replicas, self._limit, self._encoding.units)
+        grads = TensorList.of(gradients.densified(params, grads, lambda _: False))
+        step = averager.step(params, grads, sink, found_inf, self._checked_rates())
+        self._claim.end_step(averager, step, sink.sketch)
+        return step.skipped or sink.clipping.report()
 
-    def _likely_plan(self, params: TensorList) -> Plan | None:
-        """The last step's, if it is for these, and their gradients will be encoded as they are."""
-        if self._roster is None or self._planned[0] != params.words:
-            return None
-        plan, _, unfused = self._planned[1]
-        return None if unfused or _mean_clip.clips_own(self._groups, plan) else plan
-
-    def _encoded(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> list[tuple[Any, ...]]:
-        """For observers. In two levels a rank encodes part of its node's mean, not its own."""
-        return [
-            (param, None if self._exchange.route.within else grad, self._state.of(param)[UP])
-            for param, grad in zip(params, grads, strict=True)
-            if UP in self._state.of(param)
-        ]
+    def _facts(self) -> dict[str, Any]:
+        if self._has_others_shards():
+            raise ValueError(_resharding.LACKS_SHARDS)
+        facts: dict[str, Any] = {
+            "multi_precision": bool(self._multi_precision),
+            "shard_moments": self._encoding.sends_direction,
+            "the norms to clip at": [
+                getattr(clip, "clip_norm", None) for clip in self._groups.clips()
+            ],
+        }
+        # Stock has no step count to show that only some ranks loaded a checkpoint.
+        replicated = self._state_names[0]
+        for i, param in enumerate(self._averager.replicas.shared):
+            group, tensor = self._groups.of(param), self._state.of(param).get(replicated)
+            options = self._update_options(group) | {
+                "weight_decay": self._groups.weight_decay(param),
+                "regularizer": any_optimizer.coefficient(
+                    self._groups.decay.regularizer(param, group)
+                ),
+                "learning_rate": self._groups.lr_scale(param),
+                f"checksum of the {replicated}": 0 if tensor is None else checksum(tensor),
+            }
+            facts |= {f"the {name} of parameter {i}": value for name, value in options.items()}
+        return facts
 
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state, which resumes bit-exactly on the same rank of a like job."""
-        state, layout = super().state_dict(), _resharding.entry(self._exchange.layout())
+        """This rank's state, which resumes bit-exactly on the same rank of a like job.
+
+        Unless the moments are sharded, it also loads on any other rank.
+        """
+        result, planner = super().state_dict(), self._averager.planner
+        # Paddle's load_state_dict needs the same keys and shapes in jobs of every size.
+        for param in () if self._encoding.sends_direction else self._checkpoint_params():
+            state, placement = self._state.of(param), planner.placement(param)
+            for name in RESIDUALS if UP in state else ():
+                if name == DOWN or placement.route.within:
+                    spread = checkpoints.spread(placement, state, name)
+                    result[self._state.key(param, name)] = storage.from_host(spread)
+        layout = planner.layout().stored()
         if self._shards_moments() and modes.is_dynamic():
-            if self._lent_layout is None:
-                (self._lent_layout,) = layout.values()
-            layout = dict.fromkeys(layout, self._lent_layout)
-        return state | layout
+            layout = self._lent_layout = layout if self._lent_layout is None else self._lent_layout
+        return result | {_resharding.LAYOUT_KEY: layout}
 
     def _shards_moments(self) -> bool:
-        return self._source.compressed.sends_direction and self._exchange.route.world_size > 1
+        return self._encoding.sends_direction and self._averager.replicas.route.world_size > 1
 
     def _has_others_shards(self) -> bool:
         """Whether another rank's checkpoint was read into the tensors of state_dict()."""
         lent = self._lent_layout
-        return lent is not None and lent.tolist()[:-1] != list(self._exchange.layout())[:-1]
+        return lent is not None and lent.tolist()[:-1] != list(self._averager.planner.layout())[:-1]
 
     def consolidated_state_dict(self) -> dict[str, Any]:
         """The state of the whole group, which loads at any world size. Every rank must call it.
 
         The ranks' residuals are merged, so no part of a gradient is lost.
         """
-        result = ResumableOptimizer.state_dict(self) | _resharding.entry(CONSOLIDATED)
+        result = super().state_dict() | {_resharding.LAYOUT_KEY: CONSOLIDATED.stored()}
         for param in filter(self._state.of, self._checkpoint_params()):
-            for name in _resharding.held_apart(self._exchange.placement(param)):
+            for name in _resharding.held_apart(self._averager.planner.placement(param)):
                 del result[self._state.key(param, name)]
             for name, whole in self._wholes(param).items():
                 result[self._state.key(param, name)] = storage.from_host(whole)
@@ -234,83 +209,71 @@ class CompressedOptimizer(ResumableOptimizer):
 
     def _wholes(self, param: Tensor) -> dict[str, Array]:
         """Collective. What a consolidated checkpoint has in place of each rank's own state."""
-        placement, state = self._exchange.placement(param), self._state.of(param)
-        held = {name: storage.read(state[name]) for name in _resharding.held_apart(placement)}
-        parts = _resharding.parts(placement, held)
-        # The ranks agree on step counts, but not on which unused state they have made.
-        has_stepped = placement.route.across and storage.read(state["step"]).item()
-        return self._exchange.totals(Call.CONSOLIDATE, parts) if has_stepped else parts
+        placement, state = self._averager.planner.placement(param), self._state.of(param)
+        names = _resharding.held_apart(placement)
+        wholes = checkpoints.consolidated(self._averager.replicas, placement, state, names)
+        return {_resharding.MOMENTS.get(name, name): whole for name, whole in wholes.items()}
 
     def _checked(
         self, state_dict: Mapping[str, Any], params: Sequence[Tensor]
     ) -> tuple[dict[str, Saved], dict[str, list[StateSpec]]]:
         """A rank's shard of the moments loads only if every other rank's does."""
-        self._exchange.connect()
-        if not (self._shards_moments() and _resharding.is_one_shard(state_dict)):
+        replicas = self._averager.replicas
+        replicas.connect()
+        is_shard = self._shards_moments() and _resharding.is_one_shard(state_dict)
+        with replicas.loading_together() if is_shard else contextlib.nullcontext():
             return super()._checked(state_dict, params)
-        try:
-            checked = super()._checked(state_dict, params)
-        except ValueError as error:
-            self._exchange.raise_everywhere(str(error))
-            raise
-        self._exchange.raise_everywhere(None)
-        return checked
 
     def _specs_to_load(
         self, state_dict: Mapping[str, Any], saved: dict[str, Saved]
     ) -> dict[str, list[StateSpec]]:
-        specs = super()._specs_to_load(state_dict, saved)
-        params = {name: self._groups.known[name] for name in saved}
-        options = {name: self._update_options(self._groups.of(p)) for name, p in params.items()}
-        return _resharding.fit(state_dict, self._exchange, params, options, saved, specs)
+        planner, entries = self._averager.planner, []
+        for name, entry in saved.items():
+            param = self._groups.known[name]
+            options = self._update_options(self._groups.of(param))
+            entries.append(_resharding.Entry(entry, planner.placement(param), options))
+        optional = _resharding.fit(state_dict, entries, planner.layout(), self._averager.replicas)
+        return {
+            name: [replace(spec, optional=spec.name in optional) for spec in specs]
+            for name, specs in super()._specs_to_load(state_dict, saved).items()
+        }
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads a ``state_dict``, a ``consolidated_state_dict`` or the stock twin's state."""
         super().set_state_dict(state_dict)
         self._lent_layout = None
-        self._exchange.compare_again()
+        self._averager.note_load()
 
     load_state_dict = set_state_dict
 
 
-class _Source:
-    """A compressed optimizer, as its exchange sees it."""
-
-    def __init__(self, optimizer: CompressedOptimizer, compressed: Encoding) -> None:
-        self._optimizer, self._groups, self.compressed = optimizer, optimizer._groups, compressed
-
-    def check_job(self) -> None:
-        fleet.refuse_what_needs_compress()
+class _Parameters(Source):
+    def __init__(
+        self,
+        groups: Groups,
+        encoding: Encoding,
+        facts: Callable[[], dict[str, Any]],
+        optimizer: Any,
+    ) -> None:
+        self._groups, self._encoding, self._facts, self._optimizer = (
+            groups,
+            encoding,
+            facts,
+            optimizer,
+        )
 
     def params(self) -> list[Tensor]:
         return list(self._groups.known.values())
 
     def encoding(self, param: Tensor) -> Encoding:
-        if self._groups.of(param).get("compress", True):
-            return self.compressed
-        return Encoding(DENSE, False, self.compressed.sends_direction)
+        is_compressed = self._groups.of(param).get("compress", True)
+        return self._encoding if is_compressed else self._encoding.dense()
 
-    def adopted(self, params: Sequence[Tensor]) -> None:
-        """The kernels notice a master weight that has gone stale."""
+    def optimizers(self) -> list[Any]:
+        return [self._optimizer]
+
+    def check_job(self) -> None:
+        fleet.refuse_what_needs_compress()
 
     def facts(self) -> dict[str, Any]:
-        optimizer, groups = self._optimizer, self._groups
-        if optimizer._has_others_shards():
-            raise ValueError(_resharding.LACKS_SHARDS)
-        facts: dict[str, Any] = {
-            "multi_precision": bool(optimizer._multi_precision),
-            "shard_moments": self.compressed.sends_direction,
-            "the norms to clip at": [getattr(clip, "clip_norm", None) for clip in groups.clips()],
-        }
-        # Stock has no step count to show that only some ranks loaded a checkpoint.
-        replicated = optimizer._state_names[0]
-        for i, param in enumerate(param for param in self.params() if not fleet.is_local(param)):
-            group, tensor = groups.of(param), optimizer._state.of(param).get(replicated)
-            options = optimizer._update_options(group) | {
-                "weight_decay": groups.weight_decay(param),
-                "regularizer": getattr(groups.decay.regularizer(param, group), "_coeff", 0.0),
-                "learning_rate": groups.lr_scale(param),
-                f"checksum of the {replicated}": 0 if tensor is None else checksum(tensor),
-            }
-            facts |= {f"the {name} of parameter {i}": value for name, value in options.items()}
-        return facts
+        return self._facts()

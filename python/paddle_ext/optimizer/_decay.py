@@ -20,13 +20,14 @@ class CoupledDecay:
     def __init__(self, optimizer: Any, *, group_can_turn_off: bool = False) -> None:
         """In stock Momentum, a group's `"weight_decay": None` turns the optimizer's off."""
         self._optimizer, self._group_can_turn_off = optimizer, group_can_turn_off
+        self._insides = any_optimizer.Insides(optimizer)
 
     def check(self, group: Group) -> None:
         _arguments.regularizer(group.get("weight_decay"))
 
     def adopt(self, group: Group, params: Sequence[Tensor]) -> Group:
         """Returns the group with its defaults. As in stock, it replaces a ParamAttr's options."""
-        group = self._optimizer._default_dict | group
+        group = self._insides.defaults | group
         for param in params:
             param.regularizer = _arguments.regularizer(group["weight_decay"])
         return group
@@ -40,7 +41,9 @@ class CoupledDecay:
     def in_kernel(self, param: Tensor, group: Group) -> float:
         """The `weight_decay` of the parameter's op."""
         regularizer = self.regularizer(param, group)
-        return float(regularizer._coeff) if type(regularizer) is L2Decay else 0.0
+        return (
+            float(any_optimizer.coefficient(regularizer)) if type(regularizer) is L2Decay else 0.0
+        )
 
     def needs_ops(self, param: Tensor, group: Group) -> bool:
         return type(self.regularizer(param, group)) not in (L2Decay, type(None))
@@ -61,9 +64,13 @@ class DecoupledDecay:
 
     def __init__(self, optimizer: Any, weight_decay: Any, lr_ratio: Any, decays: Any) -> None:
         # Under stock's names, since training suites read and change them.
-        self._optimizer, optimizer._weight_decay = optimizer, weight_decay
-        optimizer._lr_ratio = _arguments.function("lr_ratio", lr_ratio)
-        optimizer._apply_decay_param_fun = _arguments.function("apply_decay_param_fun", decays)
+        any_optimizer.set_options(
+            optimizer,
+            weight_decay=weight_decay,
+            lr_ratio=_arguments.function("lr_ratio", lr_ratio),
+            apply_decay_param_fun=_arguments.function("apply_decay_param_fun", decays),
+        )
+        self._optimizer, self._insides = optimizer, any_optimizer.Insides(optimizer)
         # The functions know a parameter by name, and a deep copy of it has another.
         self._original_names: dict[str, str] = {}
         self.check({})
@@ -74,30 +81,28 @@ class DecoupledDecay:
         }
 
     def _decays(self, param: Tensor) -> bool:
-        decays = self._optimizer._apply_decay_param_fun
+        decays = self._insides.decays
         return not decays or bool(decays(self._original_names.get(param.name, param.name)))
 
     def _ratio(self, param: Tensor) -> Any:
         if (name := param.name) not in self._original_names:
-            return self._optimizer._lr_ratio(param)
+            return self._insides.lr_ratio(param)
         param.name = self._original_names[name]
         try:
-            return self._optimizer._lr_ratio(param)
+            return self._insides.lr_ratio(param)
         finally:
             param.name = name
 
     def _of(self, group: Group) -> float:
         return _arguments.one_number(
-            "weight_decay", group.get("weight_decay", self._optimizer._weight_decay)
+            "weight_decay", group.get("weight_decay", self._insides.weight_decay)
         )
 
     def check(self, group: Group) -> None:
         self._of(group)
 
     def adopt(self, group: Group, params: Sequence[Tensor]) -> Group:
-        return (
-            self._optimizer._default_dict | {"weight_decay": self._optimizer._weight_decay} | group
-        )
+        return self._insides.defaults | {"weight_decay": self._insides.weight_decay} | group
 
     def regularizer(self, param: Tensor, group: Group) -> Any:
         return getattr(param, "regularizer", None)
@@ -105,17 +110,17 @@ class DecoupledDecay:
     def in_kernel(self, param: Tensor, group: Group) -> float:
         if not self._decays(param):
             return 0.0
-        return self._of({} if group is self._optimizer._default_dict else group)
+        return self._of({} if group is self._insides.defaults else group)
 
     def needs_ops(self, param: Tensor, group: Group) -> bool:
         return self.regularizer(param, group) is not None
 
     def lr_ratio(self, param: Tensor) -> float:
-        ratio = self._ratio(param) if self._optimizer._lr_ratio else 1.0
+        ratio = self._ratio(param) if self._insides.lr_ratio else 1.0
         return _arguments.non_negative(f"lr_ratio({param.name})", ratio)
 
     def signature(self, params: Sequence[Tensor]) -> list[Any]:
-        ratio, decays = self._optimizer._lr_ratio, self._optimizer._apply_decay_param_fun
+        ratio, decays = self._insides.lr_ratio, self._insides.decays
         signature: list[Any] = list(map(self._of, any_optimizer.groups(self._optimizer) or [{}]))
         if ratio:
             signature += map(self._ratio, params)
@@ -128,4 +133,4 @@ Decay = CoupledDecay | DecoupledDecay
 
 
 def coefficient(regularizer: Any) -> Any:
-    return regularizer._coeff if type(regularizer) is L2Decay else regularizer
+    return any_optimizer.coefficient(regularizer) if type(regularizer) is L2Decay else regularizer

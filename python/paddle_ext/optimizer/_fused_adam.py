@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import paddle
 
 from paddle_ext import _ops
-from paddle_ext._paddle import gradients, modes, storage
+from paddle_ext._paddle import any_optimizer, gradients, modes, storage
+from paddle_ext._paddle.any_optimizer import option
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import TensorList
-from paddle_ext.optimizer._adam_options import NUMBERS, POWERS, numbers, option
+from paddle_ext.optimizer._adam_options import NUMBERS, POWERS, numbers
 from paddle_ext.optimizer._decay import DecoupledDecay, Group
 from paddle_ext.optimizer._extensible import ExtensibleOptimizer
 from paddle_ext.optimizer._groups import Batch
@@ -70,9 +70,10 @@ class FusedAdam(ExtensibleOptimizer):
         rate: Tensor,
         skip_update: Tensor | None,
     ) -> None:
-        roster, index, batches, unfused = self._plan(params)
+        selection = self._select(params)
+        batches, unfused = selection.batches, selection.unfused
         if apart := self._updated_apart(params, grads):
-            batches = roster.batches(index, leave_out=list(apart.values()))
+            batches = selection.roster.batches(selection.index, leave_out=list(apart.values()))
             unfused = sorted({*unfused, *apart.values()})
         # Every group's options are checked before any parameter moves.
         for group in {id(batch.group): batch.group for batch in batches[1:]}.values():
@@ -134,12 +135,8 @@ class FusedAdam(ExtensibleOptimizer):
             self._update_rows(replace(batch, lr_scale=1.0, weight_decay=0.0), grad, rate)
             return
         self._state.refresh_master(param)
-        stock: Any = copy.copy(self)
-        for name in (*NUMBERS, "lazy_mode"):
-            setattr(stock, f"_{name}", option(self, batch.group, name))
-        stock._create_param_lr, stock.type = lambda _: rate, "adam"
-        block = paddle.static.default_main_program().global_block()
-        paddle.optimizer.Adam._append_optimize_op(stock, block, (param, grad))
+        own = {name: option(self, batch.group, name) for name in (*NUMBERS, "lazy_mode")}
+        any_optimizer.run_stock_adam(self, rate, (param, grad), **own)
 
     def _decay(self, param: Tensor, share: Tensor, skip_update: Tensor | None) -> None:
         if skip_update is not None:

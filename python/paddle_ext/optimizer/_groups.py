@@ -64,7 +64,11 @@ class Batch:
 
 class Groups:
     def __init__(self, optimizer: Any, decay: Decay) -> None:
-        self._optimizer, self.decay = optimizer, decay
+        self._optimizer, self._insides, self.decay = (
+            optimizer,
+            any_optimizer.Insides(optimizer),
+            decay,
+        )
         # Every parameter met so far, by name, in the order that checkpoints use.
         self.known: dict[str, Tensor] = {}
         self._group_of: dict[str, Group] = {}
@@ -78,10 +82,10 @@ class Groups:
 
     def all(self) -> Sequence[Group]:
         """One empty group stands for a plain list of parameters."""
-        return self._optimizer._param_groups if self._group_of else [{}]
+        return self._insides.groups if self._group_of else [{}]
 
     def of(self, param: Tensor) -> Group:
-        return self._group_of.get(param.name) or self._optimizer._default_dict
+        return self._group_of.get(param.name) or self._insides.defaults
 
     def check(self, group: Group) -> None:
         _arguments.non_negative("A group's learning_rate", group.get("learning_rate", 1.0))
@@ -168,9 +172,7 @@ class Groups:
     def clips(self) -> list[Any]:
         """Each group's, or None."""
         default = modes.default_clip()
-        return [
-            group.get("grad_clip", self._optimizer._grad_clip) or default for group in self.all()
-        ]
+        return [group.get("grad_clip", self._insides.clip) or default for group in self.all()]
 
     def clipped(
         self,

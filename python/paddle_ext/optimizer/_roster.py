@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import weakref
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
@@ -79,3 +81,17 @@ class Roster:
     def unfused(self, index: Index) -> list[int]:
         """The positions of parameters whose regularizer is not the kernels' own L2 decay."""
         return self._is_unfused[index].nonzero()[0].tolist()
+
+
+class Selection:
+    """A step's part of the roster. It must be quick to make, since a mixture of experts has another
+    set in every step."""
+
+    def __init__(self, roster: Roster, index: Index) -> None:
+        self.roster, self.index, self.unfused = roster, index, roster.unfused(index)
+        # What a user has worked out from it, for as long as the key lives.
+        self.kept: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    @functools.cached_property
+    def batches(self) -> list[Batch]:
+        return self.roster.batches(self.index)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import paddle
 
 from paddle_ext._paddle import modes, storage
+from paddle_ext._paddle.any_optimizer import Insides
 from paddle_ext._paddle.modes import Array, Tensor
 
 HALF_TYPES = ("float16", "bfloat16")
@@ -48,8 +48,8 @@ def converted(array: Array, dtype: str) -> Array:
 class State:
     """Lives in the optimizer's `_accumulators` and `_master_weights`, where Fleet looks for it."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+    def __init__(self, insides: Insides) -> None:
+        self._insides = insides
         self._tensors: dict[str, dict[str, Tensor]] = {}
         # What a subclass has asked for with `_add_accumulator`, by the parameter's name.
         self._added: dict[str, dict[str, StateSpec]] = {}
@@ -59,10 +59,10 @@ class State:
 
     def wants_master(self, param: Tensor) -> bool:
         # paddle.amp.decorate sets the flag after the optimizer is made.
-        return bool(self._optimizer._multi_precision) and storage.dtype_of(param) in HALF_TYPES
+        return bool(self._insides.multi_precision) and storage.dtype_of(param) in HALF_TYPES
 
     def master(self, param: Tensor) -> Tensor | None:
-        return self._optimizer._master_weights.get(param.name) if self.wants_master(param) else None
+        return self._insides.masters.get(param.name) if self.wants_master(param) else None
 
     def key(self, param: Tensor, name: str) -> str:
         """The key that stock gives this state in a new process."""
@@ -82,7 +82,7 @@ class State:
 
     def create(self, param: Tensor, specs: list[StateSpec]) -> None:
         """Adds what is missing, and follows a parameter that has changed its type."""
-        masters, accumulators = self._optimizer._master_weights, self._optimizer._accumulators
+        masters, accumulators = self._insides.masters, self._insides.accumulators
         if self.wants_master(param) != (param.name in masters):
             former = masters.pop(param.name, param)
             for by_owner in accumulators.values():
@@ -96,7 +96,7 @@ class State:
                 tensor = storage.new_state(
                     f"{owner.name}_{label}", spec.shape, spec.dtype, spec.start
                 )
-                self._optimizer._opti_name_list.append(tensor.name)
+                self._insides.state_names.append(tensor.name)
             elif storage.dtype_of(tensor) != spec.dtype:
                 tensor = tensor.astype(spec.dtype)
                 tensor.name = self.key(param, spec.name)
@@ -104,7 +104,7 @@ class State:
 
     def rename(self, names: Mapping[str, str], params: Iterable[Tensor]) -> None:
         """`names` leads from the former names to those that the parameters have now."""
-        masters, accumulators = self._optimizer._master_weights, self._optimizer._accumulators
+        masters, accumulators = self._insides.masters, self._insides.accumulators
         for table in (masters, self._tensors, self._added):
             table.update({names[old]: table.pop(old) for old in names if old in table})
         accumulators.clear()
@@ -120,7 +120,7 @@ class State:
         average that one rank saves."""
         master = self.master(param)
         if isinstance(master, paddle.Tensor) and not (
-            param._is_initialized() and storage.is_stale(master, param).any()
+            storage.has_memory(param) and storage.is_stale(master, param).any()
         ):
             return master
         exact, weight = storage.read(master), converted(storage.read(param), "float32")
@@ -139,14 +139,14 @@ class State:
 
     def _create_master(self, param: Tensor) -> None:
         if modes.is_variable(param):
-            self._optimizer._create_master_weight(param)
+            self._insides.create_master(param)
             return
         master = param.detach().astype("float32")
         master.name = self._owner(param)
-        self._optimizer._master_weights[param.name] = master
+        self._insides.masters[param.name] = master
 
     def _owner(self, param: Tensor) -> str:
         return f"{param.name}_fp32_master_0" if self.wants_master(param) else param.name
 
     def _label(self, name: str) -> str:
-        return f"{self._optimizer._name}_{name}" if self._optimizer._name else name
+        return f"{self._insides.prefix}_{name}" if self._insides.prefix else name

@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext.optimizer._adam_options import NUMBERS
 from paddle_ext.optimizer._decay import DecoupledDecay
 from paddle_ext.optimizer._fused_adam import FusedAdam
 
@@ -49,7 +50,7 @@ class AdamW(FusedAdam, paddle.optimizer.AdamW):
         >>> optimizer.step()
     """
 
-    _group_options = (*FusedAdam._group_options, "weight_decay")
+    _group_options = (*NUMBERS, "lazy_mode", "weight_decay")
 
     def __init__(
         self,

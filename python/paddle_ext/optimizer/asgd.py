@@ -182,10 +182,12 @@ class ASGD(ExtensibleOptimizer):
         rate: Tensor,
         skip_update: Tensor | None,
     ) -> None:
-        *_, batches, unfused = self._plan(params, self._batch_index is None)
-        grads = self._groups.regularized(params, self._groups.clipped(params, grads), unfused)
+        selection = self._select(params, self._batch_index is None)
+        grads = self._groups.regularized(
+            params, self._groups.clipped(params, grads), selection.unfused
+        )
         grads = TensorList.of(grads)
-        for batch in batches:
+        for batch in selection.batches:
             self._update_batch(batch, grads.take(batch.positions), rate, skip_update)
 
     def _update_batch(

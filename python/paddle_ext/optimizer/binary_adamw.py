@@ -1,9 +1,40 @@
-"""AdamW with one bit an element on the wire."""
+"""AdamW with one bit an element on the wire, and whole moments or a shard of them on each rank."""
 
-from paddle_ext.optimizer._compressed_adamw import CompressedAdamW
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from paddle_ext import _arguments, _ops
+from paddle_ext._paddle import any_optimizer, storage
+from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext.distributed._exchange.job import Options
+from paddle_ext.distributed._exchange.sinks import LARGEST_SQUARED_GRADIENT
+from paddle_ext.distributed._wire.codec import (
+    BINARY,
+    DENSE,
+    Encoding,
+)
+from paddle_ext.distributed._wire.ownership import (
+    DOWN,
+    RESIDUALS,
+)
+from paddle_ext.distributed._wire.pipeline import Stages
+from paddle_ext.distributed._wire.transfer import Sizes
+from paddle_ext.optimizer import _resharding
+from paddle_ext.optimizer._adam_options import POWERS, numbers
+from paddle_ext.optimizer._checkpoint import Saved, as_array
+from paddle_ext.optimizer._compressed import CompressedOptimizer
+from paddle_ext.optimizer._decay import DecoupledDecay, Group
+from paddle_ext.optimizer._fused_sink import Delivery, Part
+from paddle_ext.optimizer._resharding import MOMENTS
+from paddle_ext.optimizer._state import StateSpec, converted, math_type
 
 
-class BinaryAdamW(CompressedAdamW):
+class BinaryAdamW(CompressedOptimizer):
     r"""``AdamW`` that averages the ranks' gradients itself, in a thirtieth of the bytes.
 
     It follows the rule of :func:`paddle_ext.distributed.compress`, in one fused update that also
@@ -19,7 +50,8 @@ class BinaryAdamW(CompressedAdamW):
         x \leftarrow x - \eta \left(
             \frac{m / (1 - \beta_1^t)}{\sqrt{v / (1 - \beta_2^t)} + \epsilon} + \lambda x \right)
 
-    A matrix row that never gets a gradient moves only by its weight decay.
+    A vocabulary matrix has a :math:`\rho` for each token. A matrix row that never gets a gradient
+    moves only by its weight decay.
 
     Args:
         learning_rate: A number, a scheduler, or a tensor that is read at every step.
@@ -59,4 +91,159 @@ class BinaryAdamW(CompressedAdamW):
         1
     """
 
-    _bits = 1
+    _codec = BINARY
+    _state_names = (*MOMENTS.values(), *POWERS.values(), *MOMENTS, "step", *RESIDUALS)
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta1: Any = 0.9,
+        beta2: Any = 0.999,
+        epsilon: Any = 1e-8,
+        parameters: Any = None,
+        weight_decay: Any = 0.01,
+        use_lowprecision_moment: bool = False,
+        lr_ratio: Callable[[Tensor], float] | None = None,
+        apply_decay_param_fun: Callable[[str], bool] | None = None,
+        grad_clip: Any = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = False,
+        amsgrad: bool = False,
+        name: str | None = None,
+        *,
+        group: Any = None,
+        ranks_per_node: int | None = None,
+        bucket_numel: int = 2**24,
+        seed: int = 0,
+        shard_moments: bool = False,
+    ) -> None:
+        self._beta1, self._beta2, self._epsilon, self._lazy_mode = beta1, beta2, epsilon, lazy_mode
+        self._amsgrad, self._use_lowprecision_moment = amsgrad, use_lowprecision_moment
+        self._shard_moments = _arguments.boolean("shard_moments", shard_moments)
+        super().__init__(
+            *(learning_rate, parameters, None, grad_clip, multi_precision, name),
+            DecoupledDecay(self, weight_decay, lr_ratio, apply_decay_param_fun),
+            options=Options.checked(group, ranks_per_node, bucket_numel, seed),
+            encoding=Encoding(
+                self._codec, units=True, by_tokens=True, sends_direction=self._shard_moments
+            ),
+            limit=LARGEST_SQUARED_GRADIENT,
+        )
+        self.type = f"{self._codec.name}_adamw"
+
+    def _check_options(self, group: Group) -> None:
+        super()._check_options(group)
+        for name in ("lazy_mode", "amsgrad", "use_lowprecision_moment"):
+            if value := any_optimizer.option(self, group, name):
+                raise NotImplementedError(f"{type(self).__name__} has no {name}={value!r}.")
+
+    def _update_options(self, group: Group) -> dict[str, Any]:
+        return numbers(self, group)
+
+    def _state_specs(self, param: Tensor) -> list[StateSpec]:
+        if self._shard_moments:
+            placement = self._averager.planner.placement(param)
+            own = [StateSpec(name, placement.shape_of(name), "float32") for name in MOMENTS]
+        else:
+            dtype, betas = math_type(param), numbers(self, self._groups.of(param))
+            own = [StateSpec(name, tuple(param.shape), dtype) for name in MOMENTS.values()]
+            own += [
+                StateSpec(name, (1,), dtype, start=betas[beta]) for beta, name in POWERS.items()
+            ]
+        return [*own, *super()._state_specs(param)]
+
+    # A step.
+
+    def _update(self, packets: Tensor, delivery: Delivery) -> None:
+        transfer, flight = delivery.transfer, delivery.flight
+        common = {"packets": packets, "learning_rate": delivery.learning_rate}
+        common |= {"bits": transfer.encoding.codec.bits, **flight.arguments()}
+        if self._shard_moments:
+            for batch, places, _ in delivery.parts:
+                _ops.decode_descend_(**common, **batch.arguments(), **places)
+            return
+        is_dense = transfer.encoding.codec == DENSE
+        sizes = Sizes() if is_dense else transfer.decode(packets, flight, into_gradients=False)
+        for part in delivery.parts:
+            _ops.decode_adamw_(
+                moment1=part.batch.state["moment1"],
+                moment2=part.batch.state["moment2"],
+                beta1_pow=part.batch.state["beta1_pow_acc"],
+                beta2_pow=part.batch.state["beta2_pow_acc"],
+                **self._adam_arguments(delivery, part, sizes),
+                **part.batch.arguments(),
+                **transfer.arrival,
+                **common,
+            )
+
+    def _advance(self, received: Tensor, delivery: Delivery) -> Stages:
+        transfer, flight, sizes = delivery.transfer, delivery.flight, Sizes()
+        if transfer.encoding.codec != DENSE:
+            sizes = yield from transfer.sizes_at_owner(received, flight)
+        given = transfer.owners_arguments(received) | flight.arguments()
+        for part in delivery.parts:
+            given["packets"], *_ = _ops.reduce_adam_(
+                residual=part.batch.state.get(DOWN),
+                moment1=part.batch.state["moment1_share"],
+                moment2=part.batch.state["moment2_share"],
+                numel=transfer.bucket.numels[part.batch.positions],
+                **self._adam_arguments(delivery, part, sizes),
+                **given,
+            )
+        return given["packets"]
+
+    def _adam_arguments(self, delivery: Delivery, part: Part, sizes: Sizes) -> dict[str, Any]:
+        first_tokens = delivery.transfer.first_tokens[part.batch.positions]
+        return {
+            "clip_factor": delivery.clip_factor,
+            "true_norm": None if sizes.decoded_norm is None else delivery.flight.true_norm,
+            "index": part.positions,
+            "first_token": () if sizes.token_roots is None else first_tokens,
+            **sizes._asdict(),
+            **numbers(self, part.batch.group),
+            **part.places,
+        }
+
+    # Checkpoints.
+
+    def _is_half_in_stock(self, name: str) -> bool:
+        return False
+
+    def _wholes(self, param: Tensor) -> dict[str, Array]:
+        """With the beta powers and in stock's types, so that stock AdamW can take over too."""
+        wholes = super()._wholes(param)
+        if self._shard_moments:
+            wholes |= self._powers(param, storage.read(self._state.of(param)["step"]).item())
+        return {
+            name: array if name in RESIDUALS else np.asarray(array, math_type(param))
+            for name, array in wholes.items()
+        }
+
+    def _powers(self, param: Tensor, steps: int) -> dict[str, Array]:
+        betas = numbers(self, self._groups.of(param))
+        return {name: np.array([betas[beta] ** (steps + 1)]) for beta, name in POWERS.items()}
+
+    def _specs_to_load(
+        self, state_dict: Mapping[str, Any], saved: dict[str, Saved]
+    ) -> dict[str, list[StateSpec]]:
+        """Stock counts steps in the betas' powers alone, and sharded moments in `step` alone."""
+        is_stocks = _resharding.saved_layout(state_dict) is None
+        for name, entry in saved.items():
+            param = self._groups.known[name]
+            if is_stocks and "step" not in entry.values:
+                entry.values["step"] = np.array([self._steps_taken(param, entry)])
+            elif entry.values.keys() & MOMENTS:
+                entry.check_state(StateSpec("step", (1,), "int64"))
+                entry.values |= self._powers(param, as_array(entry.values["step"]).item())
+        return super()._specs_to_load(state_dict, saved)
+
+    def _steps_taken(self, param: Tensor, entry: Saved) -> int:
+        """The larger beta's power is the last to vanish."""
+        betas = numbers(self, self._groups.of(param))
+        beta = max(POWERS, key=betas.__getitem__)
+        entry.check_state(StateSpec(POWERS[beta], (1,), "float32"))
+        power = converted(as_array(entry.values[POWERS[beta]]), "float64").item()
+        if not 0 <= power <= 1:
+            key = entry.keys[POWERS[beta]]
+            raise ValueError(f"The checkpoint's {key!r} must be from 0 to 1, but is {power}.")
+        return max(0, round(math.log(max(power, 1e-38), max(betas[beta], 1e-38))) - 1)

@@ -1,9 +1,27 @@
 """Momentum with one bit an element on the wire."""
 
-from paddle_ext.optimizer._compressed_sgd import CompressedSGD
+from __future__ import annotations
+
+from typing import Any
+
+from paddle_ext import _arguments, _ops
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed._exchange.job import Options
+from paddle_ext.distributed._exchange.sinks import LARGEST_GRADIENT
+from paddle_ext.distributed._wire.codec import (
+    BINARY,
+    Encoding,
+)
+from paddle_ext.distributed._wire.ownership import (
+    RESIDUALS,
+)
+from paddle_ext.optimizer._compressed import CompressedOptimizer
+from paddle_ext.optimizer._decay import CoupledDecay, Group
+from paddle_ext.optimizer._fused_sink import Delivery
+from paddle_ext.optimizer._state import StateSpec, math_type
 
 
-class BinarySGD(CompressedSGD):
+class BinarySGD(CompressedOptimizer):
     r"""``Momentum`` that averages the ranks' gradients itself, in a thirtieth of the bytes.
 
     Each block of 256 elements is rotated at random and sent as its signs and one scale (Vargaftik
@@ -52,4 +70,64 @@ class BinarySGD(CompressedSGD):
         1
     """
 
-    _bits = 1
+    _codec = BINARY
+    _op = staticmethod(_ops.binary_sgd_)
+    _state_names = ("velocity", "step", *RESIDUALS)
+    _velocity_acc_str = "velocity"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        momentum: float = 0.9,
+        parameters: Any = None,
+        use_nesterov: bool = False,
+        weight_decay: Any = None,
+        grad_clip: Any = None,
+        multi_precision: bool = False,
+        rescale_grad: float = 1.0,
+        use_multi_tensor: bool = False,
+        name: str | None = None,
+        *,
+        group: Any = None,
+        ranks_per_node: int | None = None,
+        bucket_numel: int = 2**24,
+        seed: int = 0,
+    ) -> None:
+        self._momentum, self._use_nesterov = momentum, use_nesterov
+        self._rescale_grad = rescale_grad
+        super().__init__(
+            *(learning_rate, parameters, weight_decay, grad_clip, multi_precision, name),
+            CoupledDecay(self, group_can_turn_off=True),
+            options=Options.checked(group, ranks_per_node, bucket_numel, seed),
+            encoding=Encoding(self._codec),
+            limit=LARGEST_GRADIENT,
+        )
+        self.type = f"{self._codec.name}_sgd"
+
+    def _update_options(self, group: Group) -> dict[str, Any]:
+        return {
+            "momentum": _arguments.non_negative("momentum", group.get("momentum", self._momentum)),
+            "use_nesterov": bool(group.get("use_nesterov", self._use_nesterov)),
+            "rescale_grad": _arguments.non_negative(
+                "rescale_grad", group.get("rescale_grad", self._rescale_grad)
+            ),
+        }
+
+    def _state_specs(self, param: Tensor) -> list[StateSpec]:
+        velocity = StateSpec("velocity", tuple(param.shape), math_type(param))
+        return [velocity, *super()._state_specs(param)]
+
+    def _update(self, packets: Tensor, delivery: Delivery) -> None:
+        for batch, places, index in delivery.parts:
+            self._op(
+                packets=packets,
+                learning_rate=delivery.learning_rate,
+                velocity=batch.state["velocity"],
+                clip_factor=delivery.clip_factor,
+                index=() if delivery.clip_factor is None else index,
+                skip_update=delivery.flight.skip_update,
+                **self._update_options(batch.group),
+                **batch.arguments(),
+                **delivery.transfer.arrival,
+                **places,
+            )

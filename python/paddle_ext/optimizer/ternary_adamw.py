@@ -1,9 +1,10 @@
 """AdamW with two bits an element on the wire."""
 
-from paddle_ext.optimizer._compressed_adamw import CompressedAdamW
+from paddle_ext.distributed._wire.codec import TERNARY
+from paddle_ext.optimizer.binary_adamw import BinaryAdamW
 
 
-class TernaryAdamW(CompressedAdamW):
+class TernaryAdamW(BinaryAdamW):
     """:class:`BinaryAdamW` with the levels -1, 0 and 1: twice the bytes, and under half the noise.
 
     It takes the same arguments.
@@ -17,4 +18,4 @@ class TernaryAdamW(CompressedAdamW):
         >>> optimizer.step()
     """
 
-    _bits = 2
+    _codec = TERNARY

@@ -1,9 +1,11 @@
 """Momentum with two bits an element on the wire."""
 
-from paddle_ext.optimizer._compressed_sgd import CompressedSGD
+from paddle_ext import _ops
+from paddle_ext.distributed._wire.codec import TERNARY
+from paddle_ext.optimizer.binary_sgd import BinarySGD
 
 
-class TernarySGD(CompressedSGD):
+class TernarySGD(BinarySGD):
     """``BinarySGD`` with the values −1, 0 and +1: a fifteenth of the bytes, and half the residual.
 
     It takes the same arguments as :class:`BinarySGD`. ``TrinarySGD`` is another name for it.
@@ -17,7 +19,8 @@ class TernarySGD(CompressedSGD):
         >>> optimizer.step()
     """
 
-    _bits = 2
+    _codec = TERNARY
+    _op = staticmethod(_ops.ternary_sgd_)
 
 
 TrinarySGD = TernarySGD

@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 
+from paddle_ext._paddle import modes
 from paddle_ext.passes import _legacy, _pir
 
 
@@ -40,7 +41,7 @@ def fuse_optimizer_ops(program: Any) -> Any:
     """
     if isinstance(program, paddle.pir.Program):
         left = _pir.fuse(program)
-    elif isinstance(program, paddle.base.framework.Program):
+    elif isinstance(program, modes.LegacyProgram):
         left = _legacy.fold(program)
     else:
         raise TypeError(f"program must be a paddle.static.Program, but is {type(program)}.")

@@ -6,6 +6,8 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from paddle_ext._paddle import ops
+
 _BETAS = ("Beta1", "Beta2")
 
 
@@ -32,13 +34,13 @@ def fold(program: Any) -> list[tuple[str, str]]:
             except _UnsafeError as reason:
                 left.append((op.input("Param")[0], str(reason)))
                 continue
-            op._set_attr("use_global_beta_pow", False)
+            ops.set_attribute(op, "use_global_beta_pow", False)
             for beta in _BETAS:
                 op.desc.set_output(f"{beta}PowOut", [_power(op, beta)])
     for block in program.blocks:
         for index in reversed(range(len(block.ops))):
             if id(block.ops[index]) in folded:
-                block._remove_op(index, sync=False)
+                ops.remove(block, index)
     # The executor's cache goes by a hash of the flushed description.
     program.desc.flush()
     return left

@@ -21,9 +21,11 @@ from paddle_ext._commands.self_test.replay import (
     replay,
 )
 from paddle_ext._paddle import versions
-from paddle_ext.distributed import compress, overlap
-from paddle_ext.distributed.agreement import checksum
-from paddle_ext.distributed.channel import open_channel
+from paddle_ext.distributed import compress
+from paddle_ext.distributed._attach.attachment import open_attachments
+from paddle_ext.distributed._exchange.job import overlap_is_enabled
+from paddle_ext.distributed._ranks.agreement import checksum
+from paddle_ext.distributed._ranks.channel import open_channel
 
 _WIDTH, _BUCKET_NUMEL = 64, 2**12
 _TRAINING_STEPS = 30
@@ -93,9 +95,9 @@ def _train(steps: int, ranks_per_node: int | None, wrapped: bool = True) -> _Tra
         loss_on(2, step, dist.get_rank()).backward()
         adamw.step()
         adamw.clear_grad()
+    has_overlapped = bool(exchange and open_attachments[-1].averager.overlap.route)
     if exchange:
         exchange.close()
-    has_overlapped = bool(exchange and exchange._exchange.has_overlapped)
     return _Trained(first - held_out(), list(map(checksum, bare.parameters())), has_overlapped)
 
 
@@ -118,7 +120,7 @@ def _checks_of(levels: str, per_node: int) -> Iterator[Check]:
         in_pir = bind(_loses_nothing_in_a_program, make, per_node)
         yield f"{make.__name__}, {levels}, PIR", in_pir if versions.HAS_PIR else "it needs Paddle 3"
     overlaps = bind(_overlap_changes_no_bit, per_node)
-    yield f"compress with overlap, {levels}", overlaps if overlap.is_enabled() else "it is off"
+    yield f"compress with overlap, {levels}", overlaps if overlap_is_enabled() else "it is off"
     yield f"training against dense, {levels}", bind(_trains_like_dense, per_node)
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from paddle.distributed.communication.group import Group
 
 from paddle_ext import _ops, nn, optimizer
 from paddle_ext._commands.self_test.replay import (
@@ -23,7 +22,8 @@ from paddle_ext._commands.self_test.replay import (
 )
 from paddle_ext._paddle import storage, versions
 from paddle_ext._paddle.modes import Array, Tensor
-from paddle_ext.distributed.layout import BLOCK, CODEC_NAMES, DENSE, blocks_of, packet_bytes
+from paddle_ext._paddle.process_groups import Group
+from paddle_ext.distributed._wire.codec import BINARY, BLOCK, BY_BITS, DENSE, Codec, blocks_of
 
 _TOLERANCES = {"float32": 1e-5, "float64": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 # The devices sum in other orders, so a block's scale may round the other way, and a few of its
@@ -49,17 +49,21 @@ def _train_in_a_program(make: Callable[..., Any]) -> list[Array]:
         return _train(make)
 
 
-def _average(bits: int) -> list[Array]:
+def _average(codec: Codec) -> list[Array]:
     """The stages that one process's optimizer never has: of three sources, into a gradient."""
 
     def state(numel: int) -> list[Any] | None:
-        return None if bits == DENSE else [paddle.zeros([numel])]
+        return None if codec == DENSE else [paddle.zeros([numel])]
 
     def room() -> Any:
-        return storage.scratch([1, blocks_of(numel), packet_bytes(bits)], "uint8")
+        return storage.scratch([1, blocks_of(numel), codec.packet_bytes], "uint8")
 
     (numel,) = SHAPES[0]
-    common: dict[str, Any] = {"step": [paddle.zeros([1], "int64")], "first_slot": [0], "bits": bits}
+    common: dict[str, Any] = {
+        "step": [paddle.zeros([1], "int64")],
+        "first_slot": [0],
+        "bits": codec.bits,
+    }
     grads = [paddle.to_tensor(randoms(source)[0] / 7**source) for source in range(3)]
     sent = [_ops.encode_(grad=[g], residual=state(numel), packets=room(), **common) for g in grads]
     common |= {"numel": [numel], "first_shard": 0, "world_size": 1}
@@ -77,7 +81,7 @@ def _tokens(shape: tuple[int, int]) -> list[Array]:
     numel, tokens = shape[0] * shape[1], max(shape)
     random = np.random.default_rng(0)
     grad = paddle.to_tensor(random.standard_normal(shape, np.float32))
-    sent = random.integers(60, 64, [1, blocks_of(numel), packet_bytes(1)], np.uint8)
+    sent = random.integers(60, 64, [1, blocks_of(numel), BINARY.packet_bytes], np.uint8)
     side_info = storage.scratch([128 + sum(shape) + tokens], "uint8")
     common: dict[str, Any] = {"step": [paddle.zeros([1], "int64")], "side_info": side_info}
     common |= {"columns": shape[1:], "unit_offset": [128]}
@@ -155,8 +159,8 @@ def _cases() -> Iterator[_Case]:
         yield _Case(f"{name}, uncompressed", bind(_train, classes[name], compress=False))
     for name in ("ASGD", "AdamW", "BinaryAdamW") if versions.HAS_PIR else ():
         yield _Case(f"{name}, PIR", bind(_train_in_a_program, classes[name]), 1e-5, "ary" in name)
-    for bits, name in CODEC_NAMES.items():
-        yield _Case(f"the {name} mean", bind(_average, bits), is_encoded=bits != DENSE)
+    for codec in BY_BITS.values():
+        yield _Case(f"the {codec.name} mean", bind(_average, codec), is_encoded=codec != DENSE)
     for axis, shape in (("rows", (300, 260)), ("columns", (70, 300))):
         yield _Case(f"a vocabulary in {axis}", bind(_tokens, shape), 1e-4)
     yield _Case("the ranks' sketches and units", _combine, 0)

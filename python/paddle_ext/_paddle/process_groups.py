@@ -1,0 +1,48 @@
+"""Paddle's process groups and stores, below what `paddle.distributed` offers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle.distributed as dist
+from paddle.base import core
+from paddle.distributed import collective
+from paddle.distributed.communication.group import Group, _GroupManager
+
+__all__ = ["SUM", "Group"]
+
+SUM = core.ReduceOp.SUM
+
+
+def world() -> Any:
+    if not dist.is_initialized():
+        dist.init_parallel_env()
+    return collective._get_default_group()
+
+
+def by_id(group_id: int) -> Any:
+    """None unless Paddle has made the group."""
+    return _GroupManager.group_map_by_id.get(group_id)
+
+
+def job_store() -> Any:
+    return core.create_or_get_global_tcp_store()
+
+
+def new_store(host: str, port: int, listens: bool, timeout_seconds: int) -> Any:
+    """It waits for no other rank."""
+    return core.TCPStore(host, port, listens, 1, timeout_seconds)
+
+
+def new_group(backend: str, store: Any, rank: int, ranks: list[int], group_id: int) -> Any:
+    """Only its own ranks take part, and Paddle does not list it."""
+    name = f"paddle_ext_{group_id}"
+    made = collective._new_process_group_impl(
+        backend, store, rank, len(ranks), name, None, group_id
+    )
+    return Group(rank, group_id, ranks, made, name)
+
+
+def start(group: Any, method: str, *arguments: Any, waits: bool = False) -> Any:
+    """Calls a collective of the backend, and returns its task."""
+    return getattr(group.process_group, method)(*arguments, waits)

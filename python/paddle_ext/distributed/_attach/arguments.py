@@ -1,0 +1,124 @@
+"""`compress`, and the checks of its arguments."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from paddle_ext._paddle import any_optimizer, fleet, modes, sharding
+from paddle_ext.distributed._attach.attachment import Attachment, open_attachments
+from paddle_ext.distributed._attach.claim import compresses_itself
+from paddle_ext.distributed._attach.handle import GradientExchange, handle_of
+from paddle_ext.distributed._attach.members import Member
+from paddle_ext.distributed._exchange.job import Options
+
+BUCKET_NUMEL = 2**24
+_UNDER_SPLIT_PARAM = " With split_param, pass what fleet.distributed_optimizer has returned."
+
+
+def compress(
+    model: Any,
+    optimizer: Any,
+    *,
+    bits: int | None = None,
+    group: Any = None,
+    ranks_per_node: int | None = None,
+    bucket_numel: int = BUCKET_NUMEL,
+    seed: int = 0,
+) -> GradientExchange:
+    """Replaces the data-parallel all-reduce of an optimizer's gradients by a compressed exchange.
+
+    The optimizer stays your own object, with its own class and checkpoints, and the training loop
+    does not change. Every rank must make this call. In one process it does nothing.
+
+    Args:
+        model: A ``Layer``, bare or under ``DataParallel`` or Fleet, or a ``paddle.Model``. It may
+            also be wrapped after this call.
+        optimizer: Any Paddle optimizer, bare or wrapped, or a list of them.
+        bits: 1, 2 or 4 bits for each element. By default 1 for ``SGD``, ``Momentum``, ``Adam``,
+            ``AdamW`` and the subclasses that keep their moments, and 4 for other optimizers.
+        group: The ranks to average over. By default those of the ``DataParallel`` model, or
+            Fleet's data-parallel group, or else all.
+        ranks_per_node: How many consecutive ranks share a node. They average densely, and only
+            their mean is compressed. By default it is taken from the launcher.
+        bucket_numel: The most elements that travel together, unless one tensor has more. It does
+            not change the results.
+        seed: Seeds the random rotations.
+
+    Returns:
+        The :class:`GradientExchange`, which works until it is closed.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_ext.distributed import compress
+        >>> model = paddle.nn.Linear(4, 1)
+        >>> optimizer = paddle.optimizer.AdamW(0.001, parameters=model.parameters())
+        >>> exchange = compress(model, optimizer)
+        >>> model(paddle.randn([8, 4])).square().mean().backward()
+        >>> optimizer.step()
+        >>> exchange.close()
+    """
+    if not modes.is_dynamic():
+        raise RuntimeError(
+            "compress works in dynamic mode, but Paddle is in static mode. In a static program, "
+            "use BinarySGD, TernarySGD, BinaryAdamW or TernaryAdamW."
+        )
+    if bits is not None and (isinstance(bits, bool | float) or bits not in (1, 2, 4)):
+        raise ValueError(f"bits must be 1, 2, 4 or None, but is {bits!r}.")
+    options = Options.checked(group, ranks_per_node, bucket_numel, seed)
+    network = fleet.network_of(model)
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    members = [Member(any_optimizer.unwrapped(one), bits and int(bits)) for one in given]
+    for member, stage_1 in zip(members, map(sharding.stage_1_of, given), strict=True):
+        member.follow_stage_1(stage_1)
+    _check_members(network, members)
+    if isinstance(network, paddle.DataParallel) and network.group is not None:
+        fleet.check_same_group(network, list((group or network.group).ranks))
+        if network.group.nranks < dist.get_world_size():
+            options = replace(options, group=group or network.group)
+    attachment = Attachment(network, members, options)
+    attachment.open(ranks := attachment.averager.replicas.connect().replica_ranks)
+    for member in members if ranks else ():
+        member.optimizer.__deepcopy__ = _refuse_copy
+        attachment.cleanup.callback(delattr, member.optimizer, "__deepcopy__")
+    return handle_of(attachment)
+
+
+def _refuse_copy(memo: Any) -> None:
+    raise TypeError(
+        "An optimizer under compress can't be copied: nothing would average the copy's gradients. "
+        "Copy its state_dict(), or close the exchange first and compress the copy."
+    )
+
+
+def _check_members(network: paddle.nn.Layer, members: list[Member]) -> None:
+    if not members:
+        raise ValueError("optimizer must not be an empty list.")
+    in_model = set(map(id, network.parameters()))
+    taken = {key for attachment in open_attachments for key in attachment.param_ids}
+    listed: set[int] = set()
+    for member in members:
+        optimizer, name = member.optimizer, type(member.optimizer).__name__
+        params = member.model_params() if member.stage_1 else any_optimizer.params(optimizer)
+        if compresses_itself(optimizer):
+            raise ValueError(
+                f"optimizer is a {name}, which compresses its gradients itself. Use it "
+                "alone, or give compress a stock optimizer."
+            )
+        if in_model.isdisjoint(map(id, params)):
+            raise ValueError(
+                f"optimizer ({name}) has none of the parameters of model "
+                f"({type(network).__name__})." + _UNDER_SPLIT_PARAM * fleet.splits_params()
+            )
+        for param in params:
+            if id(param) in taken:
+                raise ValueError(
+                    f"{param.name} is compressed already: close the exchange that the earlier "
+                    "call of compress returned."
+                )
+            if id(param) in listed:
+                raise ValueError(f"{param.name} belongs to more than one of the optimizers.")
+        listed |= set(map(id, params))

@@ -1,0 +1,148 @@
+"""What `compress` returns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from paddle_ext._paddle import storage
+from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext.distributed._attach.attachment import Attachment
+from paddle_ext.distributed._exchange import checkpoints
+from paddle_ext.distributed._exchange.averager import Averager
+from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED, LAYOUT, Layout
+from paddle_ext.distributed._ranks.stats import Stats
+from paddle_ext.distributed._wire.ownership import (
+    DOWN,
+)
+
+
+class GradientExchange:
+    """Averages the ranks' gradients in compressed form. :func:`compress` makes one.
+
+    It is also a context manager, which calls :meth:`close` at its end.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_ext.distributed import compress
+        >>> model = paddle.nn.Linear(4, 1)
+        >>> optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+        >>> with compress(model, optimizer) as exchange:
+        ...     model(paddle.randn([8, 4])).square().mean().backward()
+        ...     optimizer.step()
+        >>> exchange.stats.bytes_sent  # one process has no one to send to
+        0
+    """
+
+    _attachment: Attachment
+    _averager: Averager
+
+    def __init__(self) -> None:
+        raise TypeError("Call paddle_ext.distributed.compress to make a GradientExchange.")
+
+    @property
+    def stats(self) -> Stats:
+        """This rank's steps, traffic and time since the exchange was made."""
+        return self._averager.counters.stats()
+
+    def close(self) -> None:
+        """Brings the dense all-reduce back, and frees the residuals. Every rank must call it."""
+        self._attachment.close()
+
+    def __enter__(self) -> GradientExchange:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's residuals. A job that does not save them loses about one step's gradient."""
+        result = {LAYOUT: self._averager.planner.layout().stored()}
+        for number, param in self._params().items():
+            state = self._averager.residuals.unscaled(param)
+            result |= {f"{number}.{name}": tensor for name, tensor in state.items()}
+        return result
+
+    def consolidated_state_dict(self) -> dict[str, Any]:
+        """All ranks' residuals, merged, which load at any world size. Every rank must call it."""
+        averager, result = self._averager, {LAYOUT: CONSOLIDATED.stored()}
+        for number, param in self._params().items():
+            if state := averager.residuals.unscaled(param):
+                placement = averager.planner.placement(param)
+                wholes = checkpoints.consolidated(
+                    averager.replicas, placement, state, placement.residuals()
+                )
+                result[f"{number}.step"] = state["step"].clone()
+                result |= {f"{number}.{k}": storage.from_host(whole) for k, whole in wholes.items()}
+        return result
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads a ``state_dict`` or a ``consolidated_state_dict``, whole or not at all.
+
+        A ``state_dict`` that is another rank's, or from a job of another size, gives a warning, and
+        the residuals start from zero.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, but is {type(state_dict)}.")
+        if LAYOUT not in state_dict:
+            raise ValueError(f"The checkpoint lacks the key {LAYOUT!r}.")
+        planner, residuals, params = (
+            self._averager.planner,
+            self._averager.residuals,
+            self._params(),
+        )
+        theirs, states = Layout.read(state_dict, LAYOUT), {}
+        is_whole = theirs.loads_whole_in(planner.layout())
+        for number in {str(key).partition(".")[0] for key in state_dict} - {LAYOUT}:
+            if number not in params:
+                raise ValueError(
+                    f"The checkpoint has state for parameter {number!r}, but this exchange has "
+                    f"{len(params)} parameters."
+                )
+            read = functools.partial(_read, state_dict, number)
+            states[number] = {"step": read("step", (1,), "int64")}
+            if is_whole:
+                placement, has_down = (
+                    planner.placement(params[number]),
+                    f"{number}.{DOWN}" in state_dict,
+                )
+                owed = checkpoints.saved_residuals(read, has_down, placement, theirs, False)
+                states[number] |= checkpoints.held(owed, placement, theirs)
+        if states and not is_whole:
+            checkpoints.warn_of_other_ranks()
+        residuals.clear()
+        residuals.create(map(params.__getitem__, states), planner.placement)
+        for number, state in states.items():
+            for name, value in state.items():
+                storage.write(residuals.of(params[number])[name], value)
+        self._averager.note_load()
+
+    def _params(self) -> dict[str, Tensor]:
+        return {str(i): param for i, param in enumerate(self._averager.source.params())}
+
+
+def handle_of(attachment: Attachment) -> GradientExchange:
+    handle = object.__new__(GradientExchange)
+    vars(handle).update(_attachment=attachment, _averager=attachment.averager)
+    return handle
+
+
+def _read(
+    state_dict: Mapping[str, Any],
+    number: str,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: str = "float32",
+) -> Array:
+    if (key := f"{number}.{name}") not in state_dict:
+        raise ValueError(f"The checkpoint lacks the key {key!r}.")
+    value = np.asarray(state_dict[key])
+    if (value.shape, str(value.dtype)) != (shape, dtype):
+        raise ValueError(
+            f"The checkpoint's {key!r} is {value.dtype}{list(value.shape)}, but this exchange "
+            f"needs {dtype}{list(shape)}."
+        )
+    return value

@@ -1,0 +1,1 @@
+"""The step of the exchange, which knows no optimizer."""

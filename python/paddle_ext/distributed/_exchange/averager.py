@@ -1,0 +1,190 @@
+"""One step of the exchange, from this rank's gradients to the mean that all ranks hold."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import paddle.distributed as dist
+
+from paddle_ext import _ops
+from paddle_ext._paddle import modes, storage
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import TensorList
+from paddle_ext.distributed._exchange.checkpoints import LAYOUT
+from paddle_ext.distributed._exchange.job import Options, Source
+from paddle_ext.distributed._exchange.overlap import Overlap
+from paddle_ext.distributed._exchange.planner import Planner
+from paddle_ext.distributed._exchange.replicas import Replicas, Step
+from paddle_ext.distributed._exchange.residuals import Residuals, Sent, observers
+from paddle_ext.distributed._exchange.sinks import Sink
+from paddle_ext.distributed._ranks import channel
+from paddle_ext.distributed._wire.ownership import (
+    UP,
+)
+from paddle_ext.distributed._wire.pipeline import Pipeline, Stages
+from paddle_ext.distributed._wire.plan import Measured
+from paddle_ext.distributed._wire.transfer import Flight, Transfer
+
+
+class Averager:
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        residuals: Residuals | None = None,
+        rate_count: int = 1,
+        will_close: bool = False,
+    ) -> None:
+        """It connects to the other ranks when it is first used."""
+        self.source, self.options, self.residuals = source, options, residuals or Residuals()
+        self.replicas = Replicas(source, self.residuals, options, rate_count, will_close)
+        self._start_planning()
+
+    def _start_planning(self) -> None:
+        self.counters = self.replicas.counters
+        self.planner = Planner(self.source, self.residuals, self.replicas, self.options)
+        self.overlap = Overlap(self.replicas, self.planner)
+        # Of the last step, as a guess at the next.
+        self._was_edited = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Averager:
+        twin = memo[id(self)] = copy.copy(self)
+        names = "source", "residuals", "replicas"
+        vars(twin).update({name: copy.deepcopy(vars(self)[name], memo) for name in names})
+        twin._start_planning()  # noqa: SLF001 - our own class
+        return twin
+
+    def connect(self) -> None:
+        """Collective, before the first step."""
+        if modes.is_legacy() and dist.get_world_size() > 1:
+            raise NotImplementedError(
+                f"Compressing on {dist.get_world_size()} ranks needs dynamic mode or PIR: the "
+                "legacy IR has no collectives for it."
+            )
+        self.replicas.connect()
+
+    def step(
+        self,
+        params: TensorList,
+        grads: TensorList,
+        sink: Sink,
+        found_inf: Any = None,
+        rates: Sequence[float] = (),
+        loss_scale: float = 1.0,
+    ) -> Step:
+        """Collective. Gives the sink the ranks' mean gradients, unless they skip the step."""
+
+        def deliver(transfer: Transfer, flight: Flight) -> Stages:
+            if (packets := flight.early.get(transfer)) is None:
+                packets = yield from transfer.up_leg(flight)
+            if not flight.early or transfer.encoding.sends_direction:
+                packets = yield from sink.own(transfer, packets, flight)
+                packets = yield from transfer.down_leg(packets)
+            sink.receive(transfer, packets, flight)
+            self.counters.dense_bytes += transfer.dense_bytes
+
+        with self.counters.timing("exchange"):
+            self.residuals.follow(params, loss_scale)
+            unfit, measured = self._check(params, grads, sink)
+            step = self.replicas.vote(
+                params, grads, unfit, found_inf, rates, self.overlap.remarks()
+            )
+            with self.replicas.together():
+                if not step.skipped:
+                    self._begin(step, params, loss_scale)
+                    step = sink.prepare(step, functools.partial(self._measured, sink))
+                    self._was_edited = step.is_edited
+                flights = self._flights(step, sink, measured)
+                with self._observed(step, loss_scale):
+                    for flight in flights if step.skipped else sink.clip(step, flights):
+                        if flight.feedback:
+                            flight.feedback.apply(flight.grads)
+                        stages = [deliver(transfer, flight) for transfer in flight.transfers]
+                        Pipeline(stages, self.counters).finish()
+        return step
+
+    def _check(
+        self, params: TensorList, grads: TensorList, sink: Sink
+    ) -> tuple[Tensor, Measured | None]:
+        """Whether any gradient is out of range. Where the last step's plan is likely to serve
+        again, one pass both checks and measures them."""
+        self.connect()
+        check = {"found": storage.scratch([1], "bool"), "limit": sink.limit}
+        plan = self.planner.last_plan(params, sink.sketch)
+        if plan and plan.checks and not (self.overlap.has_sent or self._was_edited):
+            return check["found"], plan.measure(grads, **check)
+        if grads := self.overlap.verify(params, grads, **check):
+            return _ops.check_range_(grad=grads, **check)[0], None
+        return check["found"], None
+
+    def _begin(self, step: Step, own: TensorList, loss_scale: float) -> None:
+        self.counters.loss_scale = loss_scale
+        if step.params is not own:
+            self.residuals.follow(step.params, loss_scale)
+        if not modes.is_dynamic():
+            # Kept in the program only so that paddle.static.save writes it beside the residuals.
+            storage.new_state(LAYOUT, [len(layout := self.planner.layout())], "int32", layout)
+
+    def _flights(self, step: Step, sink: Sink, measured: Measured | None) -> Iterator[Flight]:
+        """Those that have left during the backward pass, and then one with all other tensors."""
+        early = self.overlap.conclude(step, sink.sketch)
+
+        def all_of_them() -> Iterator[Flight]:
+            is_left, flights = np.full(len(step.params), not step.skipped), []
+            for flight in early:
+                index = step.params.find(flight.params)
+                assert index is not None
+                is_left[index], flight.grads = False, step.grads.take(index)
+                flights.append(flight)
+                yield flight
+            if len(left := is_left.nonzero()[0]):
+                rest = replace(step, params=step.params.take(left), grads=step.grads.take(left))
+                flights.append(self._measured(sink, rest, None if step.is_edited else measured))
+                yield flights[-1]
+            if norms := [one.true_norm for one in flights if one.true_norm is not None]:
+                self.counters.true_norms = norms
+
+        return all_of_them()
+
+    def _measured(self, sink: Sink, step: Step, own: Measured | None = None) -> Flight:
+        """Collective. `own` saves the pass over the gradients, if it is of the same plan."""
+        plan = self.planner.plan(step.params, sink.sketch)
+        if own is None or own.plan is not plan:
+            own = plan.measure(step.grads, step.skip_update)
+        sharing = plan.share(step.params, step.grads, own, step.skip_update)
+        return Pipeline([sharing], self.counters).result(0)
+
+    @contextlib.contextmanager
+    def _observed(self, step: Step, loss_scale: float) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for observer in () if step.skipped else list(observers):
+                if observer.optimizer in self.source.optimizers():
+                    stack.enter_context(observer.around(self._sent(step), loss_scale))
+            yield
+
+    def _sent(self, step: Step) -> list[Sent]:
+        self.residuals.create(step.params, self.planner.placement)
+        return [
+            Sent(param, None if self.replicas.route.within else grad, self.residuals.of(param)[UP])
+            for param, grad in zip(step.params, step.grads, strict=True)
+            if UP in self.residuals.of(param)
+        ]
+
+    def note_load(self) -> None:
+        """After a checkpoint has been loaded, the next step starts from nothing that was kept."""
+        self.replicas.compare_again()
+        self.planner.forget()
+        self.overlap.spoil()
+
+    def close(self) -> None:
+        channel.stop_threads()
+        for route in filter(None, (self.replicas.route, self.overlap.route)):
+            route.close()
+        self.residuals.clear()
+        self.planner.forget()

@@ -1,0 +1,106 @@
+"""Runs a script's clips on the mean gradient.
+
+The decoded mean is several times as long as the true one, so a clip is shown tensors that have the
+true norms. Any clip then works, also one that sums the norms over Fleet's ranks.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_ext import _ops
+from paddle_ext._paddle import gradients, modes
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed._exchange.replicas import Replicas
+from paddle_ext.distributed._ranks import waiting
+from paddle_ext.distributed._wire.transfer import Flight
+
+Pairs = Sequence[tuple[Tensor, Tensor]]
+# A gradient of zeros still needs a factor, for what its residual sends.
+_SMALLEST_NORM = 1e-18
+# A gradient is scaled by its norm ratio and back, so the ratio must stay well inside float16.
+_RATIO_RANGE = 1 / 32, 2.0
+
+
+class Clipping:
+    """One step's. The replicas would part if one's clip raised and the others updated, so an error
+    is kept until all have heard of it."""
+
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
+        self._error: Exception | None = None
+        self._failed_ranks: list[int] = []
+
+    def run(self, clip: Any, pairs: Pairs) -> Pairs:
+        try:
+            return clip(pairs)
+        except Exception as error:
+            if not modes.is_dynamic():
+                raise
+            self._error = self._error or error
+            return pairs
+
+    def has_failed(self) -> bool:
+        """Collective, after the clips."""
+        if modes.is_dynamic():
+            with self._replicas.counters.timing("wait"):
+                self._failed_ranks = self._replicas.agreement.failed_ranks(self._error is not None)
+        return bool(self._failed_ranks)
+
+    def report(self) -> bool:
+        """Raises this rank's error, and warns of another's. Returns whether there was one."""
+        if not self._failed_ranks:
+            return False
+        self._replicas.counters.count_as_skipped()
+        if self._error is not None:
+            raise self._error
+        warnings.warn(
+            f"grad_clip raised an error on {waiting.name_ranks(self._failed_ranks)}, so every rank "
+            "skips this step.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return True
+
+    def at_true_norms(
+        self, clip: Any, pairs: Pairs, ratios: Mapping[int, float]
+    ) -> tuple[Pairs, dict[int, float]]:
+        """Collective, for a mean that is in the gradients. Returns them clipped, and the factors
+        that take them back to the decoded mean's size. Both dicts go by a parameter's id."""
+        decoded = {id(p): grad for p, grad in pairs if grad is not None and id(p) in ratios}
+        factors = np.array([ratios[key] for key in decoded]).clip(*_RATIO_RANGE)
+        undo = dict(zip(decoded, 1 / factors, strict=True))
+        rescale(list(decoded.values()), [1 / factor for factor in undo.values()])
+        clipped = self.run(clip, pairs)
+        with self._replicas.counters.timing("exchange"):
+            results = {} if self.has_failed() else {id(param): grad for param, grad in clipped}
+        left = [k for k, g in decoded.items() if not (results and gradients.is_same(results[k], g))]
+        rescale([decoded[key] for key in left], [undo[key] for key in left])
+        return clipped, undo
+
+
+def factors(
+    flights: Sequence[Flight], clipped: Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
+) -> dict[Flight, Tensor]:
+    """For a mean that stays in its packets: a table of what each tensor's is to be multiplied by.
+
+    `clipped` is given one number in place of each gradient, by the parameter's id.
+    """
+    norms = {one: paddle.clip(one.true_norm, min=_SMALLEST_NORM) for one in flights}
+    keys = {one: list(map(id, one.params[: table.shape[0]])) for one, table in norms.items()}
+    stand_ins: dict[int, Tensor] = {}
+    for one, table in norms.items():
+        numbers = map(paddle.assign, paddle.split(table, len(keys[one])))
+        stand_ins.update(zip(keys[one], numbers, strict=True))
+    found = clipped(stand_ins)
+    return {one: paddle.concat([found[key] for key in keys[one]]) / norms[one] for one in flights}
+
+
+def rescale(grads: list[Tensor], factors: Any, **correction: Any) -> None:
+    if grads:
+        _ops.rescale_(x=grads, factor=paddle.to_tensor(factors, "float32"), **correction)

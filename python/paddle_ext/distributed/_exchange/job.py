@@ -1,0 +1,64 @@
+"""What an exchange is told about its job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from paddle_ext import _arguments
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed._ranks import topology
+from paddle_ext.distributed._wire.codec import (
+    DENSE,
+    Encoding,
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    group: Any
+    ranks_per_node: int | None
+    bucket_numel: int
+    seed: int
+    overlaps: bool
+
+    @classmethod
+    def checked(cls, group: Any, ranks_per_node: Any, bucket_numel: Any, seed: Any) -> Options:
+        topology.check_group(group)
+        if ranks_per_node is not None:
+            ranks_per_node = _arguments.integer("ranks_per_node", ranks_per_node, 1, 2**31)
+        bucket_numel = _arguments.integer("bucket_numel", bucket_numel, 1, 2**62)
+        seed = _arguments.integer("seed", seed, 0, 2**63 - 1)
+        return cls(group, ranks_per_node, bucket_numel, seed, overlap_is_enabled())
+
+
+def overlap_is_enabled() -> bool:
+    if (value := os.environ.get("PADDLE_EXT_OVERLAP", "1")) not in ("0", "1"):
+        raise ValueError(f"PADDLE_EXT_OVERLAP must be 0 or 1, but is {value!r}.")
+    return value == "1"
+
+
+class Source:
+    """The owner of the gradients."""
+
+    def params(self) -> Sequence[Tensor]:
+        """Each once, in the same order on every replica. The list may grow at its end."""
+        raise NotImplementedError
+
+    def encoding(self, param: Tensor) -> Encoding:
+        return Encoding(DENSE)
+
+    def optimizers(self) -> Sequence[Any]:
+        return ()
+
+    def check_job(self) -> None:
+        """Raises if Fleet is set up in a way that this owner can't work with."""
+
+    def adopted(self, params: list[Tensor]) -> None:
+        """These have been overwritten with the first replica's."""
+
+    def facts(self) -> Mapping[str, Any]:
+        """What must be equal on all replicas, beyond the shapes, types and encodings."""
+        return {}

@@ -1,0 +1,28 @@
+"""What earlier formats stored in other ways. Their saved programs call phi_kernels/format*/.
+
+Formats 1 and 2 both wrote the number 1. Format 1's AdamW always sharded its moments, and its two
+nodes kept a down residual. Those load as any state of another kind does, and need nothing here.
+"""
+
+from __future__ import annotations
+
+from paddle_ext.distributed._wire.codec import (
+    Encoding,
+)
+
+FORMAT = 3
+_FORMATS_1_AND_2 = 1
+
+
+def check_readable(numbers: list[int], key: str) -> None:
+    if numbers[:1] not in ([FORMAT], [_FORMATS_1_AND_2]) or len(numbers) != 5:
+        raise ValueError(
+            f"The checkpoint's {key!r} is {numbers}, but this paddle-ext reads only up to format "
+            f"version {FORMAT}: upgrade it."
+        )
+
+
+def spreads_residuals(format_version: int, encoding: Encoding) -> bool:
+    """Whether an optimizer with no sharded state saved both residuals in the parameter's shape.
+    The SGD classes, which have no units, saved them as each rank held them."""
+    return format_version != _FORMATS_1_AND_2 or encoding.units

@@ -1,0 +1,133 @@
+"""Gives each tensor its owners, and keeps the plans that one step can leave to the next."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from paddle_ext._paddle import fleet, modes
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import Index, TensorList
+from paddle_ext.distributed._exchange.checkpoints import Layout
+from paddle_ext.distributed._exchange.job import Options, Source
+from paddle_ext.distributed._exchange.replicas import Replicas
+from paddle_ext.distributed._exchange.residuals import Residuals
+from paddle_ext.distributed._ranks.topology import Route
+from paddle_ext.distributed._wire import buckets
+from paddle_ext.distributed._wire.buckets import Table
+from paddle_ext.distributed._wire.codec import (
+    DENSE,
+    blocks_of,
+)
+from paddle_ext.distributed._wire.ownership import (
+    Placement,
+)
+from paddle_ext.distributed._wire.plan import Plan
+
+# The last bucket of a backward pass can't be hidden, so more are better until messages get short.
+_EARLY_PARTS = 8
+
+
+@dataclass
+class _Kept:
+    # How often the ranks had compared their parameters.
+    comparisons: int
+    # By a parameter's id.
+    placements: dict[int, Placement] = field(default_factory=dict)
+    # The parameters that have state, and their table.
+    table: tuple[TensorList, Table] | None = None
+    # Each with what it was made for.
+    plan: tuple[object, Plan | None] = None, None
+    early_plans: tuple[object, Sequence[tuple[TensorList, Plan]]] = None, ()
+
+
+class Planner:
+    def __init__(
+        self, source: Source, residuals: Residuals, replicas: Replicas, options: Options
+    ) -> None:
+        self._source, self._residuals = source, residuals
+        self._replicas, self._options = replicas, options
+        self._last = _Kept(0)
+
+    def forget(self) -> None:
+        """The plans hold the residuals."""
+        self._last = _Kept(self._replicas.comparisons)
+
+    @property
+    def _kept(self) -> _Kept:
+        if self._last.comparisons != self._replicas.comparisons:
+            self.forget()
+        return self._last
+
+    def placement(self, param: Tensor) -> Placement:
+        """A tensor's first shard follows from the tensors before it, so the shards fill evenly."""
+        placements = self._kept.placements
+        if id(param) not in placements:
+            self._replicas.connect()
+            slots: dict[tuple[bool, Route], int] = {}
+            for member in self._source.params():
+                encoding, route = self._source.encoding(member), self._replicas.route
+                if fleet.is_local(member):
+                    encoding, route = encoding.dense(), Route()
+                kind = encoding.codec == DENSE, route
+                slot, shape = slots.get(kind, 0), tuple(member.shape)
+                placements[id(member)] = Placement(encoding, route, slot % route.world_size, shape)
+                slots[kind] = slot + blocks_of(math.prod(shape))
+        return placements[id(param)]
+
+    def layout(self) -> Layout:
+        self._replicas.connect()
+        return Layout.of(self._replicas.route, map(self.placement, self._source.params()))
+
+    def last_plan(self, params: TensorList, sketch: bool) -> Plan | None:
+        """If it was for these. A program's variables are new Python objects each time."""
+        made_for, plan = self._kept.plan
+        return plan if made_for == (params.words, sketch) and modes.is_dynamic() else None
+
+    def plan(self, params: TensorList, sketch: bool) -> Plan:
+        """Makes the state that is missing."""
+        if plan := self.last_plan(params, sketch):
+            return plan
+        kept = self._kept
+        if not modes.is_dynamic():
+            return self._plan(self._table(params), np.arange(len(params)), sketch)
+        if kept.table is None or kept.table[0].find(params) is None:
+            self._residuals.create(params, self.placement)
+            members = TensorList(filter(self._residuals.of, self._source.params()))
+            kept.table = members, self._table(members)
+        index = kept.table[0].find(params)
+        assert index is not None
+        plan = self._plan(kept.table[1], index, sketch)
+        kept.plan = (params.words, sketch), plan
+        return plan
+
+    def early_cuts(self, params: Sequence[Tensor]) -> list[slice]:
+        """The runs of these that would each travel as one during a backward pass."""
+        numels = np.array([self.placement(param).numel for param in params], np.int64)
+        sizes = int(numels.sum()), self._replicas.route.world_size, self._options.bucket_numel
+        return list(buckets.cuts(numels, buckets.bucket_limit(*sizes, _EARLY_PARTS)))
+
+    def early_plans(
+        self, params: TensorList, sketch: bool, route: Route
+    ) -> Sequence[tuple[TensorList, Plan]]:
+        """One for each of those runs."""
+        if self._kept.early_plans[0] != (params.words, sketch):
+            self._residuals.create(params, self.placement)
+            table, rows = self._table(params, route=route), np.arange(len(params))
+            cuts = [rows[cut] for cut in self.early_cuts(params)]
+            plans = [(params.take(cut), self._plan(table, cut, sketch, True)) for cut in cuts]
+            self._kept.early_plans = (params.words, sketch), plans
+        return self._kept.early_plans[1]
+
+    def _table(self, params: Sequence[Tensor], **changes: Any) -> Table:
+        placements = [replace(self.placement(param), **changes) for param in params]
+        is_shared = [not fleet.is_local(param) for param in params]
+        return Table(placements, list(map(self._residuals.of, params)), is_shared)
+
+    def _plan(self, table: Table, index: Index, sketch: bool, as_one: bool = False) -> Plan:
+        limit = None if as_one else self._options.bucket_numel
+        return Plan(table, index, sketch, limit, self._options.seed, self._replicas.counters)

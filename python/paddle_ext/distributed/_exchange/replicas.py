@@ -1,0 +1,243 @@
+"""Keeps the replicas alike: compares what they train, and lets them vote on each step."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from paddle_ext._paddle import fleet, gradients, modes, storage
+from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.tensor_list import Index, TensorList
+from paddle_ext.distributed._exchange.job import Options, Source
+from paddle_ext.distributed._exchange.residuals import Residuals
+from paddle_ext.distributed._ranks import topology, waiting
+from paddle_ext.distributed._ranks.agreement import Agreement, Verdict
+from paddle_ext.distributed._ranks.stats import Counters
+from paddle_ext.distributed._ranks.topology import Peers, Route
+from paddle_ext.distributed._ranks.waiting import Call
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the ranks have agreed on."""
+
+    # Those that any replica has a gradient for, and then this rank's local ones.
+    params: TensorList
+    # Zeros where this rank has none.
+    grads: TensorList
+    # How many of them are not local.
+    shared: int
+    skipped: bool
+    # In a program, whether to skip is known only when it runs.
+    skip_update: Tensor | None = None
+    # The first replica's learning rates; none in a program.
+    rates: Sequence[float] = ()
+    # For each set of ids that the vote was given: the parameters that any replica has in it.
+    remarks: Sequence[set[int]] = ()
+    # Whether the shared gradients are no longer those that the ranks have voted on.
+    is_edited: bool = False
+
+
+class Replicas:
+    def __init__(
+        self,
+        source: Source,
+        residuals: Residuals,
+        options: Options,
+        rate_count: int,
+        will_close: bool,
+    ) -> None:
+        self._source, self._residuals, self._options = source, residuals, options
+        self._rate_count, self._will_close = rate_count, will_close
+        self.counters, self.route = Counters(), Route()
+        self._peers: Peers | None = None
+        # How often the ranks have compared their parameters since they connected.
+        self.comparisons = 0
+        # The parameters that the ranks have compared, and those of them that the replicas share.
+        self._known: TensorList | None = None
+        self.shared: list[Tensor] = []
+        # Where each known one stands among the shared, or else -1.
+        self._shared_places = np.zeros(0, np.int64)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Replicas:
+        """The copy talks to the same ranks, and compares its own parameters at its first step."""
+        twin = memo[id(self)] = copy.copy(self)
+        names = "_source", "_residuals", "counters", "shared"
+        vars(twin).update({name: copy.deepcopy(vars(self)[name], memo) for name in names})
+        twin.compare_again()
+        if self._peers:
+            twin.agreement = self.agreement.for_copy(twin.counters)
+        return twin
+
+    def connect(self) -> Peers:
+        """Collective, the first time."""
+        if self._peers is None:
+            self._source.check_job()
+            with modes.eagerly():
+                peers = topology.find_peers(self._options.group)
+                self.agreement = Agreement(peers, self.counters)
+                self._compare()
+                self.route = topology.find_route(
+                    peers.replicas, self._options.ranks_per_node, shared=not self._will_close
+                )
+            self._peers = peers
+            self._source.adopted(self.agreement.adopt_first_replica(self.shared))
+        return self._peers
+
+    def compare_again(self) -> None:
+        """At the next step, as a loaded checkpoint calls for."""
+        self._known = None
+
+    def knows(self, params: Sequence[Tensor]) -> bool:
+        """Whether the ranks have compared these, and no checkpoint has been loaded since."""
+        return self._known is not None and self._known.find(TensorList.of(params)) is not None
+
+    def totals(self, call: Call, parts: Mapping[str, Array]) -> dict[str, Array]:
+        """Collective. Sums over the replicas, on the host."""
+        if (replicas := self.connect().replicas) is None:
+            return dict(parts)
+        with modes.eagerly():
+            sizes = replicas.begin(call, value=sum(part.nbytes for part in parts.values()))["value"]
+            if len(set(sizes)) > 1:
+                raise ValueError(f"The ranks are in {call.describe()} of different optimizers.")
+            return {name: replicas.total(part) for name, part in parts.items()}
+
+    @contextlib.contextmanager
+    def loading_together(self) -> Iterator[None]:
+        """Collective. A ValueError inside, on any replica, is raised on all."""
+        replicas, fault = self.connect().replicas, None
+        try:
+            yield
+        except ValueError as error:
+            fault = str(error)
+        with modes.eagerly():
+            faults = replicas.gather_json(fault, Call.LOAD) if replicas else [fault]
+        for found in filter(None, [fault, *faults]):
+            raise ValueError(found)
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Around the collectives of a step that the ranks have agreed on."""
+        replicas = self.connect().replicas
+        if replicas is None or not modes.is_dynamic():
+            return contextlib.nullcontext()
+        return waiting.together(replicas.group.ranks)
+
+    def vote(
+        self,
+        params: TensorList,
+        grads: TensorList,
+        unfit: Tensor,
+        found_inf: Any,
+        rates: Sequence[float],
+        remarks: Sequence[set[int]],
+    ) -> Step:
+        """Collective. The step is skipped if either flag is set on any rank."""
+        if modes.is_dynamic():
+            verdict = self._vote(params, bool(found_inf or unfit.item()), rates, remarks)
+            assert verdict.marks is not None
+            present, *marks = verdict.marks
+            agreed = [{id(self.shared[i]) for i in row.nonzero()[0]} for row in marks]
+            step = Step(params, grads, len(params), verdict.skip, None, verdict.rates, agreed)
+            if np.array_equal(self._places(params), present.nonzero()[0]):
+                return step
+        else:
+            if isinstance(found_inf, modes.TENSOR_TYPES):
+                # Paddle 3.3's logical_or takes no legacy variables.
+                unfit = (unfit.astype("int32") + found_inf.astype("int32")).astype("bool")
+            present, skip_update = self._vote_in_program(params, unfit)
+            step = Step(params, grads, len(params), False, skip_update, (), remarks)
+        own = dict(zip(map(id, params), grads, strict=True))
+        local = {id(param): param for param in params if fleet.is_local(param)}
+        params = TensorList([*itertools.compress(self.shared, present.tolist()), *local.values()])
+        grads = TensorList(own[id(p)] if id(p) in own else gradients.zeros(p) for p in params)
+        return replace(step, params=params, grads=grads, shared=len(params) - len(local))
+
+    def confirm(self, skip: bool, rates: Sequence[float]) -> bool:
+        """Collective. Votes again on a step whose gradients have travelled, since a scaler and a
+        schedule may have their say only then. Returns whether to skip the update."""
+        self.connect()
+        with self.counters.timing("exchange"), self.counters.timing("wait"):
+            skipped = self.agreement.vote(skip, np.zeros(0, bool), rates, Call.CONFIRM).skip
+        if skipped:
+            self.counters.count_as_skipped()
+        return skipped
+
+    def _compare(self) -> None:
+        params = self._source.params()
+        self.shared = [param for param in params if not fleet.is_local(param)]
+        self.agreement.compare(self._facts, len(params), self._rate_count)
+
+    def _facts(self) -> dict[str, Any]:
+        encodings = list(map(self._source.encoding, self.shared))
+        facts: dict[str, Any] = {
+            "the codec": " and ".join(sorted({one.codec.name for one in encodings})),
+            "seed": self._options.seed,
+            "bucket_numel": self._options.bucket_numel,
+            "ranks_per_node": self._options.ranks_per_node,
+            "PADDLE_EXT_OVERLAP": int(self._options.overlaps),
+            "the number of parameters": len(self.shared),
+        }
+        for i, (param, encoding) in enumerate(zip(self.shared, encodings, strict=True)):
+            state = self._residuals.of(param)
+            own = {
+                "shape": list(param.shape),
+                "dtype": storage.dtype_of(param),
+                "bits": encoding.codec.bits,
+                "step count": state["step"].item() if state else 0,
+            }
+            facts |= {f"the {name} of parameter {i}": value for name, value in own.items()}
+        return facts | dict(self._source.facts())
+
+    def _know(self) -> None:
+        self._known = TensorList(self._source.params())
+        places = {id(param): i for i, param in enumerate(self.shared)}
+        self._shared_places = np.array([places.get(id(p), -1) for p in self._known], np.int64)
+
+    def _places(self, params: TensorList) -> Index:
+        """Of known parameters, among the shared."""
+        assert self._known is not None
+        return self._shared_places[self._known.find(params)]
+
+    def _marks(self, params: TensorList, remarks: Sequence[set[int]] = ()) -> Array:
+        """A row that says which shared parameters are present, and one for each set of ids."""
+        marks = np.zeros((1 + len(remarks), len(self.shared) + 1), bool)
+        marks[0, self._places(params)] = True
+        for row, ids in zip(marks[1:], remarks, strict=True):
+            row[:-1] = [id(param) in ids for param in self.shared] if ids else False
+        return marks[:, :-1]
+
+    def _vote(
+        self, params: TensorList, skip: bool, rates: Sequence[float], remarks: Sequence[set[int]]
+    ) -> Verdict:
+        while True:
+            marks = self._marks(params, remarks) if self.knows(params) else None
+            with self.counters.timing("wait"):
+                verdict = self.agreement.vote(skip, marks, rates)
+            if verdict.marks is not None:
+                self.counters.count(verdict.skip)
+                return verdict
+            # Weights and types may have changed since the start, as well as the parameters.
+            self._compare()
+            self._source.adopted(self.agreement.adopt_first_replica(self.shared))
+            self._know()
+            self.comparisons += 1
+
+    def _vote_in_program(self, params: TensorList, unfit: Tensor) -> tuple[Array, Tensor]:
+        """Which parameters have gradients is settled now; whether to skip, in every run."""
+        self.shared = [param for param in self._source.params() if not fleet.is_local(param)]
+        self._know()
+        with modes.eagerly():
+            # Its bytes are not those of a run.
+            agreement = self.agreement.for_copy(Counters())
+            marks = agreement.vote(False, self._marks(params)).marks
+        assert marks is not None
+        skip_update = self.agreement.vote_in_program(unfit)
+        self.counters.count_in_program(skip_update)
+        self.route.keep()
+        return marks[0], skip_update

@@ -1,0 +1,81 @@
+"""What a rank has yet to send of its gradients, and who may look at that."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import paddle
+
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed._wire.ownership import (
+    RESIDUALS,
+    Placement,
+)
+
+
+class Observer(Protocol):
+    optimizer: Any
+
+    def around(
+        self, sent: list[Sent], loss_scale: float
+    ) -> contextlib.AbstractContextManager[None]:
+        """Is entered around each exchange of that optimizer's gradients."""
+
+
+# Gradient monitors', which may come before the exchange or after it.
+observers: weakref.WeakSet[Observer] = weakref.WeakSet()
+
+
+class Sent(NamedTuple):
+    param: Tensor
+    # None in two levels, where a rank encodes part of its node's mean, and not its own gradient.
+    grad: Tensor | None
+    up_residual: Tensor
+
+
+class Residuals:
+    """A parameter's state is its "step" count and its residuals, or nothing before a step."""
+
+    def __init__(self, kept_by: Callable[[Tensor], dict[str, Tensor]] | None = None) -> None:
+        """`kept_by` finds the state, if an optimizer makes it and keeps it with its own."""
+        self._kept_by = kept_by
+        # By a parameter's id: its state, and the loss scale in its residuals unless it is 1.
+        self._states: dict[int, dict[str, Tensor]] = {}
+        self._loss_scales: dict[int, float] = {}
+
+    def of(self, param: Tensor) -> dict[str, Tensor]:
+        return self._kept_by(param) if self._kept_by else self._states.get(id(param), {})
+
+    def create(self, params: Iterable[Tensor], placement_of: Callable[[Tensor], Placement]) -> None:
+        for param in () if self._kept_by else itertools.filterfalse(self.of, params):
+            shapes = state_shapes(placement_of(param))
+            self._states[id(param)] = {name: paddle.zeros(*like) for name, like in shapes.items()}
+
+    def clear(self) -> None:
+        self._states, self._loss_scales = {}, {}
+
+    def follow(self, params: Sequence[Tensor], loss_scale: float) -> None:
+        """A residual is part of a gradient, so it must carry the same loss scale."""
+        for param in params if loss_scale != 1 or self._loss_scales else ():
+            before = self._loss_scales.pop(id(param), 1.0)
+            if loss_scale != 1:
+                self._loss_scales[id(param)] = loss_scale
+            for name in self.of(param).keys() & RESIDUALS if before != loss_scale else ():
+                self.of(param)[name].scale_(loss_scale / before)
+
+    def unscaled(self, param: Tensor) -> dict[str, Tensor]:
+        scale = self._loss_scales.get(id(param), 1.0)
+        return {
+            name: tensor / scale if name in RESIDUALS and scale != 1 else tensor
+            for name, tensor in self.of(param).items()
+        }
+
+
+def state_shapes(placement: Placement) -> dict[str, tuple[tuple[int, ...], str]]:
+    """With the types."""
+    residuals = {name: (placement.shape_of(name), "float32") for name in placement.residuals()}
+    return {"step": ((1,), "int64"), **residuals}

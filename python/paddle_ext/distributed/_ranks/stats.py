@@ -1,0 +1,100 @@
+"""Counts an exchange's steps, bytes and time."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from paddle_ext import _ops
+from paddle_ext._paddle import storage
+from paddle_ext._paddle.modes import Tensor
+
+# GradScaler needs fewer halvings than this to come down from its first scale.
+WARN_EVERY = 20
+# The name of a program's variable.
+COUNTERS = "paddle_ext_counters"
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Payload bytes that this rank has sent, without the transport's headers."""
+
+    steps: int
+    skipped_steps: int
+    #: Over the compressed links: between nodes, or between all ranks of a job on one node.
+    bytes_sent: int
+    #: Inside the node, where a job has several ranks on each of several nodes.
+    bytes_sent_in_node: int
+    #: What a float32 ring all-reduce would have sent in place of ``bytes_sent``.
+    dense_bytes: int
+    #: The host's time in the exchange, without the waiting. It is 0 for a static program.
+    codec_seconds: float = field(default=0.0, compare=False)
+    #: The host's time spent waiting for other ranks and for the link.
+    wait_seconds: float = field(default=0.0, compare=False)
+    #: The last mean gradient's norm before clipping, estimated; None if it had no sketch.
+    gradient_norm: float | None = field(default=None, compare=False)
+
+    @property
+    def compression_ratio(self) -> float:
+        return self.dense_bytes / self.bytes_sent if self.dense_bytes else 1.0
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._steps = self._skipped = self._run_of_skips = self._run_before_step = 0
+        # As `Stats` has them.
+        self.bytes_across = self.bytes_within = self.dense_bytes = 0
+        self._seconds: dict[str, float] = defaultdict(float)
+        # In a program the kernel counts, and the bytes are those of one run.
+        self._in_program: Tensor | None = None
+        # The last step's tables of norms, and the loss scale that is in them.
+        self.true_norms: list[Tensor] = []
+        self.loss_scale = 1.0
+
+    @contextlib.contextmanager
+    def timing(self, kind: str) -> Iterator[None]:
+        """Time spent in "wait" is part of that in "exchange"."""
+        start = time.perf_counter()
+        yield
+        self._seconds[kind] += time.perf_counter() - start
+
+    def count(self, skipped: bool) -> None:
+        self._steps += not skipped
+        self._skipped += skipped
+        self._run_before_step = self._run_of_skips
+        self._run_of_skips = self._run_of_skips + 1 if skipped else 0
+        if skipped and self._run_of_skips % WARN_EVERY == 0:
+            warnings.warn(
+                f"The last {self._run_of_skips} steps were all skipped: some rank's gradient is "
+                "not finite, or is too large.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def count_as_skipped(self) -> None:
+        """The last step, if it was counted as taken."""
+        if not self._run_of_skips:
+            self._steps, self._run_of_skips = self._steps - 1, self._run_before_step
+            self.count(True)
+
+    def count_in_program(self, skip: Tensor) -> None:
+        self._in_program = storage.new_state(COUNTERS, [3], "int64")
+        _ops.count_step_(counters=self._in_program, skip_update=skip, warn_every=WARN_EVERY)
+
+    def stats(self) -> Stats:
+        sent = self.bytes_across, self.bytes_within, self.dense_bytes
+        if self._in_program is not None:
+            steps, skipped, _ = storage.read(self._in_program).tolist()
+            return Stats(steps, skipped, *(one * (steps + skipped) for one in sent))
+        waited, norm = self._seconds["wait"], None
+        if self.true_norms:
+            norms = np.concatenate([table.numpy() for table in self.true_norms])
+            norm = float(np.linalg.norm(norms.astype(float))) / self.loss_scale
+        working = self._seconds["exchange"] - waited
+        return Stats(self._steps, self._skipped, *sent, working, waited, norm)

@@ -1,0 +1,1 @@
+"""What travels between the ranks, and on which legs."""

@@ -1,0 +1,107 @@
+"""Cuts tensors into buckets, and shares their side information before any of them is encoded.
+
+That is one tensor of bytes: first the sketches, then each matrix's codes.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paddle_ext import _ops
+from paddle_ext._paddle import storage
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import Index, TensorList
+from paddle_ext.distributed._ranks.stats import Counters
+from paddle_ext.distributed._ranks.topology import Route
+from paddle_ext.distributed._wire import buckets
+from paddle_ext.distributed._wire.buckets import Table
+from paddle_ext.distributed._wire.links import Link, Links
+from paddle_ext.distributed._wire.pipeline import Stages
+from paddle_ext.distributed._wire.transfer import SKETCH_BYTES, Flight, Transfer
+
+# So that one bucket can be encoded while the last one travels.
+_PARTS = 4
+
+
+class Measured(NamedTuple):
+    """One rank's side information. It is None where there are neither units nor sketches."""
+
+    plan: Plan
+    side_info: Tensor | None
+
+
+class Plan:
+    def __init__(
+        self,
+        table: Table,
+        index: Index,
+        sketch: bool,
+        bucket_numel: int | None,
+        seed: int,
+        counters: Counters,
+    ) -> None:
+        """For the table's rows at `index`, with the local tensors last. Without a `bucket_numel`,
+        all that can share a bucket do."""
+        route = table.placements[index[0]].route if len(index) else Route()
+        self._links, self._world_size = Links(route, counters), route.world_size
+        self._sketched = int(np.count_nonzero(table.is_shared[index])) if sketch else 0
+        # The range is checked in the sketch's pass.
+        self.checks = self._sketched == len(index) > 0
+        ends = table.codes[index].cumsum() + self._sketched * SKETCH_BYTES
+        offsets, size = ends - table.codes[index], int(ends[-1]) if len(ends) else 0
+        # So that every rank's part is whole 16-bit words.
+        self._size = size + -size % (2 * route.world_size)
+        self.transfers: list[Transfer] = []
+        for positions in table.by_kind(index):
+            rows = index[positions]
+            numels, world_size = table.numels[rows], table.placements[rows[0]].route.world_size
+            limit = int(numels.sum())
+            if bucket_numel is not None:
+                limit = buckets.bucket_limit(limit, world_size, bucket_numel, _PARTS)
+            for cut in buckets.cuts(numels, limit):
+                shards = table.first_shards[rows[cut]]
+                bucket = buckets.bucket_of(positions[cut], numels[cut], shards, world_size)
+                self.transfers.append(
+                    Transfer(bucket, table, rows[cut], self._sketched, offsets, seed, counters)
+                )
+
+    def measure(self, grads: TensorList, skip_update: Tensor = None, **check: Any) -> Measured:
+        """`check` may be `found` and `limit`, to check the range in the same pass if `checks`."""
+        side_info = storage.scratch([self._size], "uint8") if self._size else None
+        for transfer in self.transfers if self._size else ():
+            side_info = transfer.measure(grads, side_info, skip_update, **check)
+        return Measured(self, side_info)
+
+    def share(
+        self, params: TensorList, grads: TensorList, own: Measured, skip_update: Tensor = None
+    ) -> Stages:
+        """Returns the `Flight`, whose side information is the same on every rank."""
+        side_info, true_norm = own.side_info, None
+        if self._size:
+            sketch_bytes = self._sketched * SKETCH_BYTES
+            side_info = yield from _all_reduce(side_info, sketch_bytes, self._links.levels)
+        if self._sketched:
+            room, ranks = storage.scratch([self._sketched], "float32"), self._world_size
+            (true_norm,) = _ops.sketch_norm_(side_info=side_info, true_norm=room, ranks=ranks)
+        return Flight(params, grads, self.transfers, side_info, true_norm, skip_update)
+
+
+def _all_reduce(side_info: Tensor, sketch_bytes: int, levels: list[Link]) -> Stages:
+    """Paddle's own has one operation for a whole tensor, and an order of sums that we can't fix."""
+    if not levels:
+        return side_info
+    link, size = levels[0], side_info.shape[0]
+
+    def combined(received: Tensor, size: int, sketch_bytes: int) -> Tensor:
+        room = storage.scratch([size], "uint8")
+        return _ops.combine_(received=received, side_info=room, sketch_bytes=sketch_bytes)[0]
+
+    if link.size == 2 and len(levels) == 1:
+        return combined((yield link.all_gather(side_info)), size, sketch_bytes)
+    size //= link.size
+    sketch_bytes -= link.rank * size
+    part = combined((yield link.all_to_all(side_info)), size, sketch_bytes)
+    part = yield from _all_reduce(part, sketch_bytes, levels[1:])
+    return (yield link.all_gather(part))
