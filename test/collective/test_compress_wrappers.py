@@ -463,6 +463,39 @@ def test_a_fused_sum_is_replaced_too(ranks):
     assert_replicas(ranks(2).run(summed), ranks(2).run(bare)[0])
 
 
+def with_an_embedding(sparse, kind):
+    def train(steps):
+        for step in steps:
+            for part in range(2):
+                ids = np.random.default_rng((step, dist.get_rank(), part)).integers(20, size=5)
+                model(paddle.to_tensor(ids)).square().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad(set_to_zero=bool(step % 2) and step < 3)
+
+    with in_mode("dynamic"):
+        network = paddle.nn.Sequential(paddle.nn.Embedding(20, 6, sparse=sparse), mlp())
+        kept.append(model := paddle.DataParallel(start_weights(network)))
+        optimizer = paddle.optimizer.SGD(0.05, parameters=model.parameters())
+        if kind == "compress":
+            with compress(model, optimizer, bucket_numel=200):
+                train(range(5))
+        else:
+            optimizer = BinaryAdamW(parameters=model.parameters(), bucket_numel=200)
+            train(range(5))
+            optimizer = paddle.optimizer.SGD(0.05, parameters=model.parameters())
+        # The reducer has it back.
+        train([5])
+        return values(model)
+
+
+@pytest.mark.parametrize("kind", ["compress", "class"])
+def test_a_sparse_embedding_under_data_parallel_trains_like_a_dense_one(ranks, kind):
+    sparse, dense = (
+        ranks(2).run(with_an_embedding, is_sparse, kind) for is_sparse in (True, False)
+    )
+    assert_replicas(sparse, dense[0], 1e-5)
+
+
 def all_reduced_by_hand():
     with in_mode("dynamic"):
         model = mlp()

@@ -19,7 +19,7 @@ from paddle.distributed.communication import stream
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 from paddle.distributed.fleet.utils.tensor_fusion_helper import HOOK_ACTION, FusedCommBuffer
 
-from paddle_ext._paddle import any_optimizer, fleet, gradients, modes, sharding
+from paddle_ext._paddle import any_optimizer, fleet, gradients, modes, sharding, sparse_embeddings
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.optimizer import OptimizerBase
 from paddle_ext._paddle.patches import Patches
@@ -183,6 +183,7 @@ def _expect_backward(model: Any) -> bool:
     if stands_in and framework._dygraph_tracer()._has_grad:
         _, synced = _Backward.models.get(id(model), (model, False))
         _Backward.models[id(model)] = model, synced or model.grad_need_sync
+    sparse_embeddings.divert(model, stands_in, _patches)
     return stands_in
 
 

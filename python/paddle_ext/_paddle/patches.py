@@ -33,6 +33,9 @@ class Patches:
     def __bool__(self) -> bool:
         return bool(self._applied)
 
+    def has(self, owner: Any, name: str) -> bool:
+        return any(applied[:2] == (owner, name) for applied in self._applied)
+
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """A call becomes `around(the original, *its arguments)`."""
         original, applied = getattr(owner, name), self._applied
