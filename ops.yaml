@@ -115,6 +115,39 @@
   optional: up_residual, down_residual, found, skip_update, found_out
   inplace: (side_info -> side_info_out), (workspace -> workspace_out), (found -> found_out)
 
+# Writes each tensor's sketch in float32, as a row of `sums`. `key` chooses its signs.
+- op: fingerprint_
+  args: (Tensor[] x, Tensor sums, Tensor workspace, Tensor key, Tensor found, double limit=0.0)
+  output: Tensor(sums_out), Tensor(workspace_out), Tensor(found_out)
+  infer_meta:
+    func: FingerprintInferMeta
+  kernel:
+    func: fingerprint
+  optional: found, found_out
+  inplace: (sums -> sums_out), (workspace -> workspace_out), (found -> found_out)
+
+# Marks the elements that are not zero; funcs/marks.h has the layout. To a tensor's row of `counts`
+# it adds how many have got their mark, and how many have none. Without `marks`, it counts a sample.
+- op: mark_nonzero_
+  args: (Tensor[] x, Tensor[] marks, Tensor counts)
+  output: Tensor[](marks_out){x.size()}, Tensor(counts_out)
+  infer_meta:
+    func: MarkNonzeroInferMeta
+  kernel:
+    func: mark_nonzero
+  optional: marks, marks_out
+  inplace: (marks -> marks_out), (counts -> counts_out)
+
+# Sets the elements that have no mark to zero.
+- op: keep_marked_
+  args: (Tensor[] x, Tensor[] marks)
+  output: Tensor[](x_out){x.size()}
+  infer_meta:
+    func: KeepMarkedInferMeta
+  kernel:
+    func: keep_marked
+  inplace: (x -> x_out)
+
 # Merges several ranks' side information: the first `sketch_bytes` add, and the units are averaged.
 - op: combine_
   args: (Tensor received, Tensor side_info, int64_t sketch_bytes)
@@ -242,7 +275,7 @@
     Tensor skip_update, int64_t bits, int64_t[] first_slot, double beta1=0.9, double beta2=0.999,
     double epsilon=1e-8, double lr_scale=1.0, double weight_decay=0.0, int64_t sources=1,
     bool reduced=false, int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={},
-    int64_t[] first_token={}, int64_t seed=0)
+    int64_t[] first_token={}, int64_t uncorrected_steps=0, int64_t seed=0)
   output: Tensor[](param_out){param.size()}, Tensor[](moment1_out){param.size()},
     Tensor[](moment2_out){param.size()}, Tensor[](beta1_pow_out){param.size()},
     Tensor[](beta2_pow_out){param.size()}, Tensor[](step_out){param.size()},
@@ -267,7 +300,7 @@
     Tensor token_roots, Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] numel,
     int64_t first_shard, int64_t world_size, double beta1=0.9, double beta2=0.999,
     double epsilon=1e-8, int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={},
-    int64_t[] first_token={}, int64_t seed=0)
+    int64_t[] first_token={}, int64_t uncorrected_steps=0, int64_t seed=0)
   output: Tensor(packets_out), Tensor[](moment1_out){step.size()},
     Tensor[](moment2_out){step.size()}, Tensor[](residual_out){step.size()}
   infer_meta:

@@ -226,6 +226,12 @@ class Exchange:
         self.has_units, self.first_shard = units, first_shard
         self.up, self.down, self.steps = {}, np.zeros(shape), 0
         self.sends_direction = False
+        # Under `compress`: for how many more of the job's steps it is careful.
+        self.careful, self.shrinks = 0, True
+
+    def under_compress(self):
+        self.careful, self.shrinks = 2, False
+        return self
 
     def by_node(self, grads):
         grads = np.array([np.zeros_like(self.down) if g is None else g for g in grads], np.float64)
@@ -236,6 +242,11 @@ class Exchange:
     def true_norm(self, grads):
         nodes = [[sketch(g, self.seed, self.steps) for g in node] for node in self.by_node(grads)]
         return np.linalg.norm(to_bfloat16(to_bfloat16(np.sum(nodes, 1)).sum(0))) / len(grads)
+
+    def shown_norm(self, grads):
+        if self.codec == "4-bit" or self.careful:
+            return np.linalg.norm(copy.deepcopy(self).average(grads))
+        return self.true_norm(grads)
 
     def units(self, nodes):
         if not self.has_units or self.codec == "dense" or as_matrix(self.down) is None:
@@ -266,6 +277,11 @@ class Exchange:
 
     def average(self, grads, direction_of=None):
         """The decoded mean, or with `direction_of` what arrives of the owner's direction."""
+        if self.careful:
+            exact = copy.copy(self)
+            exact.codec, exact.careful, exact.up, exact.down = "4-bit", 0, {}, 0 * self.down
+            self.up, self.down, self.steps = {}, 0 * self.down, self.steps + 1
+            return exact.average(grads)
         nodes, arrived = self.by_node(grads), []
         unit = self.units(nodes)
         for node, grad in enumerate(nodes.mean(axis=1)):
@@ -332,7 +348,7 @@ class CompressedAdamW(Compressed):
 
         def adam(u):
             rho, norm = 1.0, np.linalg.norm(u)
-            if self.codec in ("binary", "ternary") and norm:
+            if self.codec in ("binary", "ternary") and norm and t > 5 and not self.careful:
                 rho = np.clip((true_norm / norm) ** 2, 1 / 20, 1)
             seen, wanted = (gain * clip_factor * u + self.l2 * self.x for gain in (1, rho**0.5))
             self.m = b1 * self.m + (1 - b1) * seen
@@ -344,17 +360,17 @@ class CompressedAdamW(Compressed):
 
 
 def step_all(parameters, grads_by_rank, rate, clip_norm=None):
-    """A whole model's step, clipped by the norm of the sketches, or at 4 bits of the mean."""
-
-    def norm_of(one, grads):
-        if one.codec == "4-bit":
-            return np.linalg.norm(copy.deepcopy(one).average(grads))
-        return one.true_norm(grads)
-
+    """A whole model's step, clipped by the norm of the sketches, or at 4 bits of the mean. A
+    compressed optimizer shrinks the gradients to four times the clip's norm before it encodes."""
     by_parameter = list(zip(parameters, zip(*grads_by_rank, strict=True), strict=True))
-    norm = np.linalg.norm([norm_of(one, grads) for one, grads in by_parameter]) if clip_norm else 0
+    norm = (
+        np.linalg.norm([one.shown_norm(grads) for one, grads in by_parameter]) if clip_norm else 0
+    )
+    factor = clip_norm / max(norm, clip_norm) if clip_norm else 1.0
     for one, grads in by_parameter:
-        one.step_ranks(grads, rate, clip_norm / max(norm, clip_norm) if clip_norm else 1.0)
+        early = min(4 * factor, 1.0) if one.shrinks else 1.0
+        one.step_ranks([g if g is None else g * early for g in grads], rate, factor / early)
+        one.careful = max(one.careful - 1, 0)
 
 
 def clip_loss(image, text, scale):

@@ -28,7 +28,9 @@ _SPAN = _struct(
     codes=_POINTER,
     columns=_INT,
 )
-_CORRECTIONS = _struct(**_all("clip_factor true_norm decoded_norm token_roots", _POINTER))
+_CORRECTIONS = _struct(
+    **_all("clip_factor true_norm decoded_norm token_roots", _POINTER), uncorrected_steps=_INT
+)
 _ARRIVAL = _struct(
     packets=_PACKETS,
     skip_update=_POINTER,
@@ -38,6 +40,7 @@ _ARRIVAL = _struct(
     is_direction=np.bool_,
 )
 _GRADIENT = _struct(grad=_ARRAY, numel=_INT)
+_MARKED = _struct(x=_ARRAY, numel=_INT, **_all("marks counts", _POINTER))
 _TILE = _struct(logits=_POINTER, **_all("rows columns diagonal", _INT))
 _TOTALS = _struct(of_rows=_POINTER, of_columns=_POINTER)
 _REDUCE = {"received": _PACKETS, "packets": _PACKETS, "skip_update": _POINTER}
@@ -95,6 +98,7 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
                 **_all(
                     "up_residual down_residual sketch workspace token_codes token_sums", _POINTER
                 ),
+                is_fingerprint=np.bool_,
             ),
             _struct(
                 skip_update=_POINTER,
@@ -151,6 +155,8 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
             ),
             _struct(skip_update=_POINTER),
         ),
+        "mark": (_MARKED, _struct(skip_update=_POINTER)),
+        "keep": (_MARKED, _struct(skip_update=_POINTER)),
         "descent": (_struct(span=_SPAN, weights=_WEIGHTS), _struct(apply=apply, weight_decay=math)),
         "encode": (
             _struct(span=_SPAN, grad=_ARRAY, residual=_POINTER),

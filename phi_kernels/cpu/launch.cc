@@ -157,6 +157,21 @@ static void Run(const std::vector<RescaleTensor>& tensors, const RescaleOptions&
       });
 }
 
+template <typename Options>
+static void RunOnMarks(cpu::Loop<MarkTensor, Options> loop,
+                       const std::vector<MarkTensor>& tensors) {
+  cpu::ParallelFor(ForEach(tensors, [](const auto& t) { return t.Units(); }), kBlock,
+                   [&](size_t i, int64_t begin, int64_t end) { loop(tensors[i], {}, begin, end); });
+}
+
+static void Run(const std::vector<MarkTensor>& tensors, const MarkOptions&) {
+  RunOnMarks(cpu::ActiveLoops().MarkBlocks, tensors);
+}
+
+static void Run(const std::vector<MarkTensor>& tensors, const KeepOptions&) {
+  RunOnMarks(cpu::ActiveLoops().KeepBlocks, tensors);
+}
+
 void LaunchMeasure(Cpu, const std::vector<MeasureTensor>& tensors, const MeasureOptions& options) {
   if (Skips(options)) return;
   cpu::ParallelFor(ForEach(tensors, cpu::MeasureUnits), kChunkBlocks * kBlock,
@@ -248,6 +263,8 @@ PADDLE_EXT_INSTANTIATE(EncodeTensor, EncodeOptions)
 PADDLE_EXT_INSTANTIATE(ReduceTensor, ReduceOptions)
 PADDLE_EXT_INSTANTIATE(TokenRhoTensor, TokenRhoOptions)
 PADDLE_EXT_INSTANTIATE(RescaleTensor, RescaleOptions)
+PADDLE_EXT_INSTANTIATE(MarkTensor, MarkOptions)
+PADDLE_EXT_INSTANTIATE(MarkTensor, KeepOptions)
 PADDLE_EXT_INSTANTIATE(CombineTensor, CombineOptions)
 PADDLE_EXT_INSTANTIATE(SketchTensor, SketchOptions)
 

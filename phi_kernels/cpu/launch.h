@@ -5,6 +5,7 @@
 
 #include "phi_kernels/funcs/asgd.h"
 #include "phi_kernels/funcs/compressed_adam.h"
+#include "phi_kernels/funcs/marks.h"
 #include "phi_kernels/funcs/momentum.h"
 #include "phi_kernels/funcs/side_info.h"
 #include "phi_kernels/funcs/summary.h"

@@ -14,6 +14,7 @@ void RescaleChunksAs(const RescaleTensor t, int64_t begin, int64_t end) {
   const T factor = *t.factor;
   alignas(64) T scratch[2][kAdamChunk], excess[kAdamChunk];
   const bool corrects = t.moment2.data && (t.columns || *t.excess != 0);
+  if (factor == 1 && !corrects) return;
   for (int i = 0; corrects && i < Min(t.numel, kAdamChunk); ++i) excess[i] = *t.excess;
   for (int64_t offset = begin * kAdamChunk; offset < end * kAdamChunk; offset += kAdamChunk) {
     const int size = static_cast<int>(Min(t.numel - offset, kAdamChunk));

@@ -78,8 +78,8 @@ template <typename T>
 class BlockRoots {
  public:
   BlockRoots(const Span& span, const Corrections& corrections)
-      : span_(span), by_token_(corrections.token_roots) {
-    const T root = corrections.TensorRoot();
+      : span_(span), by_token_(corrections.TokenRoots(span)) {
+    const T root = corrections.TensorRoot(span);
     for (T& one : roots_) one = root;
   }
 

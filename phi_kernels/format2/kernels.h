@@ -6,20 +6,21 @@
 namespace paddle_ext {
 
 template <typename Args, typename Absent>
-struct WithoutTokens : Args {
+struct WithAdditions : Args {
   Absent token_squares{}, token_roots{};
   std::vector<int64_t> first_token{};
+  int64_t uncorrected_steps = 0;
 };
 
 // A kernel with no data_type gets no Param.
 #define PADDLE_EXT_FORMAT2_OP(Name)                                                      \
   template <typename Args>                                                               \
   void Format2##Name##InferMeta(const Args& a) {                                         \
-    Name##InferMeta(WithoutTokens<Args, Meta>{a});                                       \
+    Name##InferMeta(WithAdditions<Args, Meta>{a});                                       \
   }                                                                                      \
   template <typename... Param, typename Context, typename Args>                          \
   void Format2##Name(const Context& dev_ctx, const Args& a) {                            \
-    Name<Param...>(dev_ctx, WithoutTokens<Args, paddle::optional<phi::DenseTensor>>{a}); \
+    Name<Param...>(dev_ctx, WithAdditions<Args, paddle::optional<phi::DenseTensor>>{a}); \
   }
 PADDLE_EXT_FORMAT2_OP(Measure)
 PADDLE_EXT_FORMAT2_OP(Decode)

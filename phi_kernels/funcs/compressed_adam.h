@@ -14,11 +14,17 @@ struct Corrections {
   const float* true_norm;
   const float* decoded_norm;
   const float* token_roots;  // of rho, which then replace the tensor's
+  // So many of a tensor's first steps have no rho. They would be long, and mostly noise.
+  int64_t uncorrected_steps;
 
   PADDLE_EXT_INLINE float ClipFactor() const { return clip_factor ? *clip_factor : 1; }
 
-  PADDLE_EXT_INLINE float TensorRoot() const {
-    return true_norm ? RootOfRho(*true_norm, *decoded_norm) : 1;
+  PADDLE_EXT_INLINE float TensorRoot(const Span& span) const {
+    return true_norm && *span.step >= uncorrected_steps ? RootOfRho(*true_norm, *decoded_norm) : 1;
+  }
+
+  PADDLE_EXT_INLINE const float* TokenRoots(const Span& span) const {
+    return *span.step >= uncorrected_steps ? token_roots : nullptr;
   }
 };
 

@@ -46,12 +46,21 @@ struct MeasureTensor {
   Array grad;
   const float* up_residual;    // may be null
   const float* down_residual;  // may be null
-  uint16_t* sketch;            // may be null
+  void* sketch;                // may be null
   float* workspace;
   // Of a vocabulary matrix, or else null: the codes of the gradient alone, and room for its pieces.
   uint8_t* token_codes;
   float* token_sums;
+  // A fingerprint is a sketch that stays in float32.
+  bool is_fingerprint;
 
+  PADDLE_EXT_INLINE void SetSum(int sum, float total) const {
+    if (is_fingerprint) {
+      static_cast<float*>(sketch)[sum] = total;
+    } else {
+      static_cast<uint16_t*>(sketch)[sum] = ToSketch(total);
+    }
+  }
   PADDLE_EXT_INLINE bool HasTokens() const { return token_codes; }
   PADDLE_EXT_INLINE void EndToken(int64_t token, float sum) const {
     token_codes[token] = Vocabulary(span).Code(sum);
@@ -128,7 +137,7 @@ PADDLE_EXT_INLINE void EndColumn(const MeasureTensor& t, int64_t column) {
 PADDLE_EXT_INLINE void EndSketchSum(const MeasureTensor& t, int sum) {
   float total = 0;
   for (int64_t chunk = 0; chunk < Chunks(t.span.numel); ++chunk) total += t.ChunkSums(chunk)[sum];
-  t.sketch[sum] = ToSketch(total);
+  t.SetSum(sum, total);
 }
 
 // A part of the side information, from several ranks. Its first words are sketches' sums, which

@@ -151,10 +151,10 @@ PADDLE_EXT_DEVICE Floats TokenValues(const Vocabulary& matrix, const float* valu
 
 PADDLE_EXT_DEVICE Floats RootsOfRho(const Span& span, const Corrections& corrections,
                                     int64_t block) {
-  if (corrections.token_roots) {
+  if (corrections.TokenRoots(span)) {
     return TokenValues(Vocabulary(span), corrections.token_roots, WindowOf(block, span.numel));
   }
-  const float root = corrections.TensorRoot();
+  const float root = corrections.TensorRoot(span);
   Floats roots;
   PADDLE_EXT_FOR_EACH(i, kPerLane) roots[i] = root;
   return roots;

@@ -12,6 +12,7 @@ PADDLE_EXT_INLINE int64_t Units(const RescaleTensor& t, const RescaleOptions&) {
 template <typename T>
 PADDLE_EXT_DEVICE void RescaleAs(const RescaleTensor& t, Window window) {
   const T factor = *t.factor;
+  if (factor == 1 && !t.moment2.data) return;
   Values<T> x = window.Load<T>(t.x);
   if (factor != 1) {
     PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] *= factor;

@@ -195,7 +195,7 @@ PADDLE_EXT_DEVICE void Process(const MeasureTensor& t, const TotalPass&, int64_t
   total = SumOverThreads(total, kTotalled);
   if (threadIdx.x >= kTotalled) return;
   if (column < 0) {
-    t.sketch[index] = ToSketch(total);
+    t.SetSum(index, total);
   } else if (column < columns) {
     SetColumnCode(t, column, total);
   }

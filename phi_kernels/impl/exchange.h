@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "phi_kernels/impl/tensors.h"
 #include "phi_kernels/infermeta/exchange.h"
 
@@ -55,7 +57,7 @@ inline uint8_t* TokenCodes(const Span& span) {
 template <typename Args>
 Corrections CorrectionsOf(const Args& a, size_t i) {
   return {EntryOf(a, a.clip_factor, i), EntryOf(a, a.true_norm, i), EntryOf(a, a.decoded_norm, i),
-          TokensOf(a, a.token_roots, i)};
+          TokensOf(a, a.token_roots, i), a.uncorrected_steps};
 }
 
 template <typename T, typename Args>
@@ -84,6 +86,19 @@ void Measure(const Context& dev_ctx, const Args& a) {
   LaunchMeasure(DeviceOf(dev_ctx), tensors,
                 {Data<bool>(a.skip_update), a.own_shard, a.node_shards, a.world_size, a.seed,
                  Data<bool>(a.found), static_cast<float>(a.limit)});
+}
+
+template <typename Context, typename Args>
+void Fingerprint(const Context& dev_ctx, const Args& a) {
+  float* workspace = Data<float>(a.workspace);
+  const auto tensors = Table(a.x.size(), [&](size_t i) {
+    MeasureTensor t{{a.x[i]->numel(), 0, Data<int64_t>(a.key), {}}, ArrayOf(*a.x[i])};
+    t.sketch = Data<float>(a.sums) + i * kSketchSums, t.is_fingerprint = true;
+    t.workspace = std::exchange(workspace, workspace + MeasureWorkspace(t.span.numel, 0));
+    return t;
+  });
+  LaunchMeasure(DeviceOf(dev_ctx), tensors,
+                {nullptr, 0, 0, 1, 0, Data<bool>(a.found), static_cast<float>(a.limit)});
 }
 
 template <typename Context, typename Args>

@@ -184,6 +184,16 @@ void MeasureInferMeta(const Args& a) {
 }
 
 template <typename Args>
+void FingerprintInferMeta(const Args& a) {
+  a.key.IsScalar(DataType::INT64);
+  a.found.IsScalar(DataType::BOOL);
+  a.sums.Is({DataType::FLOAT32}).Holds(a.x.size() * kSketchSums);
+  int64_t workspace = 0;
+  for (const Meta& x : a.x.items) workspace += MeasureWorkspace(x.IsFloating().numel(), 0);
+  CheckRoom(a.workspace, DataType::FLOAT32, workspace);
+}
+
+template <typename Args>
 void CombineInferMeta(const Args& a) {
   const int64_t size = a.side_info.Is({DataType::UINT8}).numel();
   PADDLE_EXT_REQUIRE(

@@ -1,5 +1,6 @@
 """Under `paddle-ext run`, scripts that never call `compress` get what it would give."""
 
+import functools
 import gc
 import re
 import sys
@@ -117,7 +118,8 @@ def two_optimizers():
 
 
 def test_several_optimizers(two, ranks):
-    assert_replicas(two.run(two_optimizers), ranks(2).run(explicit.two_optimizers, "bare")[0][0], 0)
+    expected, _ = ranks(2).run(explicit.two_optimizers, "apart")[0]
+    assert_replicas(two.run(two_optimizers), expected, 0)
 
 
 def partly_wrapped():
@@ -151,19 +153,22 @@ def test_a_later_optimizer_takes_the_place_of_an_earlier_one(two):
     assert_replicas([second], first, 0)
 
 
-def one_model_after_another():
+def one_model_after_another(is_wrapped):
     with in_mode("dynamic"):
         optimizers = []
         for _ in range(3):
-            model = paddle.DataParallel(mlp())
-            train(model, [optimizer := adamw(model.parameters())], [0])
-            optimizers.append(weakref.ref(optimizer))
+            model = paddle.DataParallel(mlp()) if is_wrapped else mlp()
+            average = functools.partial(fused_allreduce_gradients, model.parameters(), None)
+            train(model, [optimizer := adamw(model.parameters())], [0], average)
+            optimizers.append((weakref.ref(optimizer), weakref.ref(model.parameters()[0])))
         gc.collect()
-        return [alive() is not None for alive in optimizers]
+        return [[alive() is not None for alive in both] for both in optimizers]
 
 
-def test_finished_models_are_freed(two):
-    assert two.run(one_model_after_another) == [[False, False, True]] * 2
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_finished_models_are_freed(two, is_wrapped):
+    for alive in two.run(one_model_after_another, is_wrapped):
+        assert alive == [[False, False], [False, False], [True, True]]
 
 
 def what_cannot_be_replaced():
@@ -217,7 +222,8 @@ def test_under_the_launcher(tmp_path):
     assert "paddle-ext: " not in logs[1]
     first, last = re.findall(r"paddle-ext: (.*)", logs[0])
     assert "262,144 parameters (Momentum) to 2 bits, among 2 ranks, in 1 level" in first
-    assert re.match(r"rank 0 sent 202,\d+ bytes in 3 exchanges, 15\.5 times fewer .* waited", last)
+    assert re.match(r"rank 0 sent 333,\d+ bytes in 3 exchanges, 9\.4 times fewer .* waited", last)
+    assert last.endswith("Exchanges at 4 bits or more: 2 at the start.")
 
 
 def test_a_job_that_never_closes_its_exchange_exits_cleanly(tmp_path):

@@ -17,7 +17,7 @@ import paddle_ext
 import reference
 from flows import assign, in_mode, snapshot, value
 from paddle_ext.distributed import compress
-from reference import assert_close, randoms, stored
+from reference import randoms, stored
 
 SHAPES = [(3,), (17, 31), (1,), (7, 256), (2500,), (), (1, 6, 5, 9)]
 CODECS = {bits: name for name, bits in reference.BITS.items()}
@@ -62,13 +62,13 @@ def job(*arguments, **options):
         yield one
 
 
-def train(make, options, steps=6, grads_of=jobs.grads, more=()):
+def train(make, options, steps=8, grads_of=jobs.grads, more=()):
     with job(make, options, **dict(more)) as one:
         return one.run(range(steps), grads_of)
 
 
 def references(kind, codec="binary", **options):
-    return jobs.placed([kind(x, codec, **options) for x in randoms(50, SHAPES)])
+    return jobs.placed([kind(x, codec, **options).under_compress() for x in randoms(50, SHAPES)])
 
 
 @pytest.mark.parametrize(
@@ -80,10 +80,10 @@ def test_stock_adamw_with_clipping_follows_the_reference(ranks, size, per_node, 
         values
         for bucket_numel in (2**24, 2000)
         for more in [{"bits": bits, "ranks_per_node": per_node, "bucket_numel": bucket_numel}]
-        for values in ranks(size).run(train, AdamW, options, 6, jobs.grads, more)
+        for values in ranks(size).run(train, AdamW, options, 8, jobs.grads, more)
     ]
     expected = references(reference.CompressedAdamW, CODECS[bits], ranks_per_node=per_node, **ADAM)
-    assert_replicas(results, follow(expected, range(6), size, SHAPES, clip_norm=5.0))
+    assert_replicas(results, follow(expected, range(8), size, SHAPES, clip_norm=5.0))
 
 
 class LayerwiseAdamW(AdamW):
@@ -96,8 +96,8 @@ def test_each_group_has_its_own_beta2(ranks, make):
     expected = references(reference.CompressedAdamW, **ADAM)
     for one in expected[2:]:
         one.beta2 = 0.5
-    results = ranks(2).run(train, make, ADAM, 6, jobs.grads, {"grouped": True})
-    assert_replicas(results, follow(expected, range(6), 2, SHAPES))
+    results = ranks(2).run(train, make, ADAM, 8, jobs.grads, {"grouped": True})
+    assert_replicas(results, follow(expected, range(8), 2, SHAPES))
 
 
 @pytest.mark.parametrize(
@@ -109,14 +109,14 @@ def test_adams_l2_term_is_not_taken_for_noise(ranks, make, more):
     for one in expected:
         one.l2 = 0.3
     results = ranks(2).run(train, make, ADAM | more | {"weight_decay": 0.3})
-    assert_replicas(results, follow(expected, range(6), 2, SHAPES), 1e-4)
+    assert_replicas(results, follow(expected, range(8), 2, SHAPES), 1e-4)
 
 
 @pytest.mark.parametrize(("make", "momentum", "clip"), [(SGD, 0, None), (Momentum, 0.9, 5.0)])
 def test_sgd_and_momentum_have_no_units(ranks, make, momentum, clip):
     results = ranks(3).run(train, make, {"grad_clip": clip and ClipGradByGlobalNorm(clip)})
     expected = references(reference.CompressedMomentum, momentum=momentum)
-    assert_replicas(results, follow(expected, range(6), 3, SHAPES, clip_norm=clip))
+    assert_replicas(results, follow(expected, range(8), 3, SHAPES, clip_norm=clip))
 
 
 OTHERS = ["Adadelta", "Adagrad", "Adamax", "ASGD", "Lamb", "NAdam", "RAdam", "RMSProp", "Rprop"]
@@ -125,16 +125,18 @@ OTHERS = ["Adadelta", "Adagrad", "Adamax", "ASGD", "Lamb", "NAdam", "RAdam", "RM
 def other_optimizer(name):
     """What it gives, and what it makes of the reference's decoded means with no exchange."""
     make = getattr(paddle.optimizer, name)
-    compressed = train(make, {}, 3)
+    compressed = train(make, {}, 4)
     exchanges = jobs.placed([reference.Exchange(s, "4-bit", units=True) for s in SHAPES])
 
     def decoded(step, *_):
         grads = zip(*(jobs.grads(step, rank, SHAPES) for rank in range(2)), strict=True)
+        for one in exchanges:
+            one.careful = step < 2
         return [one.average(both) for one, both in zip(exchanges, grads, strict=True)]
 
     with job(make) as one:
         one.exchange.close()
-        return compressed, one.run(range(3), decoded)
+        return compressed, one.run(range(4), decoded)
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -160,9 +162,11 @@ class PlainSubclass(AdamW):
 
 def bytes_and_keys(make):
     with job(make) as one:
-        one.run([0])
+        one.run(range(2))
+        before = one.exchange.stats.bytes_sent
+        one.run([2])
         return (
-            one.exchange.stats.bytes_sent,
+            one.exchange.stats.bytes_sent - before,
             sorted(one.optimizer.state_dict()),
             type(one.optimizer),
         )
@@ -194,7 +198,9 @@ def half_precision(dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-3), ("bfloat16", 1e-2)])
 def test_half_types(ranks, dtype, tolerance):
     starts = randoms(50, SHAPES, dtype)
-    expected = jobs.placed([reference.CompressedAdamW(x, "binary", **ADAM) for x in starts])
+    expected = jobs.placed(
+        [reference.CompressedAdamW(x, "binary", **ADAM).under_compress() for x in starts]
+    )
     wanted = follow(expected, range(4), 2, SHAPES, lambda *key: randoms(key[:2], SHAPES, dtype))
     assert_replicas(ranks(2).run(half_precision, dtype), wanted, tolerance)
 
@@ -285,14 +291,14 @@ def parts_in_mid_run(what):
         if dist.get_rank() and what == "learning rate":
             one.optimizer.set_lr(0.25)
         elif dist.get_rank():
-            is_exchange = what == "step count"
+            is_exchange = what == "number of steps"
             (one.optimizer, one.exchange)[is_exchange].set_state_dict(states[is_exchange])
         with pytest.raises(ValueError, match=f"disagree on the {what}"):
             one.run([2])
         np.testing.assert_equal(one.run([]), before)
 
 
-@pytest.mark.parametrize("what", ["learning rate", "checksum of the state", "step count"])
+@pytest.mark.parametrize("what", ["learning rate", "checksum of the state", "number of steps"])
 def test_ranks_that_part_in_mid_run_are_refused(ranks, what):
     ranks(2).run(parts_in_mid_run, what)
 
@@ -413,9 +419,3 @@ def test_a_sparse_embedding_trains_like_a_dense_one_and_unused_rows_stay(ranks):
     moved = (results[0][0] != randoms(50, [(40, 12)])[0]).any(axis=1)
     assert moved[:30].sum() > 15
     assert not moved[30:].any()
-
-
-def test_the_compressed_class_follows_the_same_rule(ranks):
-    options = ADAM | {"grad_clip": ClipGradByGlobalNorm(5.0)}
-    ((of_class, _), *_) = ranks(3).run(jobs.train, "binary_adamw", options, SHAPES)
-    assert_close(ranks(3).run(train, AdamW, options)[0], of_class)

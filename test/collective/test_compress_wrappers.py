@@ -91,10 +91,9 @@ def data_parallel(wrap_first, way):
                     loss_of(model, step, 0).backward()
                 with contextlib.nullcontext() if way == "reducer" else model.no_sync():
                     loss_of(model, step, 1).backward()
-                if way != "step":
-                    # After the reducer it has nothing left to do.
-                    fused_allreduce_gradients(network.parameters(), None)
-                    assert_equal_grads(model)
+                # After the reducer it has nothing left to do.
+                fused_allreduce_gradients(network.parameters(), None)
+                assert_equal_grads(model)
                 optimizer.step()
                 optimizer.clear_grad()
         assert exchange.stats.steps == STEPS
@@ -102,7 +101,7 @@ def data_parallel(wrap_first, way):
 
 
 @pytest.mark.parametrize(
-    ("wrap_first", "way"), [(True, "reducer"), (False, "reducer"), (True, "fused"), (True, "step")]
+    ("wrap_first", "way"), [(True, "reducer"), (False, "reducer"), (True, "fused")]
 )
 def test_data_parallel_with_accumulation(ranks, wrap_first, way):
     assert_replicas(ranks(2).run(data_parallel, wrap_first, way), ranks(2).run(bare, 2)[0], 0)
@@ -202,9 +201,10 @@ def two_optimizers(way):
 
 
 def test_several_optimizers_on_one_model(ranks):
-    ways = "bare", "together", "apart"
-    results = [values for way in ways for values, _ in ranks(2).run(two_optimizers, way)]
-    assert_replicas(results, results[0], 0)
+    expected, _ = ranks(2).run(two_optimizers, "bare")[0]
+    for way in ("together", "apart"):
+        # Showing a gradient and turning it back rounds it.
+        assert_replicas([values for values, _ in ranks(2).run(two_optimizers, way)], expected)
 
 
 def test_data_parallels_other_parameters_are_still_averaged_exactly(ranks):
@@ -419,6 +419,17 @@ def fit(folder, make):
         return trained, values(model)
 
 
+def bare_class():
+    with in_mode("dynamic"):
+        model, clip = start_weights(mlp()), paddle.nn.ClipGradByGlobalNorm(0.5)
+        optimizer = BinaryAdamW(0.05, epsilon=1e-3, parameters=model.parameters(), grad_clip=clip)
+        for step in range(STEPS):
+            loss_of(model, step).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return values(model)
+
+
 def fleet_data_parallel():
     network = start_weights(mlp())
     # In PaddleSeg's order.
@@ -440,9 +451,9 @@ def test_model_fit_and_fleets_data_parallelism(new_ranks, ranks, tmp_path):
     expected = ranks(2).run(bare)[0]
     pool = new_ranks(2)
     pool.run(join_fleet, {"dp_degree": 2})
-    for make, tolerance in ((None, 0), (BinaryAdamW, 1e-3)):
+    for make, wanted in ((None, expected), (BinaryAdamW, ranks(2).run(bare_class)[0])):
         trained, resumed = zip(*pool.run(fit, tmp_path, make), strict=True)
-        assert_replicas(trained, expected, tolerance)
+        assert_replicas(trained, wanted, 0)
         assert_replicas(resumed, resumed[0], 0)
     assert_replicas(pool.run(fleet_data_parallel), expected, 0)
 

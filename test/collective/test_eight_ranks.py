@@ -117,7 +117,9 @@ def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal(eight_
             for place, (first, second) in by_place.items()
             for i, one in enumerate(expected[place])
         ]
-        norm = np.linalg.norm([one.true_norm(grads) for one, grads, counted in every if counted])
+        for one, *_ in every:
+            one.careful = taken < 2
+        norm = np.linalg.norm([one.shown_norm(grads) for one, grads, counted in every if counted])
         assert norm > 0.1
         assert_close([norms[taken] for *_, norms, _ in results], [norm] * 8)
         for one, grads, _ in every:

@@ -163,7 +163,9 @@ def resumed_on_one_rank():
         jobs.run(one, range(2))
         if dist.get_rank():
             one.optimizer.set_state_dict(early)
-        with pytest.raises(ValueError, match="step count of parameter 0: rank 0 has 2"):
+        with pytest.raises(
+            ValueError, match="disagree on the checksum of the velocity of parameter 0"
+        ):
             jobs.run(one, [2])
 
 

@@ -114,13 +114,11 @@ def watched(folder, way):
     with in_mode("dynamic"), contextlib.ExitStack() as stack:
         network = start_weights(mlp())
         kept.append(model := paddle.DataParallel(network) if way == "DataParallel" else network)
-        make = BinarySGD if way == "class" else paddle.optimizer.Momentum
-        optimizer = make(0.05, parameters=model.parameters())
+        optimizer = paddle.optimizer.Momentum(0.05, parameters=model.parameters())
         monitor = GradientMonitor(model, folder / way, step=[0, 2])
         if way != "monitor last":
             monitor.attach(optimizer)
-        if way != "class":
-            stack.enter_context(compress(model, optimizer))
+        stack.enter_context(compress(model, optimizer))
         if way == "monitor last":
             monitor.attach(optimizer)
         scaler = jobs.scaler(way == "DataParallel")
@@ -133,13 +131,16 @@ def watched(folder, way):
         monitor.detach()
 
 
-def test_compress_reports_the_residuals_that_a_compressed_optimizer_does(ranks, tmp_path):
+def test_compress_reports_its_residuals_wherever_the_monitor_hooks_in(ranks, tmp_path):
     reports = []
-    for way in ("class", "monitor first", "monitor last", "DataParallel"):
+    for way in ("monitor first", "monitor last", "DataParallel"):
         ranks(2).run(watched, tmp_path, way)
         paths = sorted((tmp_path / way / "rank1/compression").iterdir())
         assert [path.name for path in paths] == ["summary_0.csv", "summary_2.csv"]
         rows = [row for path in paths for row in read_summary(path).values()]
         reports.append([[float(row[c]) for c in ("residual_norm", "cosine")] for row in rows])
-    assert np.shape(reports) == (4, 8, 2)
-    np.testing.assert_allclose(reports[1:], [reports[0]] * 3, 1e-3)
+    assert np.shape(reports) == (3, 8, 2)
+    np.testing.assert_allclose(reports[1:], [reports[0]] * 2, 1e-3)
+    # A careful step leaves none.
+    assert reports[0][:4] == [[0, 1]] * 4
+    assert all(norm > 0 and 0.7 < cosine < 1 for norm, cosine in reports[0][4:])

@@ -151,10 +151,13 @@ def expected_of_sharded(split):
         means = [np.split((own[i] + own[i + 1]) / 2, np.cumsum(sizes)[:-1]) for i in (0, 2)]
         shapes = [shape for one in slices for shape in one]
         grads = [[mean[i].reshape(shape) for mean in means] for i, shape in enumerate(shapes)]
-        true = np.square([part.true_norm(g) for part, g in zip(parts, grads, strict=True)])
+        for part in parts:
+            part.careful = t <= 2
+        true = np.square([part.shown_norm(g) for part, g in zip(parts, grads, strict=True)])
         decoded = [part.average(g) for part, g in zip(parts, grads, strict=True)]
         squares = [np.square(u).sum() for u in decoded]
         rho = np.bincount(slice_of_part, true) / np.bincount(slice_of_part, squares)
+        rho = rho if t > 5 else np.ones_like(rho)
         u = flat(decoded) * min(1, 0.5 / true.sum() ** 0.5)
         m = 0.9 * m + 0.1 * u
         v = 0.999 * v + 0.001 * np.repeat(rho.clip(1 / 20, 1)[slice_of_part], sizes) * u**2

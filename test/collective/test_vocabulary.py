@@ -11,7 +11,7 @@ from flows import Replay, in_mode
 from paddle_ext.distributed import compress
 from paddle_ext.optimizer import BinaryAdamW
 
-SHAPE, BETA2, CLIP, STEPS = (2**14 + 1, 260), 0.9, 5.0, 3
+SHAPE, BETA2, CLIP, STEPS = (2**14 + 1, 260), 0.9, 5.0, 6
 
 
 def gradient(step, rank, is_head):
@@ -87,6 +87,7 @@ def test_v_follows_the_reference(ranks, kind, is_head, size, per_node):
             squares = reference.nearest_unit(squares.reshape(-1, per_node, SHAPE[0]).mean(1)) ** 2
         # The clip leaves the true norm at CLIP.
         wanted = (shares(squares.mean(0)) * CLIP**2 / SHAPE[1]).clip(decoded / 20, decoded)
+        wanted = wanted if step >= 5 else decoded
         assert not added[:3].any()
         # A mean square that lies at the edge of two codes may get either.
         assert np.quantile(abs(added[3:] / wanted[3:] - 1), 0.9) < 0.02

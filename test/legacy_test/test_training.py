@@ -23,11 +23,11 @@ def follow(replay, expected, steps=8, rate=0.1, shapes=SHAPES, dtype="float32"):
 
 def test_a_whole_model_follows_the_reference(kind, mode):
     make, make_reference = kind
-    training = Training(lambda params: make(0.05, parameters=params, weight_decay=0.01))
+    training = Training(lambda params: make(0.04, parameters=params, weight_decay=0.01))
     expected = [make_reference(x, weight_decay=0.01) for x in training.values()]
     for step in range(10):
         for one, grad in zip(expected, training.step(step), strict=True):
-            one.step(grad, 0.05)
+            one.step(grad, 0.04)
     assert_close(training.values(), [one.x for one in expected])
 
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Set
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Set
+from typing import Any, NamedTuple, Protocol
 
 import paddle
 import paddle.distributed as dist
@@ -19,10 +19,36 @@ from paddle.distributed.communication import stream
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 from paddle.distributed.fleet.utils.tensor_fusion_helper import HOOK_ACTION, FusedCommBuffer
 
-from paddle_ext._paddle import any_optimizer, fleet, gradients, modes, sharding, sparse_embeddings
+from paddle_ext._paddle import (
+    any_optimizer,
+    fleet,
+    gradients,
+    modes,
+    reads,
+    sharding,
+    sparse_embeddings,
+)
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.optimizer import OptimizerBase
 from paddle_ext._paddle.patches import Patches
+
+
+class Backward(NamedTuple):
+    """One backward pass."""
+
+    # For each DataParallel model that it concerns: the parameters' ids, and whether it all-reduces.
+    models: list[tuple[Set[int], bool]]
+    loss_scale: float
+
+    @property
+    def param_ids(self) -> set[int]:
+        return set().union(*(own for own, _ in self.models))
+
+    def syncs(self, param_ids: Iterable[int]) -> bool | None:
+        """Whether any of these are all-reduced. False is for `no_sync`, and None for no model."""
+        asked = set(param_ids)
+        found = [synced for own, synced in self.models if not asked.isdisjoint(own)]
+        return any(found) if found else None
 
 
 class Client:
@@ -36,17 +62,20 @@ class Client:
         """Those that it averages over."""
         raise NotImplementedError
 
-    def before_backward(self, loss_scale: float) -> None:
-        """DataParallel would all-reduce during the pass that begins."""
+    def before_backward(self, backward: Backward) -> None:
+        """With the models that the pass may reach."""
 
-    def after_backward(self, synced: bool | None, loss_scale: float) -> None:
-        """`synced` is True where DataParallel would all-reduce now, and False under `no_sync`."""
+    def after_backward(self, backward: Backward) -> None:
+        """With those that it has reached."""
 
     def leave_backward(self) -> None:
         """Comes last, also after an error, and must finish any collectives of that pass."""
 
     def all_reduce(self, param_ids: Set[int], loss_scale: float) -> None:
         """Fleet or a training suite asks for these parameters' gradients to be averaged."""
+
+    def all_reduce_by_step(self, param_ids: Set[int]) -> None:
+        """The same, where nothing looks at them before the step."""
 
     def average_densely(self, params: list[Tensor]) -> None:
         """The parameters of a DataParallel model that no client has."""
@@ -91,17 +120,23 @@ class _Backward:
 
     # Recomputation runs backward passes inside the outer one.
     depth = 0
-    # The DataParallel models that have run, by id, and whether they are to all-reduce.
-    models: dict[int, tuple[Any, bool]] = {}  # noqa: RUF012 - one for the process
+    # The DataParallel models that have run, and whether they are to all-reduce. As in Paddle, each
+    # waits for a pass that reaches it: a GAN's generator sits out the discriminator's.
+    models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # noqa: RUF012
+    # The ids of the parameters that the pass has reached.
+    reached: set[int] = set()  # noqa: RUF012 - one for the process
+    last: Any = None
     scaler: Callable[[], Any] | None = None
 
 
 _params_of: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyDictionary()
+_hooks_of: weakref.WeakKeyDictionary[Any, gradients.Hooks] = weakref.WeakKeyDictionary()
 
 
 def _patch() -> None:
     if _patches:
         return
+    reads.patch(_patches)
     _patches.wrap(paddle.DataParallel, "forward", _forward)
     _patches.wrap(paddle.Tensor, "backward", _backward)
     _patches.wrap(paddle.autograd, "backward", _backward)
@@ -127,7 +162,10 @@ def _patch() -> None:
 def _unpatch() -> None:
     if not (_clients or _watchers):
         _patches.remove()
-        _Backward.models, _Backward.scaler = {}, None
+        _Backward.models.clear()
+        _Backward.last = _Backward.scaler = None
+        while _hooks_of:
+            _hooks_of.popitem()[1].remove()
 
 
 def stand_in(client: Client) -> None:
@@ -181,10 +219,16 @@ def _expect_backward(model: Any) -> bool:
     # A watcher makes its client after the backward pass: a forward pass may run on one rank alone.
     stands_in = bool(clients) or any(id(p) in own for one in _watchers for p in one.guarded())
     if stands_in and framework._dygraph_tracer()._has_grad:
-        _, synced = _Backward.models.get(id(model), (model, False))
-        _Backward.models[id(model)] = model, synced or model.grad_need_sync
+        _Backward.models[model] = _Backward.models.get(model) or model.grad_need_sync
+        _hooks_of.setdefault(model, gradients.Hooks(_note_gradient)).add(own.values())
+        # The script may drop its wrapper before the backward pass.
+        _Backward.last = model
     sparse_embeddings.divert(model, stands_in, _patches)
     return stands_in
+
+
+def _note_gradient(key: int, _: Tensor) -> None:
+    _Backward.reached.add(key)
 
 
 def _forward(forward: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -198,11 +242,12 @@ def _forward(forward: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
     if _Backward.depth or not modes.is_dynamic():
         return backward(*args, **kwargs)
-    syncing = [model for model, synced in _Backward.models.values() if synced]
-    overlapping = [c for c in _clients if any(c in _clients_of(model) for model in syncing)]
+    models = list(_Backward.models.items())
+    clients = [c for c in _clients if any(c in _clients_of(model) for model, _ in models)]
     try:
-        for client in overlapping:
-            client.before_backward(_loss_scale())
+        for client in clients:
+            client.before_backward(_described(models))
+        _Backward.reached.clear()
         _Backward.depth += 1
         try:
             result = backward(*args, **kwargs)
@@ -210,19 +255,23 @@ def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
             _Backward.depth -= 1
         _after_backward()
     finally:
-        for client in overlapping:
+        for client in clients:
             client.leave_backward()
     return result
 
 
+def _described(models: list[tuple[Any, bool]]) -> Backward:
+    return Backward([(_members(model).keys(), synced) for model, synced in models], _loss_scale())
+
+
 def _after_backward() -> None:
-    models, _Backward.models = _Backward.models.values(), {}
+    reached = [m for m in _Backward.models if not _Backward.reached.isdisjoint(_members(m))]
+    models, _Backward.last = [(model, _Backward.models.pop(model)) for model in reached], None
     for (model, synced), watcher in itertools.product(models, _watchers):
         if synced:
             watcher.before_average(list(_members(model).values()), model.group, model)
     for client in _clients:
-        syncs = [synced for model, synced in models if client in _clients_of(model)]
-        client.after_backward(any(syncs) if syncs else None, _loss_scale())
+        client.after_backward(_described(models))
     for model, synced in models:
         params = (p for p in _members(model).values() if not p.stop_gradient)
         others = [p for p in params if not (is_averaged(p) or fleet.is_local(p))]
@@ -285,7 +334,10 @@ def _stands_in_for(buffer: Any) -> bool:
         return False
     for watcher in _watchers:
         watcher.before_average(buffer.params, buffer._comm_group)
-    return any(client.ranks == fleet.ranks_of(buffer._comm_group) for client in _clients)
+    clients = [one for one in _clients if one.ranks == fleet.ranks_of(buffer._comm_group)]
+    for client in clients:
+        client.all_reduce_by_step(set(map(id, buffer.params)))
+    return bool(clients)
 
 
 def _start_buffer(start: Any, buffer: Any) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import paddle
@@ -114,8 +115,13 @@ def params(optimizer: Any) -> list[Tensor]:
     return optimizer._param_groups or []
 
 
-def has_clip(optimizer: Any) -> bool:
-    return bool(optimizer._grad_clip) or any(group.get("grad_clip") for group in groups(optimizer))
+def clips(optimizer: Any) -> list[Any]:
+    found = optimizer._grad_clip, *(group.get("grad_clip") for group in groups(optimizer))
+    return list(filter(None, found))
+
+
+def is_by_norm(clip: Any) -> bool:
+    return hasattr(clip, "clip_norm")
 
 
 def is_linear(optimizer: Any) -> bool:
@@ -130,17 +136,24 @@ def create_accumulators(optimizer: Any, of: list[Tensor], group: Mapping[str, An
     optimizer._create_accumulators(block, {**group, "params": of} if group else of)
 
 
+def _accumulator(optimizer: Any, name: str, param: Tensor) -> Tensor | None:
+    label = f"{optimizer._name}_{name}" if optimizer._name else name
+    has_master = optimizer._multi_precision and "16" in storage.dtype_of(param)
+    owner = optimizer._master_weights.get(param.name, param) if has_master else param
+    return optimizer._accumulators.get(label, {}).get(owner.name)
+
+
+def beta2_power(optimizer: Any, param: Tensor) -> float:
+    """beta2 to the power of one more than the steps taken, or 0 if a subclass keeps none."""
+    power = _accumulator(optimizer, "beta2_pow_acc", param)
+    return 0.0 if power is None else float(power.item())
+
+
 def second_moments(
-    optimizer: Any, of: list[Tensor], group: Mapping[str, Any]
+    optimizer: Any, of: Sequence[Tensor], group: Mapping[str, Any]
 ) -> list[Tensor | None]:
     """Adam's `moment2`, made now if need be. None where it is narrower or smaller than stock's."""
-    label = f"{optimizer._name}_moment2" if optimizer._name else "moment2"
-
-    def find(param: Tensor) -> Tensor | None:
-        has_master = optimizer._multi_precision and "16" in storage.dtype_of(param)
-        owner = optimizer._master_weights.get(param.name, param) if has_master else param
-        return optimizer._accumulators.get(label, {}).get(owner.name)
-
+    find = functools.partial(_accumulator, optimizer, "moment2")
     moments = list(map(find, of))
     if missing := [param for param, v in zip(of, moments, strict=True) if v is None]:
         create_accumulators(optimizer, missing, group)
@@ -183,6 +196,12 @@ def restart_master(optimizer: Any, param: Tensor) -> None:
     master = getattr(optimizer, "_master_weights", {}).get(param.name)
     if master is not None and master.shape == param.shape:
         storage.refresh_master(master, param)
+
+
+def momentum(optimizer: Any) -> float:
+    """The largest among its groups, or 0."""
+    own = getattr(optimizer, "_momentum", 0.0)
+    return float(max(group.get("momentum", own) for group in groups(optimizer) or [{}]))
 
 
 def beta2(optimizer: Any, group: Mapping[str, Any]) -> float:

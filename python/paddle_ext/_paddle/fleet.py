@@ -95,6 +95,11 @@ def network_of(model: Any) -> paddle.nn.Layer:
     return network
 
 
+def data_parallel_layers(network: paddle.nn.Layer) -> list[paddle.DataParallel]:
+    layers = network.sublayers(include_self=True)
+    return [layer for layer in layers if isinstance(layer, paddle.DataParallel)]
+
+
 def unwrapped(network: paddle.nn.Layer) -> paddle.nn.Layer:
     while isinstance(network, paddle.DataParallel | MetaParallelBase):
         network = network._layers

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import paddle
@@ -35,6 +34,10 @@ def of(params: Sequence[Tensor]) -> list[Tensor | None]:
             if main_grad is not None:
                 grads[i] = main_grad
     return grads
+
+
+def has_main_grad(param: Tensor) -> bool:
+    return hasattr(param, "main_grad")
 
 
 def present(params: Iterable[Tensor]) -> tuple[TensorList, TensorList]:
@@ -140,29 +143,57 @@ def fill(params: Sequence[Tensor], value: float = math.nan) -> None:
 class Hooks:
     """Calls `note(its id, the gradient)` before a parameter gets one. It keeps none alive."""
 
-    _all: ClassVar[weakref.WeakSet[Hooks]] = weakref.WeakSet()
-
     def __init__(self, note: Callable[[int, Tensor], None]) -> None:
         self._note = note
-        self._added: dict[int, tuple[Callable[[], Tensor], int]] = {}
-        self._all.add(self)
+        self._added: dict[int, _Hook] = {}
 
     def add(self, params: Iterable[Tensor]) -> None:
         for param in params:
-            if not (param.stop_gradient or id(param) in self._added):
-                number = param._register_grad_hook(functools.partial(self._note, id(param)))
-                self._added[id(param)] = weakref.ref(param), number
+            if not (id(param) in self._added or param.stop_gradient):
+                hook = _hooks.get(id(param))
+                if hook is None or hook.param() is not param:
+                    hook = _hooks[id(param)] = _Hook(param)
+                hook.notes += (self._note,)
+                self._added[id(param)] = hook
 
     def remove(self) -> None:
         while self._added:
-            _, (alive, number) = self._added.popitem()
-            if (param := alive()) is not None:
-                param._remove_grad_hook(number)
+            _, hook = self._added.popitem()
+            hook.notes = tuple(note for note in hook.notes if note is not self._note)
+            if not hook.notes:
+                hook.remove()
+
+
+class _Hook:
+    """One for each parameter, since a call from Paddle costs more than those that follow it."""
+
+    def __init__(self, param: Tensor) -> None:
+        self.param, self._key = weakref.ref(param), id(param)
+        self.notes: tuple[Callable[[int, Tensor], None], ...] = ()
+        self._number = param._register_grad_hook(self.tell)
+
+    def tell(self, grad: Tensor) -> None:
+        for note in self.notes:
+            note(self._key, grad)
+
+    def remove(self) -> None:
+        if (param := self.param()) is not None and _hooks.get(self._key) is self:
+            del _hooks[self._key]
+            param._remove_grad_hook(self._number)
+
+
+_hooks: weakref.WeakValueDictionary[int, _Hook] = weakref.WeakValueDictionary()
+
+
+def announce(param: Tensor, grad: Tensor) -> None:
+    """For a gradient that does not come by the parameter's own hooks."""
+    if hook := _hooks.get(id(param)):
+        hook.tell(grad)
 
 
 @atexit.register
 def _remove_all_hooks() -> None:
     """They would keep Paddle's store alive past Python's end. Its server thread then aborts rank 0
     if a peer disconnects while the process exits."""
-    for hooks in list(Hooks._all):
-        hooks.remove()
+    for hook in list(_hooks.values()):
+        hook.remove()

@@ -46,8 +46,11 @@ class Patches:
             return around(original, *args, **kwargs) if applied else original(*args, **kwargs)
 
         wrapper = call if isinstance(owner, type | types.ModuleType) else _OnObject(call, original)
-        applied.append((owner, name, wrapper, vars(owner).get(name)))
-        setattr(owner, name, wrapper)
+        self.set(owner, name, wrapper)
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self._applied.append((owner, name, value, vars(owner).get(name)))
+        setattr(owner, name, value)
 
     def remove(self) -> None:
         applied, self._applied = self._applied, []

@@ -49,6 +49,7 @@ def _forward(forward: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 @paddle.no_grad()
 def _add(weight: Tensor, grad: Tensor) -> None:
+    gradients.announce(weight, grad)
     (total,), (held,) = gradients.plain([weight], [grad]), gradients.of([weight])
     if held is not None:
         (held,) = gradients.plain([weight], [held])

@@ -60,6 +60,11 @@ def scratch(shape: Sequence[int], dtype: str) -> Tensor:
     return paddle.zeros(shape, dtype)
 
 
+def upload(array: Array, place: Any = None) -> Tensor:
+    """A copy, in dynamic mode. `paddle.to_tensor` takes ten times as long for a small one."""
+    return paddle.base.core.eager.Tensor(value=array, place=place or devices.current())
+
+
 def empty(shape: Sequence[int], dtype: Any, device: Any) -> Tensor:
     """In dynamic mode."""
     return _C_ops.empty(shape, dtype, device)

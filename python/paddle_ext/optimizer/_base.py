@@ -69,7 +69,7 @@ class KernelOptimizer(OptimizerBase):
         self._groups.meet(self._groups.listed())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> KernelOptimizer:
-        self._follow_names()
+        self._follow_script()
         twin = memo[id(self)] = type(self).__new__(type(self))
         fresh = self._not_copied()
         kept = {name: value for name, value in vars(self).items() if name not in fresh}
@@ -100,11 +100,20 @@ class KernelOptimizer(OptimizerBase):
             self._roster = None
         return names
 
+    def _follow_script(self) -> None:
+        if modes.is_dynamic() and self._state.follow_script():
+            self._note_new_state()
+        self._follow_names()
+
+    def _note_new_state(self) -> None:
+        """The script has replaced or removed some of its tensors."""
+        self._roster = None
+
     def _take_step(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         if self._held is not None:
             self._load_tensors(self._held)
             self._held = None
-        self._follow_names()
+        self._follow_script()
         super()._take_step(params, grads)
 
     def _check_options(self, group: Group) -> None:
@@ -164,7 +173,7 @@ class KernelOptimizer(OptimizerBase):
     # Checkpoints.
 
     def _checkpoint_params(self) -> list[Tensor]:
-        self._follow_names()
+        self._follow_script()
         if self._state_is_in_program():
             return [param for param in self._groups.known.values() if self._state.of(param)]
         self._groups.meet(self._groups.listed())

@@ -20,17 +20,11 @@ from paddle_ext.distributed._exchange import checkpoints, residuals
 from paddle_ext.distributed._exchange.averager import Averager
 from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED
 from paddle_ext.distributed._exchange.job import Options, Source
+from paddle_ext.distributed._exchange.replicas import Ballot
 from paddle_ext.distributed._ranks.agreement import checksum
 from paddle_ext.distributed._ranks.stats import Stats
-from paddle_ext.distributed._wire.codec import (
-    Codec,
-    Encoding,
-)
-from paddle_ext.distributed._wire.ownership import (
-    DOWN,
-    RESIDUALS,
-    UP,
-)
+from paddle_ext.distributed._wire.codec import Codec, Encoding
+from paddle_ext.distributed._wire.ownership import DOWN, RESIDUALS, UP
 from paddle_ext.distributed._wire.pipeline import Stages
 from paddle_ext.optimizer import _resharding
 from paddle_ext.optimizer._base import KernelOptimizer
@@ -134,12 +128,35 @@ class CompressedOptimizer(KernelOptimizer):
             self._lent_layout = None
         averager.connect()
         self._claim.take(self._groups.known.values())
-        rule = Rule(self._select, self._rate_tensor, self._update, self._advance)
+        rule = Rule(
+            self._select,
+            self._rate_tensor,
+            self._update,
+            self._advance,
+            self._moving_state,
+            self._results,
+        )
         sink = FusedSink(rule, self._groups, averager.replicas, self._limit, self._encoding.units)
         grads = TensorList.of(gradients.densified(params, grads, lambda _: False))
-        step = averager.step(params, grads, sink, found_inf, self._checked_rates())
-        self._claim.end_step(averager, step, sink.sketch)
+        step = averager.step(params, grads, sink, Ballot(found_inf, self._checked_rates()))
+        is_edited = step.is_edited or sink.has_shrunk
+        self._claim.end_step(averager, replace(step, is_edited=is_edited), sink.recipe)
         return step.skipped or sink.clipping.report()
+
+    def _moving_state(self, param: Tensor) -> list[Tensor]:
+        held = self._state.master(param), self._state.of(param).get(self._state_names[0])
+        return [tensor for tensor in held if tensor is not None]
+
+    def _results(self, params: Sequence[Tensor]) -> list[Tensor]:
+        """A regularizer's term brings the weights into the state, and a script may change those."""
+        groups = self._groups
+        plain = [p for p in params if groups.decay.regularizer(p, groups.of(p)) is None]
+        held = (self._state.of(param).get(self._state_names[0]) for param in plain)
+        return [tensor for tensor in held if tensor is not None]
+
+    def _note_new_state(self) -> None:
+        super()._note_new_state()
+        self._averager.note_load()
 
     def _facts(self) -> dict[str, Any]:
         if self._has_others_shards():
@@ -242,7 +259,7 @@ class CompressedOptimizer(KernelOptimizer):
         """Loads a ``state_dict``, a ``consolidated_state_dict`` or the stock twin's state."""
         super().set_state_dict(state_dict)
         self._lent_layout = None
-        self._averager.note_load()
+        self._averager.forget(list(self._groups.known.values()))
 
     load_state_dict = set_state_dict
 

@@ -9,17 +9,23 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from paddle_ext._paddle import fleet
+from paddle_ext._paddle import any_optimizer, fleet, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed._exchange import clipping
 from paddle_ext.distributed._exchange.clipping import Clipping
+from paddle_ext.distributed._exchange.planner import Recipe
 from paddle_ext.distributed._exchange.replicas import Replicas, Step
 from paddle_ext.distributed._exchange.sinks import Sink
+from paddle_ext.distributed._exchange.zeros import Zeros
 from paddle_ext.distributed._wire.pipeline import Stages
 from paddle_ext.distributed._wire.transfer import Flight, Transfer
 from paddle_ext.optimizer._groups import Batch, Groups
 from paddle_ext.optimizer._roster import Selection
+from paddle_ext.optimizer._state import math_type
+
+# Up to so many times the clip's norm, a gradient is encoded as it is, so that it can leave early.
+_ROOM = 4.0
 
 
 class Part(NamedTuple):
@@ -52,10 +58,14 @@ class Rule:
     update: Callable[[Tensor, Delivery], None]
     # Where an owner sends an update's direction down: returns its packets.
     advance: Callable[[Tensor, Delivery], Stages]
+    # Of a parameter: the tensors of its shape through which a gradient moves it.
+    moving_state: Callable[[Tensor], list[Tensor]]
+    # Of some parameters: the state that follows from the mean gradients alone.
+    results: Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 def _by_norm(clip: Any) -> Any:
-    return clip if hasattr(clip, "clip_norm") else None
+    return clip if any_optimizer.is_by_norm(clip) else None
 
 
 class FusedSink(Sink):
@@ -67,10 +77,13 @@ class FusedSink(Sink):
         self._rule, self._groups, self.clipping = rule, groups, Clipping(replicas)
         self._clips = list(filter(None, groups.clips()))
         self._clips_mean = bool(replicas.route.across) and any(map(_by_norm, self._clips))
-        super().__init__(limit, has_units or self._clips_mean)
+        super().__init__(limit, Recipe(sketch=has_units or self._clips_mean))
         self._factors: dict[Flight, Tensor] = {}
+        # Whether a clip has acted on the gradients before they were encoded.
+        self.has_shrunk = False
 
     def prepare(self, step: Step, measure: Callable[[Step], Flight]) -> Step:
+        self._measure = measure
         self._params, self._selection = step.params, self._rule.select(step.params)
         self._rate, unfused = self._rule.rate_of(step.rates), self._selection.unfused
         if not (self._clips or unfused):
@@ -100,7 +113,9 @@ class FusedSink(Sink):
             self._factors = self._find_factors(
                 step, [f for f in flights if f.true_norm is not None]
             )
-        return () if self._clips and self.clipping.has_failed() else flights
+        if self._clips and self.clipping.has_failed():
+            return ()
+        return self._shrunk(step, flights) if self._factors else flights
 
     def own(self, transfer: Transfer, received: Tensor, flight: Flight) -> Stages:
         if transfer.encoding.sends_direction:
@@ -109,6 +124,40 @@ class FusedSink(Sink):
 
     def receive(self, transfer: Transfer, packets: Tensor, flight: Flight) -> None:
         self._rule.update(packets, self._delivery(transfer, flight))
+
+    def restore_zeros(self, step: Step, zeros: Zeros) -> None:
+        """Only pruned weights are watched, so what the update has made of them can be undone."""
+        watched = zeros.watched(step.params)
+        held = [(param, x) for param in watched for x in (param, *self._rule.moving_state(param))]
+        zeros.clear_in([param for param, _ in held], [tensor for _, tensor in held])
+
+    def results(self, step: Step) -> Sequence[Tensor]:
+        return self._rule.results(step.params[: step.shared])
+
+    def _shrunk(self, step: Step, flights: Iterable[Flight]) -> Iterable[Flight]:
+        """A spike's residual would arrive in later steps, which the clip lets pass. So a gradient
+        is shrunk to a few times the clip's norm before it is encoded. A program can't branch, so
+        there it is multiplied by 1 where it is small enough."""
+        factors = self._factors
+        if modes.is_dynamic() and not any((x < 1 / _ROOM).any() for x in factors.values()):
+            return flights
+        by_id = {
+            id(param): factor
+            for flight, table in factors.items()
+            for param, factor in zip(
+                flight.params, paddle.split(table, table.shape[0]), strict=False
+            )
+        }
+        table = paddle.concat([by_id[id(param)] for param in step.params[: step.shared]])
+        # A clip's factor may underflow.
+        early = paddle.clip(table * _ROOM, 1e-37, 1)
+        grads = list(step.grads)
+        for i, factor in enumerate(paddle.split(early, step.shared)):
+            dtype = math_type(grads[i])
+            grads[i] = paddle.cast(grads[i], dtype) * paddle.cast(factor, dtype).reshape([])
+        flight = self._measure(replace(step, grads=TensorList(grads)))
+        self._factors, self.has_shrunk = {flight: table / early}, True
+        return [flight]
 
     def _own_clip(self, clip: Any) -> Any:
         return None if self._clips_mean and _by_norm(clip) else clip

@@ -16,12 +16,7 @@ from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED, LAYOUT, L
 from paddle_ext.distributed._exchange.replicas import Replicas
 from paddle_ext.distributed._ranks.stats import COUNTERS
 from paddle_ext.distributed._ranks.waiting import Call
-from paddle_ext.distributed._wire.ownership import (
-    DOWN,
-    RESIDUALS,
-    UP,
-    Placement,
-)
+from paddle_ext.distributed._wire.ownership import DOWN, RESIDUALS, UP, Placement
 from paddle_ext.optimizer._checkpoint import Saved, as_array
 from paddle_ext.optimizer._state import StateSpec
 

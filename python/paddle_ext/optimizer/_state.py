@@ -53,6 +53,33 @@ class State:
         self._tensors: dict[str, dict[str, Tensor]] = {}
         # What a subclass has asked for with `_add_accumulator`, by the parameter's name.
         self._added: dict[str, dict[str, StateSpec]] = {}
+        # Where each tensor was filed: its label and its owner's name, by its own two names.
+        self._filed: dict[tuple[str, str], tuple[str, str]] = {}
+        self._ids: list[tuple[int, ...]] = []
+        # Held, so that no other tensor can get their ids.
+        self._masters: dict[str, Tensor] = {}
+
+    def follow_script(self) -> bool:
+        """Returns whether a script has replaced or removed state, as restarts of Adam do."""
+        accumulators, masters = self._insides.accumulators, self._insides.masters
+        ids = [tuple(map(id, one.values())) for one in (masters, *accumulators.values())]
+        if ids == self._ids:
+            return False
+        has_changed = any(masters.get(name) is not one for name, one in self._masters.items())
+        self._ids, self._masters = ids, dict(masters)
+        for (param, name), (label, owner) in list(self._filed.items()):
+            tensor = accumulators.get(label, {}).get(owner)
+            if tensor is not self._tensors[param][name]:
+                has_changed, self._tensors[param][name] = True, tensor
+            if tensor is None:
+                del self._tensors[param][name], self._filed[param, name]
+        return has_changed
+
+    def _file(self, param: Tensor, name: str, tensor: Tensor, owner: Tensor) -> None:
+        self._insides.accumulators.setdefault(self._label(name), {})[owner.name] = tensor
+        self._tensors[param.name][name] = tensor
+        self._filed[param.name, name] = self._label(name), owner.name
+        self._ids = []
 
     def of(self, param: Tensor) -> dict[str, Tensor]:
         return self._tensors.get(param.name, {})
@@ -100,7 +127,7 @@ class State:
             elif storage.dtype_of(tensor) != spec.dtype:
                 tensor = tensor.astype(spec.dtype)
                 tensor.name = self.key(param, spec.name)
-            tensors[spec.name] = accumulators[label][owner.name] = tensor
+            self._file(param, spec.name, tensor, owner)
 
     def rename(self, names: Mapping[str, str], params: Iterable[Tensor]) -> None:
         """`names` leads from the former names to those that the parameters have now."""
@@ -108,12 +135,13 @@ class State:
         for table in (masters, self._tensors, self._added):
             table.update({names[old]: table.pop(old) for old in names if old in table})
         accumulators.clear()
+        self._filed.clear()
         for param in params:
             if (owner := masters.get(param.name, param)) is not param:
                 owner.name = f"{param.name}_fp32_master_0"
             for name, tensor in self.of(param).items():
                 tensor.name = self.key(param, name)
-                accumulators[self._label(name)][owner.name] = tensor
+                self._file(param, name, tensor, owner)
 
     def exported_master(self, param: Tensor) -> Tensor | Array:
         """A stale one is mended in a copy. The weights may be there only for the moment, such as an

@@ -13,15 +13,8 @@ from paddle_ext._paddle import any_optimizer, storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed._exchange.job import Options
 from paddle_ext.distributed._exchange.sinks import LARGEST_SQUARED_GRADIENT
-from paddle_ext.distributed._wire.codec import (
-    BINARY,
-    DENSE,
-    Encoding,
-)
-from paddle_ext.distributed._wire.ownership import (
-    DOWN,
-    RESIDUALS,
-)
+from paddle_ext.distributed._wire.codec import BINARY, DENSE, UNCORRECTED_STEPS, Encoding
+from paddle_ext.distributed._wire.ownership import DOWN, RESIDUALS
 from paddle_ext.distributed._wire.pipeline import Stages
 from paddle_ext.distributed._wire.transfer import Sizes
 from paddle_ext.optimizer import _resharding
@@ -50,8 +43,8 @@ class BinaryAdamW(CompressedOptimizer):
         x \leftarrow x - \eta \left(
             \frac{m / (1 - \beta_1^t)}{\sqrt{v / (1 - \beta_2^t)} + \epsilon} + \lambda x \right)
 
-    A vocabulary matrix has a :math:`\rho` for each token. A matrix row that never gets a gradient
-    moves only by its weight decay.
+    A vocabulary matrix has a :math:`\rho` for each token, and in a tensor's first five steps
+    :math:`\rho` is 1. A matrix row that never gets a gradient moves only by its weight decay.
 
     Args:
         learning_rate: A number, a scheduler, or a tensor that is read at every step.
@@ -199,6 +192,7 @@ class BinaryAdamW(CompressedOptimizer):
             "true_norm": None if sizes.decoded_norm is None else delivery.flight.true_norm,
             "index": part.positions,
             "first_token": () if sizes.token_roots is None else first_tokens,
+            "uncorrected_steps": UNCORRECTED_STEPS,
             **sizes._asdict(),
             **numbers(self, part.batch.group),
             **part.places,

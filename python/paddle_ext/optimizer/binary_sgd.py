@@ -8,13 +8,8 @@ from paddle_ext import _arguments, _ops
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed._exchange.job import Options
 from paddle_ext.distributed._exchange.sinks import LARGEST_GRADIENT
-from paddle_ext.distributed._wire.codec import (
-    BINARY,
-    Encoding,
-)
-from paddle_ext.distributed._wire.ownership import (
-    RESIDUALS,
-)
+from paddle_ext.distributed._wire.codec import BINARY, Encoding
+from paddle_ext.distributed._wire.ownership import RESIDUALS
 from paddle_ext.optimizer._compressed import CompressedOptimizer
 from paddle_ext.optimizer._decay import CoupledDecay, Group
 from paddle_ext.optimizer._fused_sink import Delivery

@@ -23,7 +23,7 @@ from paddle_ext._commands.self_test.replay import (
 from paddle_ext._paddle import versions
 from paddle_ext.distributed import compress
 from paddle_ext.distributed._attach.attachment import open_attachments
-from paddle_ext.distributed._exchange.job import overlap_is_enabled
+from paddle_ext.distributed._exchange.job import overlap_setting
 from paddle_ext.distributed._ranks.agreement import checksum
 from paddle_ext.distributed._ranks.channel import open_channel
 
@@ -103,7 +103,7 @@ def _train(steps: int, ranks_per_node: int | None, wrapped: bool = True) -> _Tra
 
 def _overlap_changes_no_bit(ranks_per_node: int) -> bool:
     """Only under DataParallel is there overlap."""
-    early, late = (_train(5, ranks_per_node, wrapped) for wrapped in (True, False))
+    early, late = (_train(6, ranks_per_node, wrapped) for wrapped in (True, False))
     return early.has_overlapped and early.checksums == late.checksums
 
 
@@ -120,7 +120,10 @@ def _checks_of(levels: str, per_node: int) -> Iterator[Check]:
         in_pir = bind(_loses_nothing_in_a_program, make, per_node)
         yield f"{make.__name__}, {levels}, PIR", in_pir if versions.HAS_PIR else "it needs Paddle 3"
     overlaps = bind(_overlap_changes_no_bit, per_node)
-    yield f"compress with overlap, {levels}", overlaps if overlap_is_enabled() else "it is off"
+    yield (
+        f"compress with overlap, {levels}",
+        "it is off" if overlap_setting() is False else overlaps,
+    )
     yield f"training against dense, {levels}", bind(_trains_like_dense, per_node)
 
 

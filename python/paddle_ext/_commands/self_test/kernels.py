@@ -23,6 +23,8 @@ from paddle_ext._commands.self_test.replay import (
 from paddle_ext._paddle import storage, versions
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.process_groups import Group
+from paddle_ext.distributed._exchange.zeros import words_of
+from paddle_ext.distributed._wire import fingerprints
 from paddle_ext.distributed._wire.codec import BINARY, BLOCK, BY_BITS, DENSE, Codec, blocks_of
 
 _TOLERANCES = {"float32": 1e-5, "float64": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -97,6 +99,16 @@ def _tokens(shape: tuple[int, int]) -> list[Array]:
     return [roots.numpy(), moment2.numpy()]
 
 
+def _zeros() -> list[Array]:
+    grads = list(map(paddle.to_tensor, randoms(0)))
+    marks = [storage.scratch([words_of(grad)], "int32") for grad in grads]
+    counts = storage.scratch([len(grads), 2], "int64")
+    _ops.mark_nonzero_(x=grads, marks=marks, counts=counts)
+    kept = [paddle.ones_like(grad) for grad in grads]
+    _ops.keep_marked_(x=kept, marks=marks)
+    return [counts.numpy(), fingerprints.of(grads) / 100, *(one.numpy() for one in kept)]
+
+
 def _combine() -> list[Array]:
     received = np.random.default_rng(0).integers(40, 120, 3000, np.uint8)
     room = storage.scratch([1000], "uint8")
@@ -163,6 +175,7 @@ def _cases() -> Iterator[_Case]:
         yield _Case(f"the {codec.name} mean", bind(_average, codec), is_encoded=codec != DENSE)
     for axis, shape in (("rows", (300, 260)), ("columns", (70, 300))):
         yield _Case(f"a vocabulary in {axis}", bind(_tokens, shape), 1e-4)
+    yield _Case("zeros and fingerprints", _zeros)
     yield _Case("the ranks' sketches and units", _combine, 0)
     # The tolerance allows for TF32 matrix products.
     yield _Case("contrastive loss", bind(_contrast, paddle.clone), 2e-3)

@@ -80,6 +80,10 @@ def compress(
         if network.group.nranks < dist.get_world_size():
             options = replace(options, group=group or network.group)
     attachment = Attachment(network, members, options)
+    wrappers = fleet.data_parallel_layers(network)
+    attachment.members.in_model = {id(p) for one in wrappers or [network] for p in one.parameters()}
+    for member in members if wrappers else ():
+        member.only = set(attachment.members.in_model)
     attachment.open(ranks := attachment.averager.replicas.connect().replica_ranks)
     for member in members if ranks else ():
         member.optimizer.__deepcopy__ = _refuse_copy

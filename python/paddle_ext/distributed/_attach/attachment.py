@@ -6,26 +6,33 @@ import atexit
 import contextlib
 import functools
 import warnings
-from collections.abc import Set
+import weakref
+import zlib
+from collections.abc import Callable, Set
 from typing import Any
 
 import paddle
+import paddle.distributed as dist
 
-from paddle_ext._paddle import all_reduce, any_optimizer, fleet, gradients
+from paddle_ext._paddle import all_reduce, any_optimizer, fleet, gradients, modes, reads
+from paddle_ext._paddle.all_reduce import Backward
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import Patches
-from paddle_ext.distributed._attach import claim
+from paddle_ext.distributed._attach import claim, recipes
+from paddle_ext.distributed._attach.cycle import Cycle
 from paddle_ext.distributed._attach.members import Member, Members
+from paddle_ext.distributed._attach.passes import Passes
 from paddle_ext.distributed._attach.stand_in import StandIn, into_gradients, spread_bad_values
 from paddle_ext.distributed._attach.stock_step import StockStep
 from paddle_ext.distributed._exchange.averager import Averager
+from paddle_ext.distributed._exchange.into_gradients import IntoGradients
 from paddle_ext.distributed._exchange.job import Options
-from paddle_ext.distributed._exchange.sinks import (
-    LARGEST_GRADIENT,
-    LARGEST_SQUARED_GRADIENT,
-    Average,
-    IntoGradients,
-)
+from paddle_ext.distributed._exchange.planner import Recipe
+from paddle_ext.distributed._exchange.precision import Precision
+from paddle_ext.distributed._exchange.replicas import Ballot
+from paddle_ext.distributed._ranks import waiting
+from paddle_ext.distributed._ranks.waiting import Call
+from paddle_ext.distributed._wire import fingerprints
 
 
 class Attachment(StandIn):
@@ -37,8 +44,12 @@ class Attachment(StandIn):
         self.param_ids = self.members.param_ids
         self.averager = Averager(self.members, options, rate_count=len(members), will_close=True)
         super().__init__(options, self.averager.counters)
+        self.cycles = {member: Cycle(member, self.averager) for member in members}
         self._ranks: list[int] = []
         self._is_first_step, self._hooks = True, gradients.Hooks(self._note_gradient)
+        self._patches, self._meetings = Patches(), 0
+        # Whether the residuals have been loaded since the last exchange.
+        self.has_just_loaded = False
         # What `close` undoes.
         self.cleanup = contextlib.ExitStack()
         self.cleanup.callback(self.averager.close)
@@ -53,52 +64,110 @@ class Attachment(StandIn):
         self.cleanup.callback(open_attachments.remove, self)
         if ranks is None:
             return
-        self._ranks, patches = ranks, Patches()
+        self._ranks = ranks
         all_reduce.stand_in(self)
         claim.release(self.members.params())
         self.cleanup.callback(all_reduce.stand_down, self)
-        self.cleanup.callback(patches.remove)
+        self.cleanup.callback(lambda: self._patches.remove())
         self.cleanup.callback(self._hooks.remove)
-        for member in self.members.all:
-            at_step = functools.partial(self._average_at_step, member)
-            StockStep(member, self.averager.replicas, at_step, self._rates).hook(patches)
-            patches.wrap(member.optimizer, "set_state_dict", self._load)
-        self.find_new_params()
+        self.cleanup.callback(reads.stop_listening, self.param_ids)
+        for member, cycle in self.cycles.items():
+            at_step = functools.partial(self._average_at_step, cycle)
+            StockStep(cycle, self.averager.replicas, at_step, self._rates).hook(self._patches)
+            load = functools.partial(self._load, cycle)
+            self._patches.wrap(member.optimizer, "set_state_dict", load)
+        self._find_new_params()
 
     def close(self) -> None:
         self.cleanup.close()
 
-    def find_new_params(self) -> None:
+    def let_go(self) -> Callable[[], bool]:
+        """Of its one optimizer, so that the collector can have it. Returns what takes it back, and
+        says whether it was still there. The optimizer's wrapped methods hold their patches."""
+        (member,) = self.members.all
+        optimizer, patches = weakref.ref(member.optimizer), weakref.ref(self._patches)
+        member.optimizer, self._patches = None, Patches()
+
+        def take_back() -> bool:
+            member.optimizer, self._patches = optimizer(), patches() or Patches()
+            return member.optimizer is not None
+
+        return take_back
+
+    def include(self, member: Member, param_ids: Set[int]) -> None:
+        """The dense job averages these, and so perhaps none of the optimizer's others."""
+        if member.only is None or not param_ids <= member.only:
+            member.only = {*(member.only or ()), *param_ids}
+            self._find_new_params()
+            if not member.is_found:
+                self.averager.replicas.compare_again()
+
+    def _find_new_params(self) -> None:
         self.members.params()
         self._hooks.add(param for member in self.members.all for param in member.model_params())
 
     def guarded(self) -> list[Tensor]:
-        return self.members.params()
+        return list(filter(self.members.is_averaged, self.members.params()))
 
-    def before_backward(self, loss_scale: float) -> None:
-        members = [member for member in self.members.all if member.passes.next_is_last]
-        if self.options.overlaps and members and not any(member.stage_1 for member in members):
-            listed = {id(p): p for one in members for p in one.params() if not p.stop_gradient}
-            params, sketch = list(listed.values()), any(one.needs_sketch for one in members)
+    # Where the dense job would all-reduce.
+
+    def before_backward(self, backward: Backward) -> None:
+        early = []
+        for member, cycle in self.cycles.items():
+            cycle.syncs = backward.syncs(map(id, member.listed()))
+            if cycle.syncs is False and cycle.is_owed and not member.stage_1:
+                self._average_early([cycle], backward.loss_scale)
+            passes = member.passes
+            if cycle.syncs and not (passes.is_put_off(1) or passes.may_go_on(1)):
+                early.append(member)
+        if self.options.overlaps and early and not any(member.stage_1 for member in early):
+            listed = {id(p): p for one in early for p in one.params() if not p.stop_gradient}
             with paddle.no_grad():
-                self.averager.residuals.follow(params, loss_scale)
-            self.averager.overlap.begin(params, sketch)
+                self.averager.residuals.follow(list(listed.values()), backward.loss_scale)
+            self.averager.overlap.begin(list(listed.values()), self._recipe(early))
 
     def _note_gradient(self, key: int, grad: Tensor) -> None:
-        self.members.owner(key).has_new_gradient = True
+        if (cycle := self.cycles[self.members.owner(key)]).shown:
+            with paddle.no_grad(), modes.without_autocast():
+                cycle.note_gradient(key)
         self.averager.overlap.note(key, grad)
 
-    def after_backward(self, synced: bool | None, loss_scale: float) -> None:
-        self.averager.overlap.end_pass()
-        self._average_early([m for m in self.members.all if m.count_backward(synced)], loss_scale)
+    def after_backward(self, backward: Backward) -> None:
+        due = []
+        for member, cycle in self.cycles.items():
+            if (synced := backward.syncs(map(id, member.listed()))) is None:
+                continue
+            self.include(member, backward.param_ids)
+            with paddle.no_grad():
+                cycle.note_pass(synced)
+            if synced and member.passes.is_put_off():
+                self._listen(cycle, backward.loss_scale)
+            elif synced:
+                due.append(cycle)
+        if due:
+            self.averager.overlap.end_pass()
+            self._average_early(due, backward.loss_scale)
+        else:
+            self.averager.overlap.cancel()
 
     def leave_backward(self) -> None:
+        for cycle in self.cycles.values():
+            cycle.syncs = None
         self.averager.overlap.abandon()
 
     def all_reduce(self, param_ids: Set[int], loss_scale: float) -> None:
+        self.all_reduce_by_step(param_ids)
         # Which gradients are this rank's under stage 1 is known only at the step.
-        members = [m for m in self.members.having(param_ids) if not (m.average or m.stage_1)]
-        self._average_early(members, loss_scale)
+        cycles = [self.cycles[m] for m in self.members.having(param_ids) if not m.stage_1]
+        due = [cycle for cycle in cycles if not self._is_averaged(cycle)]
+        for cycle in due:
+            cycle.ask()
+        self._average_early(due, loss_scale)
+
+    def all_reduce_by_step(self, param_ids: Set[int]) -> None:
+        for member in self.members.having(param_ids):
+            self.include(member, param_ids)
+            self.cycles[member].is_owed = self.cycles[member].shown is None
 
     def note_stage_1(self, stage_1: Any) -> None:
         optimizer = any_optimizer.unwrapped(stage_1)
@@ -107,45 +176,110 @@ class Attachment(StandIn):
                 member.follow_stage_1(stage_1)
                 self.members.params()
 
-    def _average_early(self, members: list[Member], loss_scale: float) -> None:
+    def _is_averaged(self, cycle: Cycle) -> bool:
+        """Collective. A script may have changed the mean on each rank in its own way."""
+        if cycle.shown is None:
+            return False
+        prints = fingerprints.of(gradients.plain(*gradients.present(cycle.member.params())))
+        return self.averager.replicas.agreement.has_same(Call.STEP, zlib.crc32(prints.tobytes()))
+
+    def _listen(self, cycle: Cycle, loss_scale: float) -> None:
+        keys, passes = list(map(id, cycle.member.params())), cycle.member.passes
+
+        self._meetings += 1
+        name = f"{self.averager.replicas.agreement.owner}/{self._meetings}"
+
+        def note_look() -> None:
+            reads.stop_listening(keys)
+            passes.note_look()
+            # An exchange that was put off can take place now only if every rank looks.
+            if cycle.is_owed and waiting.all_come(name, self._ranks):
+                self._average_early([cycle], loss_scale, listens=False)
+            elif cycle.is_owed:
+                passes.note_blind_spot()
+
+        reads.listen(keys, note_look)
+
+    # The exchange.
+
+    def _average_early(self, cycles: list[Cycle], loss_scale: float, listens: bool = True) -> None:
         """Before the step, so a scaler or the script may still look for bad values."""
-        if members:
-            self._network = None
-            params = [param for member in members for param in member.params()]
-            spread_bad_values(self._average(members, params, loss_scale))
+        self._network = None if cycles else self._network
+        # A provisional exchange is committed as a whole, so it serves one optimizer.
+        apart = [cycle for cycle in cycles if cycle.member.passes.may_go_on()]
+        together = [cycle for cycle in cycles if cycle not in apart]
+        for own in filter(None, [together, *([cycle] for cycle in apart)]):
+            params = [param for cycle in own for param in cycle.member.params()]
+            self._average(own, params, loss_scale, True, own is not together)
+        for cycle in cycles if listens else ():
+            self._listen(cycle, loss_scale)
 
-    def _average_at_step(self, member: Member, params: list[Tensor]) -> Average:
-        if self._network is not None:
+    def _average_at_step(self, cycle: Cycle, params: list[Tensor]) -> None:
+        if self._network is not None and cycle.member.only is None:
             _warn_of_others(self._network)
-            self._network = None
-        return self._average([member], params, 1.0)
+        self._network = None
+        self._average([cycle], params, 1.0, False, False)
 
-    def _average(self, members: list[Member], params: list[Tensor], loss_scale: float) -> Average:
-        self._choose_encodings()
-        is_linear = all(member.is_linear for member in members)
-        limit = LARGEST_GRADIENT if is_linear else LARGEST_SQUARED_GRADIENT
-        sink = IntoGradients(limit, any(member.needs_sketch for member in members))
-        arguments = any(bool(member.found_inf) for member in members), self._rates(), loss_scale
+    @paddle.no_grad()
+    def _average(
+        self,
+        cycles: list[Cycle],
+        params: list[Tensor],
+        loss_scale: float,
+        is_early: bool,
+        is_provisional: bool,
+    ) -> None:
+        members = [cycle.member for cycle in cycles]
+        self._begin_exchange(params)
+        # A scaler is about to skip the step, and needs only to hear of the bad values.
+        passes_unfit = is_early and (loss_scale == 1 or any(cycle.repairs for cycle in cycles))
+        sink = IntoGradients(
+            *(recipes.limit_of(members), self._recipe(members), self._precision_of),
+            *([member.precision for member in members], passes_unfit, is_provisional),
+        )
+        ballot = Ballot(any(bool(cycle.found_inf) for cycle in cycles), self._rates(), loss_scale)
+        for member in members:
+            ballot.flags |= member.passes.seen
         # A member under stage 1 is averaged alone.
         average = members[0].in_parts(
-            params, lambda parts: into_gradients(self.averager, parts, sink, *arguments)
+            params, lambda parts: into_gradients(self.averager, parts, sink, ballot)
         )
-        for member in members:
-            member.receive(average)
-        return average
+        for cycle in cycles:
+            cycle.member.passes.agreed |= ballot.flags
+            cycle.receive(average, is_early)
+        if is_early:
+            spread_bad_values(average)
+        self.averager.counters.edited_tensors = sum(len(m.precision.edited) for m in self.cycles)
 
-    def _choose_encodings(self) -> None:
+    def _begin_exchange(self, params: list[Tensor]) -> None:
+        reads.stop_listening(map(id, params))
+        self.has_just_loaded, self.members.in_model = False, None
         if self._is_first_step:
             self._is_first_step = False
             for member in self.members.all:
                 member.choose_encoding()
 
+    def _recipe(self, members: list[Member]) -> Recipe:
+        return recipes.expected(members, is_hybrid=len(self._ranks) < dist.get_world_size())
+
+    def _precision_of(self, key: int) -> Precision:
+        return self.members.owner(key).precision
+
     def _rates(self) -> list[float]:
         return [member.optimizer.get_lr() for member in self.members.all]
 
-    def _load(self, set_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    def _load(self, cycle: Cycle, set_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Nothing is left of the run that the script abandons."""
+        member = cycle.member
         self.averager.replicas.compare_again()
-        return set_state_dict(*args, **kwargs)
+        result = set_state_dict(*args, **kwargs)
+        member.grown_moments.clear()
+        if not self.has_just_loaded:
+            self.averager.forget([param for param, _ in member.travellers()])
+            member.precision, member.passes = Precision(), Passes()
+            # A mean that is waiting for its step now goes through an exchange of the new run.
+            cycle.is_owed, cycle.shown = cycle.is_owed or bool(cycle.shown), None
+        return result
 
 
 # Held until they are closed: were they collected, that would be at another time on each rank.

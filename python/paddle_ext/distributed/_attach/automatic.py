@@ -8,6 +8,7 @@ import gc
 import itertools
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,15 @@ from paddle_ext.distributed._attach.attachment import Attachment
 from paddle_ext.distributed._attach.claim import compresses_itself
 from paddle_ext.distributed._attach.members import Member
 from paddle_ext.distributed._exchange.job import Options
+from paddle_ext.distributed._exchange.precision import NOT_FINITE, SPIKE, START, UNSTABLE
 from paddle_ext.distributed._ranks.stats import Stats
+
+_REASONS = {
+    START: "at the start",
+    SPIKE: "for an unusual norm",
+    UNSTABLE: "for a rate at which SGD would magnify the noise",
+    NOT_FINITE: "for values that were not finite",
+}
 
 
 class Automatic:
@@ -38,22 +47,21 @@ class Automatic:
         self._unannounced: list[Attachment] = []
         self._closed: list[Stats] = []
         self._displaced: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stepped_alone: weakref.WeakSet[Any] = weakref.WeakSet()
         self._classes: set[type] = set()
         self._why_not = "no optimizer took a step"
         self._has_warned = False
-        # Not `__init__`, which stock AdamW does not call.
-        paddle.optimizer.Optimizer.__new__ = staticmethod(self._new)
+        self._patches = Patches()
+        _note_new_optimizers(self._note_new)
         all_reduce.watch(self)
-        atexit.register(self._unhook)
+        atexit.register(self.close)
 
-    def _new(self, cls: type, *args: Any, **kwargs: Any) -> Any:
-        if cls not in self._classes:
+    def _note_new(self, optimizer: Any) -> None:
+        if (cls := type(optimizer)) not in self._classes:
             self._classes.add(cls)
             for name in STEP_ENTRIES:
-                Patches().wrap(cls, name, functools.partial(self._step, name))
-        optimizer: Any = object.__new__(cls)
+                self._patches.wrap(cls, name, functools.partial(self._step, name))
         self._waiting[next(self._numbers)] = optimizer
-        return optimizer
 
     def _candidates(self) -> list[Any]:
         """Newest first."""
@@ -70,7 +78,10 @@ class Automatic:
             return
         if any(_is_free(optimizer, ids) for optimizer in self._candidates()):
             # Every rank must see the same optimizers and models, whenever it last collected.
+            loose = {attachment: attachment.let_go() for attachment in self._open}
             gc.collect()
+            for attachment in [one for one, take_back in loose.items() if not take_back()]:
+                self._close(attachment)
             for attachment, alive in list(self._open.items()):
                 if alive and alive() is None:
                     self._close(attachment)
@@ -78,11 +89,8 @@ class Automatic:
                 if _is_free(optimizer, ids):
                     self._attach(optimizer, set(ids), group, model and weakref.ref(model))
         for attachment in self._open:
-            (member,) = attachment.members.all
-            assert member.only is not None
-            if attachment.ranks == ranks and not ids <= member.only:
-                member.only |= ids
-                attachment.find_new_params()
+            if attachment.ranks == ranks:
+                attachment.include(attachment.members.all[0], ids)
 
     def before_stage_1(self, optimizer: Any, group: Any) -> None:
         ids = set(map(id, any_optimizer.params(optimizer)))
@@ -95,7 +103,9 @@ class Automatic:
         ranks = fleet.ranks_of(group)
         group = None if ranks == fleet.data_parallel_ranks() else group
         options = Options.checked(group, None, BUCKET_NUMEL, 0)
-        attachment = Attachment(None, [Member(optimizer, self._bits, ids)], options)
+        member = Member(optimizer, self._bits, is_found=True)
+        member.only, member.has_stepped_alone = ids, optimizer in self._stepped_alone
+        attachment = Attachment(None, [member], options)
         attachment.open(ranks)
         self._open[attachment] = alive
         self._unannounced.append(attachment)
@@ -107,9 +117,13 @@ class Automatic:
         attachment.close()
         del self._open[attachment]
         self._unannounced = [one for one in self._unannounced if one is not attachment]
-        self._waiting[next(self._numbers)] = attachment.members.all[0].optimizer
+        if (optimizer := attachment.members.all[0].optimizer) is not None:
+            self._waiting[next(self._numbers)] = optimizer
 
-    def _unhook(self) -> None:
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        _note_new_optimizers(lambda _: None)
+        self._patches.remove()
         for attachment in list(self._open)[::-1]:
             self._close(attachment)
         all_reduce.stop_watching(self)
@@ -126,6 +140,7 @@ class Automatic:
             _refuse_other_modes(optimizer)
             if self._switch_to(optimizer):
                 return getattr(optimizer, name)(*args, **kwargs)
+            self._stepped_alone.add(optimizer)
             self._note_dense_step(optimizer)
         return method(optimizer, *args, **kwargs)
 
@@ -144,13 +159,14 @@ class Automatic:
         members = [other.members.all[0] for other in others]
         ids = {key for member in members for key in member.only or ()}
         group, alive = others[0].options.group, self._open[others[0]]
+        cycles = [cycle for other in others for cycle in other.cycles.values()]
         for other, member in zip(others, members, strict=True):
             self._close(other)
             if member.has_stepped:
                 self._displaced.add(member.optimizer)
         group = group or (fleet.topology() and fleet.data_parallel_group())
-        (member,) = self._attach(optimizer, ids, group, alive).members.all
-        member.inherit([old.average for old in members])
+        (cycle,) = self._attach(optimizer, ids, group, alive).cycles.values()
+        cycle.is_owed = any(old.is_owed or old.shown for old in cycles)
         return True
 
     def _note_dense_step(self, optimizer: Any) -> None:
@@ -191,14 +207,30 @@ class Automatic:
         steps = sum(one.steps for one in stats)
         skipped = sum(one.skipped_steps for one in stats)
         ratio = sum(one.dense_bytes for one in stats) / sent
+        careful = sum((Counter(one.careful_steps) for one in stats), Counter[str]())
+        reasons = ", ".join(f"{count:,} {_REASONS[reason]}" for reason, count in careful.items())
+        edited = sum(one.edited_tensors for one in stats)
         return (
             f"rank {dist.get_rank()} sent {sent:,} bytes in {steps:,} "
             f"exchange{'s' * (steps != 1)}, {ratio:.1f} times fewer than dense. "
             f"It waited {sum(one.wait_seconds for one in stats):.1f} s, and spent "
             f"{sum(one.codec_seconds for one in stats):.1f} s in the codec."
-            + f" Steps skipped for bad gradients: {skipped}."
-            * bool(skipped)
+            + f" Exchanges at 4 bits or more: {reasons}." * bool(careful)
+            + f" Tensors at 4 bits, because the script edits their gradients: {edited}."
+            * bool(edited)
+            + f" Steps skipped for bad gradients: {skipped}." * bool(skipped)
         )
+
+
+def _note_new_optimizers(note: Callable[[Any], None]) -> None:
+    """Not in `__init__`, which stock AdamW does not call. Python can't give `__new__` back."""
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        optimizer: Any = object.__new__(cls)
+        note(optimizer)
+        return optimizer
+
+    paddle.optimizer.Optimizer.__new__ = staticmethod(new)
 
 
 def _can_compress(optimizer: Any) -> bool:

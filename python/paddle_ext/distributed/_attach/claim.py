@@ -15,9 +15,12 @@ from typing import Any
 import paddle
 
 from paddle_ext._paddle import all_reduce, any_optimizer, fleet, gradients, modes
+from paddle_ext._paddle.all_reduce import Backward
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed._attach.stand_in import Passes, StandIn
+from paddle_ext.distributed._attach.passes import Passes
+from paddle_ext.distributed._attach.stand_in import StandIn
 from paddle_ext.distributed._exchange.averager import Averager
+from paddle_ext.distributed._exchange.planner import Recipe
 from paddle_ext.distributed._exchange.replicas import Step
 from paddle_ext.distributed._ranks.agreement import Agreement
 from paddle_ext.distributed._ranks.waiting import Call
@@ -51,8 +54,8 @@ class Claim(StandIn):
         # Whether an all-reduce has passed over the gradients: ever, and since the last step.
         self._has_stood_in = self._is_owed = False
         self._passes, self._hooks = Passes(), gradients.Hooks(self._note_gradient)
-        # While the next backward pass may send buckets: whether they have sketches, and the voters.
-        self._early: tuple[bool, Agreement] | None = None
+        # While the next backward pass may send buckets: their recipe, and the voters.
+        self._early: tuple[Recipe, Agreement] | None = None
 
     @property
     def ranks(self) -> list[int]:
@@ -71,11 +74,11 @@ class Claim(StandIn):
         if self._params:
             all_reduce.stand_in(self)
 
-    def end_step(self, averager: Averager, step: Step, sketch: bool) -> None:
+    def end_step(self, averager: Averager, step: Step, recipe: Recipe) -> None:
         if self._is_owed and not step.skipped:
-            may_send = self.options.overlaps and self._passes.has_any and not step.is_edited
+            may_send = self.options.overlaps and self._passes.count > 0 and not step.is_edited
             is_worthwhile = may_send and averager.overlap.is_worthwhile(step.params[: step.shared])
-            self._early = (sketch, averager.replicas.agreement) if is_worthwhile else None
+            self._early = (recipe, averager.replicas.agreement) if is_worthwhile else None
         self._is_owed = False
         self._passes.end_step()
 
@@ -97,25 +100,27 @@ class Claim(StandIn):
 
     # Where the dense job would all-reduce.
 
-    def before_backward(self, loss_scale: float) -> None:
-        if not (self._early and self._passes.next_is_last):
+    def before_backward(self, backward: Backward) -> None:
+        if not (self._early and backward.syncs(self.param_ids)) or self._passes.is_put_off(1):
             return
-        (sketch, agreement), averager = self._early, self._averager()
+        (recipe, agreement), averager = self._early, self._averager()
         if averager is None:
             agreement.has_same(Call.BACKWARD, 0)
             return
         params = [param for param in averager.replicas.shared if not param.stop_gradient]
         self._hooks.add(params)
-        averager.overlap.begin(params, sketch, unscales=loss_scale)
+        averager.overlap.begin(params, recipe, unscales=backward.loss_scale)
 
     def _note_gradient(self, key: int, grad: Tensor) -> None:
         if averager := self._averager():
             averager.overlap.note(key, grad)
 
-    def after_backward(self, synced: bool | None, loss_scale: float) -> None:
-        if synced:
+    def after_backward(self, backward: Backward) -> None:
+        if backward.syncs(self.param_ids):
             self._passes.add()
             self._has_stood_in = self._is_owed = True
+        elif averager := self._averager():
+            averager.overlap.cancel()
 
     def leave_backward(self) -> None:
         if averager := self._averager():

@@ -1,21 +1,23 @@
-"""Makes any optimizer's clip, and Adam's v, see the true gradient's size.
+"""Turns the gradients that were shown into what an update needs, and corrects Adam's v.
 
-The decoded mean `u` is several times as long as the true one. Error feedback cancels the excess
-over the next steps, but only in what is linear in `u`.
+Error feedback cancels the excess of the decoded mean `u` over the next steps, but only in what is
+linear in `u`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
-from paddle_ext._paddle import any_optimizer
+from paddle_ext._paddle import any_optimizer, gradients, storage
 from paddle_ext._paddle.modes import Array, Tensor
-from paddle_ext.distributed._exchange.clipping import Clipping, Pairs, rescale
-from paddle_ext.distributed._exchange.sinks import Average
+from paddle_ext.distributed._attach.members import Member
+from paddle_ext.distributed._attach.shown import Shown, rescale
+from paddle_ext.distributed._exchange.clipping import Clipping, Pairs
+from paddle_ext.distributed._wire.codec import UNCORRECTED_STEPS
 
 SMALLEST_RHO = 1 / 20
 
@@ -24,70 +26,117 @@ class ClipFailedError(Exception):
     """On another rank. It ends the optimizer's step before the update."""
 
 
+class Update:
+    """One call of an optimizer's update, on a mean that has been shown."""
+
+    def __init__(self, member: Member, shown: Shown) -> None:
+        self._member, self._shown = member, shown
+        # The ids of the parameters whose gradients have been edited; None until any were looked at.
+        self.edited: set[int] | None = None
+        self.is_scaled = False
+        self._turned: list[tuple[list[Tensor], Array]] = []
+
+    def turn_back(self, pairs: Pairs, group: Mapping[str, Any]) -> None:
+        shown, member = self._shown, self._member
+        index, grads = shown.present(pairs)
+        params, multiples = shown.params.take(index), shown.multiples(index, grads)
+        is_edited = np.isnan(multiples)
+        self.edited = {*(self.edited or ()), *params.addresses[is_edited].tolist()}
+        self.is_scaled |= bool((multiples != 1).any())
+        factors = np.where(is_edited, 1, shown.factors[index])
+        rho = np.where(is_edited, 1, np.square(shown.ratios[index]).clip(SMALLEST_RHO, 1))
+        is_left = np.ones(len(grads), bool)
+        if member.corrects_v and shown.average.norms:
+            rescale_later = self._correct_v(list(params), grads, 1 / factors, rho, group, is_edited)
+            is_left[:] = False
+            is_left[rescale_later] = True
+        rescale([grads[i] for i in is_left.nonzero()[0]], 1 / factors[is_left])
+        held = zip(grads, gradients.of(params), strict=True)
+        in_place = [i for i, (a, b) in enumerate(held) if b is not None and gradients.is_same(a, b)]
+        self._turned.append(([grads[i] for i in in_place], factors[in_place]))
+
+    def show_again(self) -> None:
+        """A script may also look after the step."""
+        for grads, factors in self._turned:
+            rescale(grads, factors)
+
+    def _correct_v(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        undo: Array,
+        rho: Array,
+        group: Mapping[str, Any],
+        is_edited: Array,
+    ) -> list[int]:
+        """The update will add (1 - beta2) u^2 to beta2 * v, so taking (1 - beta2) / beta2 *
+        (1 - rho) u^2 off v leaves it with rho * u^2. That pass also turns the gradients back.
+        Returns the places of those that it has left out."""
+        adam, token_roots = self._member.optimizer, self._shown.average.token_roots
+        if not (beta2 := any_optimizer.beta2(adam, group)):
+            return list(range(len(params)))
+        moments, gain = any_optimizer.second_moments(adam, params, group), (1 - beta2) / beta2
+        held = [
+            i
+            for i, v in enumerate(moments)
+            if v is not None and not is_edited[i] and self._is_past_start(params[i], v, beta2)
+        ]
+        regularized = [i for i in held if any_optimizer.is_regularized(adam, params[i])]
+        unregularized = {*held} - {*regularized}
+        by_tokens = {i for i in unregularized if id(params[i]) in token_roots}
+        plain = sorted(unregularized - by_tokens)
+
+        def correct(chosen: list[int], rhos: Array, **options: Any) -> None:
+            excess = storage.upload(np.asarray(gain * (1 - rhos), np.float32))
+            own, seconds = [grads[i] for i in chosen], [moments[i] for i in chosen]
+            rescale(own, undo[chosen], moment2=seconds, excess=excess, **options)
+
+        correct(plain, rho[plain])
+        for i in by_tokens:
+            correct([i], np.square(token_roots[id(params[i])]), by_tokens=True)
+        rescale([grads[i] for i in regularized], undo[regularized])
+        for i in regularized:
+            self._correct_regularized(params[i], grads[i], moments[i], gain, float(rho[i]))
+        return sorted({*range(len(params))} - {*held})
+
+    def _is_past_start(self, param: Tensor, moment2: Tensor, beta2: float) -> bool:
+        """Its power of beta2 is read only until it says so."""
+        grown = self._member.grown_moments
+        if id(moment2) not in grown:
+            power = any_optimizer.beta2_power(self._member.optimizer, param)
+            if power < beta2 ** (UNCORRECTED_STEPS + 0.5):
+                grown.add(id(moment2))
+        return id(moment2) in grown
+
+    def _correct_regularized(
+        self, param: Tensor, grad: Tensor, moment2: Tensor, gain: float, rho: float
+    ) -> None:
+        """The regularizer's term has no noise, so v is to get (sqrt(rho) u + that term)^2."""
+        adam = self._member.optimizer
+        seen, wanted = (
+            any_optimizer.regularized(adam, param, one).astype(moment2.dtype).square()
+            for one in (grad, grad * rho**0.5)
+        )
+        # The floor keeps rounding from taking v below zero.
+        moment2.subtract_(gain * (seen - paddle.maximum(wanted, SMALLEST_RHO * seen)))
+
+
 class Correction:
     """Stands in for a clip, or for the lack of one, since that runs just before the update."""
 
     def __init__(
-        self, clip: Any, clipping: Clipping, average: Average, adam: Any, group: Mapping[str, Any]
+        self, clip: Any, clipping: Clipping, update: Update, group: Mapping[str, Any]
     ) -> None:
-        """`adam` is the optimizer, if its v is to be corrected."""
-        self._clip, self._clipping, self._average = clip, clipping, average
-        self._adam, self._group = adam, group
+        self._clip, self._clipping, self._update, self._group = clip, clipping, update, group
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._clip, name)
 
     @paddle.no_grad()
     def __call__(self, pairs: Pairs) -> Pairs:
-        ratios, undo = self._average.norm_ratios, dict[int, float]()
         if self._clip:
-            pairs, undo = self._clipping.at_true_norms(self._clip, pairs, ratios)
-            if self._clipping.report():
+            pairs = self._clipping.run(self._clip, pairs)
+            if self._clipping.has_failed() and self._clipping.report():
                 raise ClipFailedError
-        decoded = [
-            (param, grad) for param, grad in pairs if grad is not None and id(param) in ratios
-        ]
-        rho = np.square([ratios[id(param)] for param, _ in decoded]).clip(SMALLEST_RHO, 1)
-        self._finish(decoded, np.array([undo.get(id(param), 1.0) for param, _ in decoded]), rho)
+        self._update.turn_back(pairs, self._group)
         return pairs
-
-    def _finish(self, pairs: list[tuple[Tensor, Tensor]], undo: Any, rho: Any) -> None:
-        """Scales the gradients back. The update will add (1 - beta2) u^2 to beta2 * v, so taking
-        (1 - beta2) / beta2 * (1 - rho) u^2 off v leaves it with rho * u^2."""
-        params, grads = [param for param, _ in pairs], [grad for _, grad in pairs]
-        beta2 = any_optimizer.beta2(self._adam, self._group) if self._adam else 0.0
-        moments = (
-            any_optimizer.second_moments(self._adam, params, self._group)
-            if beta2
-            else [None] * len(params)
-        )
-        gain = (1 - beta2) / beta2 if beta2 else 0.0
-        held = [i for i, v in enumerate(moments) if v is not None]
-        regularized = [i for i in held if any_optimizer.is_regularized(self._adam, params[i])]
-        unregularized = {*held} - {*regularized}
-        by_tokens = {i for i in unregularized if id(params[i]) in self._average.token_roots}
-        plain = sorted(unregularized - by_tokens)
-        rest = sorted({*range(len(params))} - unregularized) if self._clip else []
-
-        def correct(chosen: list[int], rhos: Array, **options: Any) -> None:
-            excess = paddle.to_tensor(gain * (1 - rhos), "float32")
-            own, seconds = [grads[i] for i in chosen], [moments[i] for i in chosen]
-            rescale(own, undo[chosen], moment2=seconds, excess=excess, **options)
-
-        correct(plain, rho[plain])
-        for i in by_tokens:
-            correct([i], np.square(self._average.token_roots[id(params[i])]), by_tokens=True)
-        rescale([grads[i] for i in rest], undo[rest])
-        for i in regularized:
-            self._correct_regularized(params[i], grads[i], moments[i], gain, float(rho[i]))
-
-    def _correct_regularized(
-        self, param: Tensor, grad: Tensor, moment2: Tensor, gain: float, rho: float
-    ) -> None:
-        """The regularizer's term has no noise, so v is to get (sqrt(rho) u + that term)^2."""
-        seen, wanted = (
-            any_optimizer.regularized(self._adam, param, one).astype(moment2.dtype).square()
-            for one in (grad, grad * rho**0.5)
-        )
-        # The floor keeps rounding from taking v below zero.
-        moment2.subtract_(gain * (seen - paddle.maximum(wanted, SMALLEST_RHO * seen)))

@@ -10,14 +10,14 @@ import numpy as np
 
 from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext.distributed._attach import memory
 from paddle_ext.distributed._attach.attachment import Attachment
-from paddle_ext.distributed._exchange import checkpoints
+from paddle_ext.distributed._exchange import checkpoints, migrations
 from paddle_ext.distributed._exchange.averager import Averager
 from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED, LAYOUT, Layout
+from paddle_ext.distributed._exchange.zeros import words_of
 from paddle_ext.distributed._ranks.stats import Stats
-from paddle_ext.distributed._wire.ownership import (
-    DOWN,
-)
+from paddle_ext.distributed._wire.ownership import DOWN
 
 
 class GradientExchange:
@@ -64,7 +64,7 @@ class GradientExchange:
         for number, param in self._params().items():
             state = self._averager.residuals.unscaled(param)
             result |= {f"{number}.{name}": tensor for name, tensor in state.items()}
-        return result
+        return result | self._memory()
 
     def consolidated_state_dict(self) -> dict[str, Any]:
         """All ranks' residuals, merged, which load at any world size. Every rank must call it."""
@@ -77,7 +77,16 @@ class GradientExchange:
                 )
                 result[f"{number}.step"] = state["step"].clone()
                 result |= {f"{number}.{k}": storage.from_host(whole) for k, whole in wholes.items()}
-        return result
+        return result | self._memory()
+
+    def _memory(self) -> dict[str, Any]:
+        params, marks = self._params(), self._averager.zeros.agreed
+        if not any(map(self._averager.residuals.of, params.values())):
+            return {}
+        watched = [number for number, param in params.items() if id(param) in marks]
+        arrays = {f"{number}.marks": marks[id(params[number])] for number in watched}
+        arrays[memory.KEY] = memory.stored(self._attachment.members.all, params, watched)
+        return {key: storage.from_host(array) for key, array in arrays.items()}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads a ``state_dict`` or a ``consolidated_state_dict``, whole or not at all.
@@ -89,14 +98,11 @@ class GradientExchange:
             raise TypeError(f"state_dict must be a dict, but is {type(state_dict)}.")
         if LAYOUT not in state_dict:
             raise ValueError(f"The checkpoint lacks the key {LAYOUT!r}.")
-        planner, residuals, params = (
-            self._averager.planner,
-            self._averager.residuals,
-            self._params(),
-        )
+        planner, residuals = self._averager.planner, self._averager.residuals
+        params = self._params()
         theirs, states = Layout.read(state_dict, LAYOUT), {}
         is_whole = theirs.loads_whole_in(planner.layout())
-        for number in {str(key).partition(".")[0] for key in state_dict} - {LAYOUT}:
+        for number in {str(key).partition(".")[0] for key in state_dict} - {LAYOUT, memory.KEY}:
             if number not in params:
                 raise ValueError(
                     f"The checkpoint has state for parameter {number!r}, but this exchange has "
@@ -111,14 +117,25 @@ class GradientExchange:
                 )
                 owed = checkpoints.saved_residuals(read, has_down, placement, theirs, False)
                 states[number] |= checkpoints.held(owed, placement, theirs)
+        members = self._attachment.members.all
+        learnt, watched = memory.without(len(members), bool(states)), list[str]()
+        if states and migrations.has_memory(theirs.format_version):
+            learnt, watched = memory.read(_entry(state_dict, memory.KEY), len(members), params)
+        marks = {
+            number: _read(state_dict, number, "marks", (words_of(params[number]),), "int32")
+            for number in states.keys() & watched
+        }
         if states and not is_whole:
             checkpoints.warn_of_other_ranks()
-        residuals.clear()
+        self._averager.forget(list(params.values()))
         residuals.create(map(params.__getitem__, states), planner.placement)
         for number, state in states.items():
             for name, value in state.items():
                 storage.write(residuals.of(params[number])[name], value)
-        self._averager.note_load()
+            self._averager.zeros.load(params[number], marks.get(number))
+        for member, (precision, passes) in zip(members, learnt, strict=True):
+            member.precision, member.passes = precision, passes
+        self._attachment.has_just_loaded = True
 
     def _params(self) -> dict[str, Tensor]:
         return {str(i): param for i, param in enumerate(self._averager.source.params())}
@@ -130,6 +147,12 @@ def handle_of(attachment: Attachment) -> GradientExchange:
     return handle
 
 
+def _entry(state_dict: Mapping[str, Any], key: str) -> Array:
+    if key not in state_dict:
+        raise ValueError(f"The checkpoint lacks the key {key!r}.")
+    return np.asarray(state_dict[key])
+
+
 def _read(
     state_dict: Mapping[str, Any],
     number: str,
@@ -137,9 +160,7 @@ def _read(
     shape: tuple[int, ...],
     dtype: str = "float32",
 ) -> Array:
-    if (key := f"{number}.{name}") not in state_dict:
-        raise ValueError(f"The checkpoint lacks the key {key!r}.")
-    value = np.asarray(state_dict[key])
+    value = _entry(state_dict, key := f"{number}.{name}")
     if (value.shape, str(value.dtype)) != (shape, dtype):
         raise ValueError(
             f"The checkpoint's {key!r} is {value.dtype}{list(value.shape)}, but this exchange "

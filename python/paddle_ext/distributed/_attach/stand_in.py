@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import paddle
 
@@ -12,40 +11,12 @@ from paddle_ext import _interrupts
 from paddle_ext._paddle import all_reduce, gradients, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed._exchange.averager import Averager
+from paddle_ext.distributed._exchange.into_gradients import Average, IntoGradients
 from paddle_ext.distributed._exchange.job import Options, Source
-from paddle_ext.distributed._exchange.sinks import LARGEST_GRADIENT, Average, IntoGradients
+from paddle_ext.distributed._exchange.planner import Recipe
+from paddle_ext.distributed._exchange.replicas import Ballot
+from paddle_ext.distributed._exchange.sinks import LARGEST_GRADIENT
 from paddle_ext.distributed._ranks.stats import Counters
-
-
-class Passes:
-    """Counts DataParallel's backward passes outside `no_sync`. A job that accumulates without it
-    would send the same gradient again and again, so a step is taken to have as many passes as the
-    last two had."""
-
-    def __init__(self) -> None:
-        self._count, self._before = 0, (1, 1)
-
-    @property
-    def has_any(self) -> bool:
-        return self._count > 0
-
-    @property
-    def next_is_last(self) -> bool:
-        return self._count + 1 >= min(self._before)
-
-    def add(self) -> bool:
-        """Returns whether this one is the last."""
-        self._count += 1
-        return self._count >= min(self._before)
-
-    def drop_last(self) -> None:
-        self._count = min(self._count, min(self._before) - 1)
-
-    def restart(self) -> None:
-        self._count = 0
-
-    def end_step(self) -> None:
-        self._count, self._before = 0, (self._before[1], max(self._count, 1))
 
 
 class StandIn(all_reduce.Client):
@@ -68,8 +39,8 @@ class StandIn(all_reduce.Client):
         return Averager(_Listed(params), replace(self.options, ranks_per_node=1))
 
     def _run_densely(self, averager: Averager, found_inf: bool = False) -> Average:
-        before, sink = averager.counters.bytes_across, IntoGradients(LARGEST_GRADIENT, False)
-        average = into_gradients(averager, averager.source.params(), sink, found_inf)
+        before, sink = averager.counters.bytes_across, IntoGradients(LARGEST_GRADIENT, Recipe())
+        average = into_gradients(averager, averager.source.params(), sink, Ballot(found_inf))
         self.count_dense(averager.counters.bytes_across - before)
         spread_bad_values(average)
         return average
@@ -85,12 +56,12 @@ class _Listed(Source):
 
 @paddle.no_grad()
 def into_gradients(
-    averager: Averager, params: Sequence[Tensor], sink: IntoGradients, *arguments: Any
+    averager: Averager, params: Sequence[Tensor], sink: IntoGradients, ballot: Ballot
 ) -> Average:
-    """Collective. Replaces these gradients by their mean. The step takes the `arguments`."""
+    """Collective. Replaces these gradients by their mean."""
     params, own = gradients.present({id(param): param for param in params}.values())
     with _interrupts.held(), modes.without_autocast():
-        step = averager.step(params, gradients.plain(params, own), sink, *arguments)
+        step = averager.step(params, gradients.plain(params, own), sink, ballot)
         if step.grads.words != own.words:
             held = set(map(id, own))
             for param, grad in zip(step.params, step.grads, strict=True):

@@ -9,28 +9,31 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _interrupts
-from paddle_ext._paddle import any_optimizer, gradients, modes
+from paddle_ext import _interrupts, _ops
+from paddle_ext._paddle import any_optimizer, gradients, modes, reads, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import STEP_ENTRIES, Patches, StepCall, StepHook
-from paddle_ext.distributed._attach.correction import ClipFailedError, Correction
-from paddle_ext.distributed._attach.members import Member
+from paddle_ext.distributed._attach.correction import ClipFailedError, Correction, Update
+from paddle_ext.distributed._attach.cycle import Cycle
+from paddle_ext.distributed._attach.recipes import limit_of
+from paddle_ext.distributed._attach.shown import Shown
 from paddle_ext.distributed._exchange.clipping import Clipping
+from paddle_ext.distributed._exchange.precision import NOT_FINITE
 from paddle_ext.distributed._exchange.replicas import Replicas
-from paddle_ext.distributed._exchange.sinks import Average
 from paddle_ext.distributed._ranks.waiting import Call
 
 
 class StockStep:
     def __init__(
         self,
-        member: Member,
+        cycle: Cycle,
         replicas: Replicas,
-        average: Callable[[list[Tensor]], Average],
+        average: Callable[[list[Tensor]], None],
         rates: Callable[[], list[float]],
     ) -> None:
         """`average` is for gradients that nothing has averaged by the time of the step."""
-        self._member, self._replicas, self._average, self._rates = member, replicas, average, rates
+        self._cycle, self._member, self._replicas = cycle, cycle.member, replicas
+        self._average, self._rates = average, rates
         self._averaged_at_step = False
 
     def hook(self, patches: Patches) -> None:
@@ -48,33 +51,66 @@ class StockStep:
             closure = call.args[0] if call.args else call.kwargs.pop("closure")
             call.args = [functools.partial(self._evaluate, closure)]
             return call.proceed()
-        member = self._member
+        cycle = self._cycle
         with _interrupts.held():
             try:
                 if call.begins:
                     self._begin(call.pairs)
-                return None if member.skipped else self._update(call)
+                if cycle.shown is None:
+                    return call.proceed()
+                return None if cycle.skipped else self._update(call, cycle.shown)
             except ClipFailedError:
                 # The rank that raised makes no calls for its other groups.
-                member.skipped = True
+                cycle.skipped = True
                 return None
             except BaseException:
                 call.ends = True
                 raise
             finally:
                 if call.ends:
-                    member.passes.end_step()
-                    member.average, member.has_stepped = None, True
+                    cycle.end_step()
 
     def _begin(self, pairs: Any) -> None:
-        member = self._member
-        self._averaged_at_step = member.average is None
-        skipped = (member.average or self._average(self._offered(pairs))).skipped
-        if not (skipped or self._averaged_at_step):
-            skipped = self._replicas.confirm(bool(member.found_inf), self._rates())
-        if skipped or member.skipped:
+        cycle, member = self._cycle, self._member
+        reads.stop_listening(map(id, member.listed()))
+        if cycle.steps_alone:
+            member.has_stepped_alone = True
+            if cycle.skipped and cycle.found_inf is None:
+                any_optimizer.set_found_inf(member.optimizer, False)
+            cycle.skipped = False
+            return
+        self._averaged_at_step = cycle.shown is None
+        if self._averaged_at_step:
+            self._average(self._offered(pairs))
+        shown = cycle.shown
+        assert shown
+        skipped = shown.average.skipped
+        if skipped and not self._averaged_at_step:
+            cycle.repairs |= cycle.found_inf is not None and not cycle.found_inf
+        elif not self._averaged_at_step:
+            skipped = self._confirm(shown)
+        if skipped or cycle.skipped:
             any_optimizer.set_found_inf(member.optimizer, skipped)
-        member.skipped = skipped
+        cycle.skipped = skipped
+
+    def _confirm(self, shown: Shown) -> bool:
+        """Collective. Returns whether to skip the update after all."""
+        cycle, passes = self._cycle, self._member.passes
+        is_unfit = shown.average.care == NOT_FINITE and self._is_unfit(shown)
+        skipped, flags = self._replicas.confirm(
+            bool(cycle.found_inf) or is_unfit, self._rates(), passes.seen
+        )
+        passes.agreed |= flags
+        if skipped:
+            cycle.discard(shown, set(map(id, shown.params)))
+        else:
+            cycle.commit(shown)
+        return skipped
+
+    def _is_unfit(self, shown: Shown) -> bool:
+        params, grads = gradients.present(shown.params)
+        check: Any = {"found": storage.scratch([1], "bool"), "limit": limit_of([self._member])}
+        return bool(grads and _ops.check_range_(grad=gradients.plain(params, grads), **check)[0])
 
     def _offered(self, pairs: Any) -> list[Tensor]:
         """`minimize` may leave parameters out, and `apply_gradients` may bring other gradients."""
@@ -88,49 +124,62 @@ class StockStep:
                 gradients.put(param, grad)
         return params
 
-    def _update(self, call: StepCall) -> Any:
-        member, average = self._member, self._member.average
-        assert average is not None
-        adam = member.optimizer if member.corrects_v else None
-        sizes = average if member.encoding.codec.needs_correction else Average((), False, {})
+    def _update(self, call: StepCall, shown: Shown) -> Any:
+        member, update = self._member, Update(self._member, shown)
 
         def corrected(clip: Any, group: Mapping[str, Any]) -> Any:
-            if not (clip or adam):
+            if not (clip or member.encoding.codec.needs_correction):
                 return clip
-            return Correction(clip, Clipping(self._replicas), sizes, adam, group)
+            return Correction(clip, Clipping(self._replicas), update, group)
 
         if isinstance(group := call.pairs, dict):
             own = any_optimizer.groups(member.optimizer)[call.group_index]["params"]
             call.pairs = {
                 **group,
-                "params": self._averaged_pairs(average, group.get("params", []), own),
+                "params": self._averaged_pairs(shown, group.get("params", []), own),
                 "grad_clip": corrected(group["grad_clip"], group),
             }
         elif call.pairs is not None:
-            call.pairs = self._averaged_pairs(average, call.pairs, member.params())
-        with any_optimizer.clips_replaced(member.optimizer, corrected):
-            return call.proceed()
+            call.pairs = self._averaged_pairs(shown, call.pairs, member.params())
+        try:
+            with any_optimizer.clips_replaced(member.optimizer, corrected):
+                result = call.proceed()
+        finally:
+            with paddle.no_grad():
+                update.show_again()
+        if update.is_scaled and not any_optimizer.clips(member.optimizer):
+            member.passes.note_look()
+        # An update that calls no clip can't be corrected, so it is like an edit.
+        if update.edited or (update.edited is None and member.encoding.codec.needs_correction):
+            self._cycle.notice(shown, update.edited or set(map(id, shown.params)))
+        return result
 
     def _averaged_pairs(
-        self, average: Average, pairs: Any, own: list[Tensor]
+        self, shown: Shown, pairs: Any, own: list[Tensor]
     ) -> list[tuple[Tensor, Tensor]]:
         """The given pairs may lack a gradient that only other ranks had, or hold a sparse one."""
         if not self._averaged_at_step:
             return pairs
-        averaged = set(map(id, average.params))
+        averaged = set(map(id, shown.params))
         params = [param for param in own if id(param) in averaged]
         others = [pair for pair in pairs if id(pair[0]) not in averaged]
         return [*zip(params, gradients.of(params), strict=True), *others]
 
     def _evaluate(self, closure: Callable[[], Tensor]) -> Tensor:
         """L-BFGS decides by the loss and the gradient, so every rank must see the same of both."""
-        loss, member = closure(), self._member
-        if (average := member.average or self._average(member.params())).skipped:
-            # With no gradient, it stops where it is.
-            gradients.fill(average.params, 0.0)
-        member.average = None
-        member.passes.restart()
+        loss, cycle = closure(), self._cycle
+        with _interrupts.held():
+            self._begin(None)
+            if shown := cycle.shown:
+                if cycle.skipped:
+                    # With no gradient, it stops where it is.
+                    gradients.fill(shown.params, 0.0)
+                with paddle.no_grad():
+                    pairs = list(zip(shown.params, gradients.of(shown.params), strict=True))
+                    Update(self._member, shown).turn_back(pairs, {})
+            cycle.end_step()
         replicas = self._replicas.connect().replicas
-        assert replicas
+        if not (shown and replicas):
+            return loss
         losses = replicas.gather_json(loss.item(), Call.CLOSURE)
         return paddle.full(loss.shape, math.fsum(losses) / len(losses), loss.dtype)

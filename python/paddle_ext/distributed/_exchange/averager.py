@@ -16,17 +16,18 @@ from paddle_ext import _ops
 from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import TensorList
+from paddle_ext.distributed._exchange.audit import Audit
 from paddle_ext.distributed._exchange.checkpoints import LAYOUT
 from paddle_ext.distributed._exchange.job import Options, Source
 from paddle_ext.distributed._exchange.overlap import Overlap
 from paddle_ext.distributed._exchange.planner import Planner
-from paddle_ext.distributed._exchange.replicas import Replicas, Step
+from paddle_ext.distributed._exchange.replicas import Ballot, Remarks, Replicas, Step
 from paddle_ext.distributed._exchange.residuals import Residuals, Sent, observers
 from paddle_ext.distributed._exchange.sinks import Sink
+from paddle_ext.distributed._exchange.zeros import Zeros
 from paddle_ext.distributed._ranks import channel
-from paddle_ext.distributed._wire.ownership import (
-    UP,
-)
+from paddle_ext.distributed._wire import fingerprints
+from paddle_ext.distributed._wire.ownership import UP
 from paddle_ext.distributed._wire.pipeline import Pipeline, Stages
 from paddle_ext.distributed._wire.plan import Measured
 from paddle_ext.distributed._wire.transfer import Flight, Transfer
@@ -49,7 +50,9 @@ class Averager:
     def _start_planning(self) -> None:
         self.counters = self.replicas.counters
         self.planner = Planner(self.source, self.residuals, self.replicas, self.options)
-        self.overlap = Overlap(self.replicas, self.planner)
+        self.overlap = Overlap(self.replicas, self.planner, self.options.overlap is True)
+        self.zeros = Zeros(self.replicas, self.planner.placement, self.source.watches_all_zeros)
+        self._audit = Audit(self.replicas, self.source)
         # Of the last step, as a guess at the next.
         self._was_edited = False
 
@@ -69,15 +72,7 @@ class Averager:
             )
         self.replicas.connect()
 
-    def step(
-        self,
-        params: TensorList,
-        grads: TensorList,
-        sink: Sink,
-        found_inf: Any = None,
-        rates: Sequence[float] = (),
-        loss_scale: float = 1.0,
-    ) -> Step:
+    def step(self, params: TensorList, grads: TensorList, sink: Sink, ballot: Ballot) -> Step:
         """Collective. Gives the sink the ranks' mean gradients, unless they skip the step."""
 
         def deliver(transfer: Transfer, flight: Flight) -> Stages:
@@ -90,53 +85,70 @@ class Averager:
             self.counters.dense_bytes += transfer.dense_bytes
 
         with self.counters.timing("exchange"):
-            self.residuals.follow(params, loss_scale)
-            unfit, measured = self._check(params, grads, sink)
-            step = self.replicas.vote(
-                params, grads, unfit, found_inf, rates, self.overlap.remarks()
-            )
+            self.residuals.follow(params, ballot.loss_scale)
+            measured = self._check(params, grads, sink, ballot)
+            step = self.replicas.vote(params, grads, ballot)
             with self.replicas.together():
-                if not step.skipped:
-                    self._begin(step, params, loss_scale)
-                    step = sink.prepare(step, functools.partial(self._measured, sink))
-                    self._was_edited = step.is_edited
-                flights = self._flights(step, sink, measured)
-                with self._observed(step, loss_scale):
-                    for flight in flights if step.skipped else sink.clip(step, flights):
-                        if flight.feedback:
+                if step.skipped:
+                    list(self.overlap.conclude(step, sink.recipe))
+                    return step
+                self._begin(step, params)
+                step = sink.prepare(step, functools.partial(self._measured, sink))
+                with self._observed(step), self._with_care(step):
+                    for flight in sink.clip(step, self._flights(step, sink, measured)):
+                        if flight.early and flight.feedback:
                             flight.feedback.apply(flight.grads)
+                            flight.feedback = None
                         stages = [deliver(transfer, flight) for transfer in flight.transfers]
                         Pipeline(stages, self.counters).finish()
+                if modes.is_dynamic():
+                    sink.restore_zeros(step, self.zeros)
+            if modes.is_dynamic():
+                self.overlap.end_exchange()
+                self._audit.after_exchange(functools.partial(sink.results, step))
         return step
 
     def _check(
-        self, params: TensorList, grads: TensorList, sink: Sink
-    ) -> tuple[Tensor, Measured | None]:
-        """Whether any gradient is out of range. Where the last step's plan is likely to serve
-        again, one pass both checks and measures them."""
+        self, params: TensorList, grads: TensorList, sink: Sink, ballot: Ballot
+    ) -> Measured | None:
+        """Fills in the ballot. Where the last step's plan is likely to serve again, one pass both
+        checks the gradients' range and measures them."""
         self.connect()
-        check = {"found": storage.scratch([1], "bool"), "limit": sink.limit}
-        plan = self.planner.last_plan(params, sink.sketch)
-        if plan and plan.checks and not (self.overlap.has_sent or self._was_edited):
-            return check["found"], plan.measure(grads, **check)
-        if grads := self.overlap.verify(params, grads, **check):
-            return _ops.check_range_(grad=grads, **check)[0], None
-        return check["found"], None
+        ballot.unfit, measured, prints = storage.scratch([1], "bool"), None, np.zeros(0)
+        check = {"found": ballot.unfit, "limit": sink.limit}
+        plan = self.planner.last_plan(params, sink.recipe)
+        if sink.needs_prints:
+            prints = fingerprints.of(grads, **check)
+        elif plan and plan.checks and not (self.overlap.has_sent or self._was_edited):
+            measured = plan.measure(grads, **check)
+        elif left := self.overlap.verify(params, grads, **check):
+            ballot.unfit = _ops.check_range_(grad=left, **check)[0]
+        if modes.is_dynamic():
+            ballot.unfit = ballot.unfit.item()
+            if sink.needs_prints:
+                sink.fill_in(ballot, params, prints)
+            unfit = set(map(id, params)) if ballot.unfit else ballot.remarks.unfit
+            found = *self.overlap.remarks(), *self.zeros.remarks(params, grads, unfit)
+            ballot.remarks = Remarks(*found, ballot.remarks.edited, ballot.remarks.unfit)
+        return measured
 
-    def _begin(self, step: Step, own: TensorList, loss_scale: float) -> None:
-        self.counters.loss_scale = loss_scale
+    def _begin(self, step: Step, own: TensorList) -> None:
+        self.counters.loss_scale = step.loss_scale
+        self.counters.true_norms, self.counters.guessed_norms = [], []
         if step.params is not own:
-            self.residuals.follow(step.params, loss_scale)
-        if not modes.is_dynamic():
+            self.residuals.follow(step.params, step.loss_scale)
+        if modes.is_dynamic():
+            self.zeros.agree(step)
+        else:
             # Kept in the program only so that paddle.static.save writes it beside the residuals.
             storage.new_state(LAYOUT, [len(layout := self.planner.layout())], "int32", layout)
 
     def _flights(self, step: Step, sink: Sink, measured: Measured | None) -> Iterator[Flight]:
         """Those that have left during the backward pass, and then one with all other tensors."""
-        early = self.overlap.conclude(step, sink.sketch)
+        early, self._was_edited = self.overlap.conclude(step, sink.recipe), step.is_edited
 
         def all_of_them() -> Iterator[Flight]:
-            is_left, flights = np.full(len(step.params), not step.skipped), []
+            is_left, flights = np.ones(len(step.params), bool), []
             for flight in early:
                 index = step.params.find(flight.params)
                 assert index is not None
@@ -154,18 +166,27 @@ class Averager:
 
     def _measured(self, sink: Sink, step: Step, own: Measured | None = None) -> Flight:
         """Collective. `own` saves the pass over the gradients, if it is of the same plan."""
-        plan = self.planner.plan(step.params, sink.sketch)
+        plan = self.planner.plan(step.params, sink.recipe)
         if own is None or own.plan is not plan:
             own = plan.measure(step.grads, step.skip_update)
         sharing = plan.share(step.params, step.grads, own, step.skip_update)
         return Pipeline([sharing], self.counters).result(0)
 
     @contextlib.contextmanager
-    def _observed(self, step: Step, loss_scale: float) -> Iterator[None]:
+    def _with_care(self, step: Step) -> Iterator[None]:
+        """A careful step sends no residual, and leaves none."""
+        if step.care:
+            self.counters.careful_steps[step.care] += 1
+            self.residuals.drop(step.params)
+        yield
+        self.residuals.drop(step.params if step.care else ())
+
+    @contextlib.contextmanager
+    def _observed(self, step: Step) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for observer in () if step.skipped else list(observers):
+            for observer in list(observers):
                 if observer.optimizer in self.source.optimizers():
-                    stack.enter_context(observer.around(self._sent(step), loss_scale))
+                    stack.enter_context(observer.around(self._sent(step), step.loss_scale))
             yield
 
     def _sent(self, step: Step) -> list[Sent]:
@@ -175,6 +196,12 @@ class Averager:
             for param, grad in zip(step.params, step.grads, strict=True)
             if UP in self.residuals.of(param)
         ]
+
+    def forget(self, params: Sequence[Tensor]) -> None:
+        """Their next exchange is like a first one."""
+        self.residuals.forget(params)
+        self.zeros.forget(set(map(id, params)))
+        self.note_load()
 
     def note_load(self) -> None:
         """After a checkpoint has been loaded, the next step starts from nothing that was kept."""

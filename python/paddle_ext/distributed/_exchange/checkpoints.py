@@ -20,13 +20,7 @@ from paddle_ext.distributed._exchange import migrations
 from paddle_ext.distributed._exchange.replicas import Replicas
 from paddle_ext.distributed._ranks.topology import Route
 from paddle_ext.distributed._ranks.waiting import Call
-from paddle_ext.distributed._wire.ownership import (
-    DOWN,
-    RESIDUALS,
-    UP,
-    Placement,
-    Shards,
-)
+from paddle_ext.distributed._wire.ownership import DOWN, RESIDUALS, UP, Placement, Shards
 
 LAYOUT = "paddle_ext_layout"
 # Returns a saved array of one parameter, given its name and shape, or raises a ValueError.

@@ -10,11 +10,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import paddle
 
-from paddle_ext import _ops
-from paddle_ext._paddle import gradients, modes
+from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed._exchange.replicas import Replicas
 from paddle_ext.distributed._ranks import waiting
@@ -23,8 +21,6 @@ from paddle_ext.distributed._wire.transfer import Flight
 Pairs = Sequence[tuple[Tensor, Tensor]]
 # A gradient of zeros still needs a factor, for what its residual sends.
 _SMALLEST_NORM = 1e-18
-# A gradient is scaled by its norm ratio and back, so the ratio must stay well inside float16.
-_RATIO_RANGE = 1 / 32, 2.0
 
 
 class Clipping:
@@ -67,22 +63,6 @@ class Clipping:
         )
         return True
 
-    def at_true_norms(
-        self, clip: Any, pairs: Pairs, ratios: Mapping[int, float]
-    ) -> tuple[Pairs, dict[int, float]]:
-        """Collective, for a mean that is in the gradients. Returns them clipped, and the factors
-        that take them back to the decoded mean's size. Both dicts go by a parameter's id."""
-        decoded = {id(p): grad for p, grad in pairs if grad is not None and id(p) in ratios}
-        factors = np.array([ratios[key] for key in decoded]).clip(*_RATIO_RANGE)
-        undo = dict(zip(decoded, 1 / factors, strict=True))
-        rescale(list(decoded.values()), [1 / factor for factor in undo.values()])
-        clipped = self.run(clip, pairs)
-        with self._replicas.counters.timing("exchange"):
-            results = {} if self.has_failed() else {id(param): grad for param, grad in clipped}
-        left = [k for k, g in decoded.items() if not (results and gradients.is_same(results[k], g))]
-        rescale([decoded[key] for key in left], [undo[key] for key in left])
-        return clipped, undo
-
 
 def factors(
     flights: Sequence[Flight], clipped: Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
@@ -99,8 +79,3 @@ def factors(
         stand_ins.update(zip(keys[one], numbers, strict=True))
     found = clipped(stand_ins)
     return {one: paddle.concat([found[key] for key in keys[one]]) / norms[one] for one in flights}
-
-
-def rescale(grads: list[Tensor], factors: Any, **correction: Any) -> None:
-    if grads:
-        _ops.rescale_(x=grads, factor=paddle.to_tensor(factors, "float32"), **correction)

@@ -10,10 +10,7 @@ from typing import Any
 from paddle_ext import _arguments
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed._ranks import topology
-from paddle_ext.distributed._wire.codec import (
-    DENSE,
-    Encoding,
-)
+from paddle_ext.distributed._wire.codec import DENSE, Encoding
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,12 @@ class Options:
     ranks_per_node: int | None
     bucket_numel: int
     seed: int
-    overlaps: bool
+    # None leaves it to a trial.
+    overlap: bool | None
+
+    @property
+    def overlaps(self) -> bool:
+        return self.overlap is not False
 
     @classmethod
     def checked(cls, group: Any, ranks_per_node: Any, bucket_numel: Any, seed: Any) -> Options:
@@ -31,17 +33,20 @@ class Options:
             ranks_per_node = _arguments.integer("ranks_per_node", ranks_per_node, 1, 2**31)
         bucket_numel = _arguments.integer("bucket_numel", bucket_numel, 1, 2**62)
         seed = _arguments.integer("seed", seed, 0, 2**63 - 1)
-        return cls(group, ranks_per_node, bucket_numel, seed, overlap_is_enabled())
+        return cls(group, ranks_per_node, bucket_numel, seed, overlap_setting())
 
 
-def overlap_is_enabled() -> bool:
-    if (value := os.environ.get("PADDLE_EXT_OVERLAP", "1")) not in ("0", "1"):
+def overlap_setting() -> bool | None:
+    if (value := os.environ.get("PADDLE_EXT_OVERLAP")) not in ("0", "1", None):
         raise ValueError(f"PADDLE_EXT_OVERLAP must be 0 or 1, but is {value!r}.")
-    return value == "1"
+    return None if value is None else value == "1"
 
 
 class Source:
     """The owner of the gradients."""
+
+    # Whether any element that gets no gradient must stay as it is, or only a pruned weight.
+    watches_all_zeros = False
 
     def params(self) -> Sequence[Tensor]:
         """Each once, in the same order on every replica. The list may grow at its end."""
@@ -55,6 +60,18 @@ class Source:
 
     def check_job(self) -> None:
         """Raises if Fleet is set up in a way that this owner can't work with."""
+
+    def is_averaged(self, param: Tensor) -> bool:
+        """False for one that is listed, but that each rank has so far kept to itself."""
+        return True
+
+    def kept_equal(self, shared: list[Tensor]) -> list[Tensor]:
+        """Those whose weights should be the same on all replicas."""
+        return shared
+
+    def to_adopt(self, shared: list[Tensor]) -> list[Tensor]:
+        """Those that are overwritten with the first replica's, at the start and after a load."""
+        return shared
 
     def adopted(self, params: list[Tensor]) -> None:
         """These have been overwritten with the first replica's."""

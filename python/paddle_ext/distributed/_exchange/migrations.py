@@ -6,9 +6,7 @@ nodes kept a down residual. Those load as any state of another kind does, and ne
 
 from __future__ import annotations
 
-from paddle_ext.distributed._wire.codec import (
-    Encoding,
-)
+from paddle_ext.distributed._wire.codec import Encoding
 
 FORMAT = 3
 _FORMATS_1_AND_2 = 1
@@ -20,6 +18,11 @@ def check_readable(numbers: list[int], key: str) -> None:
             f"The checkpoint's {key!r} is {numbers}, but this paddle-ext reads only up to format "
             f"version {FORMAT}: upgrade it."
         )
+
+
+def has_memory(format_version: int) -> bool:
+    """Whether an exchange saved what it had learnt of its job."""
+    return format_version != _FORMATS_1_AND_2
 
 
 def spreads_residuals(format_version: int, encoding: Encoding) -> bool:

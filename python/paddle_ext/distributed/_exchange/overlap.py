@@ -19,14 +19,16 @@ from paddle_ext import _interrupts
 from paddle_ext._paddle import gradients, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import TensorList
-from paddle_ext.distributed._exchange.planner import Planner
+from paddle_ext.distributed._exchange.planner import Planner, Recipe
 from paddle_ext.distributed._exchange.replicas import Replicas, Step
+from paddle_ext.distributed._exchange.trial import Trial
 from paddle_ext.distributed._ranks import topology, waiting
 from paddle_ext.distributed._ranks.topology import Route
 from paddle_ext.distributed._ranks.waiting import Call
+from paddle_ext.distributed._wire import fingerprints
 from paddle_ext.distributed._wire.pipeline import Pipeline, Stages
 from paddle_ext.distributed._wire.plan import Plan
-from paddle_ext.distributed._wire.transfer import Feedback, Flight, Transfer
+from paddle_ext.distributed._wire.transfer import Feedback, Flight
 
 _LONGEST_PROBATION = 1024
 
@@ -47,7 +49,7 @@ class _Pass:
     """What has happened in one backward pass."""
 
     params: Sequence[Tensor]
-    sketch: bool
+    recipe: Recipe
     # What the gradients will have been divided by when their step comes, unless it comes at once.
     unscales: float | None
     arrivals: Counter[int] = field(default_factory=Counter)
@@ -63,13 +65,14 @@ class _Pass:
     # The ids of those that changed after they were sent, and of those that must not be sent early.
     stale: set[int] = field(default_factory=set)
     irregular: set[int] = field(default_factory=set)
-    # With `unscales`, those of the gradients that each transfer has sent.
-    fingerprints: dict[Transfer, Tensor] = field(default_factory=dict)
+    # With `unscales`, those of the gradients that each plan has sent.
+    prints: dict[Plan, Tensor] = field(default_factory=dict)
 
 
 class Overlap:
-    def __init__(self, replicas: Replicas, planner: Planner) -> None:
+    def __init__(self, replicas: Replicas, planner: Planner, is_forced: bool) -> None:
         self._replicas, self._planner = replicas, planner
+        self._trial = None if is_forced else Trial()
         self._habits: dict[int, _Habit] = {}
         self._pass: _Pass | None = None
         # In groups of its own, from the first pass that sends anything.
@@ -82,29 +85,38 @@ class Overlap:
     def is_worthwhile(self, params: Sequence[Tensor]) -> bool:
         return len(self._planner.early_cuts(params)) > 1
 
-    def begin(self, params: Sequence[Tensor], sketch: bool, unscales: float | None = None) -> None:
+    def begin(
+        self, params: Sequence[Tensor], recipe: Recipe, unscales: float | None = None
+    ) -> None:
         """Collective, before a pass whose gradients will be exchanged.
 
         That is at its end, or with `unscales` at a later step. Then the ranks always talk, since
         one whose optimizer has been collected can't know whether the others have much to send.
         """
-        now = _Pass(params, sketch, unscales)
+        now = _Pass(params, recipe, unscales)
         self._pass = now if self.is_worthwhile(params) else None
         habits = [self._habits.setdefault(id(param), _Habit()) for param in params]
         places = [i for i, habit in enumerate(habits) if habit.streak >= habit.probation]
         # Gradients come in about the reverse of the parameters' order.
         early = TensorList(params[i] for i in reversed(places))
         sends = self._pass is not None and self.is_worthwhile(early)
+        trial = self._trial if sends else None
+        if trial and not trial.begin():
+            sends = False
         if not sends and unscales is None:
             return
         counters = self._replicas.counters
         with _interrupts.held(), counters.timing("exchange"), paddle.no_grad():
             with counters.timing("wait"):
-                digest = 1 + zlib.crc32(repr((places, sketch)).encode()) if sends else 0
-                if not (self._replicas.agreement.has_same(Call.BACKWARD, digest) and sends):
+                sends = sends and not (trial and trial.objects)
+                digest = 1 + zlib.crc32(repr((places, recipe.sketch)).encode()) if sends else 0
+                sends = self._replicas.agreement.has_same(Call.BACKWARD, digest) and sends
+                if trial:
+                    trial.settle(sends)
+                if not sends:
                     return
                 self.route = self.route or topology.apart(self._replicas.route)
-            now.buckets = self._planner.early_plans(early, sketch, self.route)
+            now.buckets = self._planner.early_plans(early, recipe, self.route)
         now.awaited = {id(p): number for number, (own, _) in enumerate(now.buckets) for p in own}
         now.missing = [len(own) for own, _ in now.buckets]
         now.pipeline = Pipeline([self._stages(now, *bucket) for bucket in now.buckets], counters)
@@ -145,6 +157,15 @@ class Overlap:
         finally:
             self._pass = None
 
+    def end_exchange(self) -> None:
+        if self._trial:
+            self._trial.end()
+
+    def cancel(self) -> None:
+        """A pass that has not reached the model on any rank has nothing to wait for."""
+        if self._pass and not self._pass.arrivals:
+            self._pass = None
+
     def spoil(self) -> None:
         """The residuals have been replaced, so nothing that was sent can be used."""
         if self._pass:
@@ -167,8 +188,8 @@ class Overlap:
         if now.unscales not in (None, 1):
             grads = TensorList(paddle.scale(grad, 1 / now.unscales) for grad in grads)
         measured = plan.measure(grads)
-        for transfer in plan.transfers if now.unscales else ():
-            now.fingerprints[transfer] = transfer.fingerprint(grads)
+        if now.unscales:
+            now.prints[plan] = fingerprints.table(grads)
         flight = yield from plan.share(params, grads, measured)
         flight.feedback = Feedback()
         for transfer in plan.transfers:
@@ -183,7 +204,7 @@ class Overlap:
     def verify(self, params: TensorList, grads: TensorList, **check: Any) -> TensorList:
         """Finds the gradients that a script has changed since they were sent, and checks their
         range in the same pass. Returns the others."""
-        if not ((now := self._pass) and now.fingerprints):
+        if not ((now := self._pass) and now.prints):
             return grads
         is_left = np.ones(len(params), bool)
         for own, plan in now.buckets:
@@ -191,11 +212,10 @@ class Overlap:
                 now.stale.update(map(id, own))
                 continue
             is_left[index] = False
-            for transfer in plan.transfers:
-                found = transfer.fingerprint(grads.take(index), **check)
-                if not paddle.equal_all(found, now.fingerprints[transfer]):
-                    now.stale.update(map(id, own))
-                    now.irregular.update(map(id, own))
+            found = fingerprints.table(grads.take(index), **check)
+            if not paddle.equal_all(found, now.prints[plan]):
+                now.stale.update(map(id, own))
+                now.irregular.update(map(id, own))
         return grads.take(is_left.nonzero()[0])
 
     def remarks(self) -> tuple[set[int], set[int]]:
@@ -210,10 +230,10 @@ class Overlap:
             habit.arrivals = count
         return now.stale, irregular
 
-    def conclude(self, step: Step, sketch: bool) -> Iterator[Flight]:
+    def conclude(self, step: Step, recipe: Recipe) -> Iterator[Flight]:
         """Collective, to its end. Yields each flight that the step can use, once it has arrived."""
         now, self._pass = self._pass, None
-        stale, irregular = step.remarks
+        stale, irregular = step.remarks.stale, step.remarks.irregular
         for key in map(id, now.params) if now else ():
             habit = self._habits[key]
             if key in irregular and habit.streak >= habit.probation:
@@ -221,7 +241,7 @@ class Overlap:
             habit.streak = 0 if key in irregular else habit.streak + 1
         if not (now and now.pipeline):
             return iter(())
-        is_as_sent = not (step.skipped or step.is_edited) and sketch == now.sketch
+        is_as_sent = not (step.skipped or step.is_edited) and recipe == now.recipe
         usable = set(map(id, step.params)) - stale if is_as_sent else set()
         flights = map(now.pipeline.result, range(len(now.buckets)))
         return (flight for flight in flights if usable.issuperset(map(id, flight.params)))

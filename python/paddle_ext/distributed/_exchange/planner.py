@@ -19,17 +19,34 @@ from paddle_ext.distributed._exchange.residuals import Residuals
 from paddle_ext.distributed._ranks.topology import Route
 from paddle_ext.distributed._wire import buckets
 from paddle_ext.distributed._wire.buckets import Table
-from paddle_ext.distributed._wire.codec import (
-    DENSE,
-    blocks_of,
-)
-from paddle_ext.distributed._wire.ownership import (
-    Placement,
-)
+from paddle_ext.distributed._wire.codec import DENSE, Encoding, blocks_of
+from paddle_ext.distributed._wire.ownership import Placement
 from paddle_ext.distributed._wire.plan import Plan
 
 # The last bucket of a backward pass can't be hidden, so more are better until messages get short.
 _EARLY_PARTS = 8
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one exchange's tensors travel, beyond their encodings."""
+
+    # Whether the true norms are estimated.
+    sketch: bool = False
+    # Whether all go at 4 bits or more, and leave no residual.
+    care: bool = False
+    # The ids of the tensors that always go at 4 bits, and of those that go as float32 now.
+    edited: frozenset[int] = frozenset()
+    unfit: frozenset[int] = frozenset()
+
+    def encoding(self, key: int, usual: Encoding) -> Encoding:
+        if key in self.unfit:
+            return usual.dense()
+        return usual.four_bit() if self.care or key in self.edited else usual
+
+    @property
+    def codecs(self) -> object:
+        return self.care, self.edited, self.unfit
 
 
 @dataclass
@@ -38,8 +55,8 @@ class _Kept:
     comparisons: int
     # By a parameter's id.
     placements: dict[int, Placement] = field(default_factory=dict)
-    # The parameters that have state, and their table.
-    table: tuple[TensorList, Table] | None = None
+    # The parameters that have state, and their table under some codecs.
+    table: tuple[TensorList, Table, object] | None = None
     # Each with what it was made for.
     plan: tuple[object, Plan | None] = None, None
     early_plans: tuple[object, Sequence[tuple[TensorList, Plan]]] = None, ()
@@ -83,26 +100,26 @@ class Planner:
         self._replicas.connect()
         return Layout.of(self._replicas.route, map(self.placement, self._source.params()))
 
-    def last_plan(self, params: TensorList, sketch: bool) -> Plan | None:
+    def last_plan(self, params: TensorList, recipe: Recipe) -> Plan | None:
         """If it was for these. A program's variables are new Python objects each time."""
         made_for, plan = self._kept.plan
-        return plan if made_for == (params.words, sketch) and modes.is_dynamic() else None
+        return plan if made_for == (params.words, recipe) and modes.is_dynamic() else None
 
-    def plan(self, params: TensorList, sketch: bool) -> Plan:
+    def plan(self, params: TensorList, recipe: Recipe) -> Plan:
         """Makes the state that is missing."""
-        if plan := self.last_plan(params, sketch):
+        if plan := self.last_plan(params, recipe):
             return plan
         kept = self._kept
         if not modes.is_dynamic():
-            return self._plan(self._table(params), np.arange(len(params)), sketch)
-        if kept.table is None or kept.table[0].find(params) is None:
+            return self._plan(self._table(params, recipe), np.arange(len(params)), recipe)
+        if not kept.table or kept.table[2] != recipe.codecs or kept.table[0].find(params) is None:
             self._residuals.create(params, self.placement)
             members = TensorList(filter(self._residuals.of, self._source.params()))
-            kept.table = members, self._table(members)
+            kept.table = members, self._table(members, recipe), recipe.codecs
         index = kept.table[0].find(params)
         assert index is not None
-        plan = self._plan(kept.table[1], index, sketch)
-        kept.plan = (params.words, sketch), plan
+        plan = self._plan(kept.table[1], index, recipe)
+        kept.plan = (params.words, recipe), plan
         return plan
 
     def early_cuts(self, params: Sequence[Tensor]) -> list[slice]:
@@ -112,22 +129,25 @@ class Planner:
         return list(buckets.cuts(numels, buckets.bucket_limit(*sizes, _EARLY_PARTS)))
 
     def early_plans(
-        self, params: TensorList, sketch: bool, route: Route
+        self, params: TensorList, recipe: Recipe, route: Route
     ) -> Sequence[tuple[TensorList, Plan]]:
         """One for each of those runs."""
-        if self._kept.early_plans[0] != (params.words, sketch):
+        if self._kept.early_plans[0] != (params.words, recipe):
             self._residuals.create(params, self.placement)
-            table, rows = self._table(params, route=route), np.arange(len(params))
+            table, rows = self._table(params, recipe, route=route), np.arange(len(params))
             cuts = [rows[cut] for cut in self.early_cuts(params)]
-            plans = [(params.take(cut), self._plan(table, cut, sketch, True)) for cut in cuts]
-            self._kept.early_plans = (params.words, sketch), plans
+            plans = [(params.take(cut), self._plan(table, cut, recipe, True)) for cut in cuts]
+            self._kept.early_plans = (params.words, recipe), plans
         return self._kept.early_plans[1]
 
-    def _table(self, params: Sequence[Tensor], **changes: Any) -> Table:
-        placements = [replace(self.placement(param), **changes) for param in params]
+    def _table(self, params: Sequence[Tensor], recipe: Recipe, **changes: Any) -> Table:
+        placements = [
+            replace(usual, encoding=recipe.encoding(id(param), usual.encoding), **changes)
+            for param, usual in zip(params, map(self.placement, params), strict=True)
+        ]
         is_shared = [not fleet.is_local(param) for param in params]
         return Table(placements, list(map(self._residuals.of, params)), is_shared)
 
-    def _plan(self, table: Table, index: Index, sketch: bool, as_one: bool = False) -> Plan:
+    def _plan(self, table: Table, index: Index, recipe: Recipe, as_one: bool = False) -> Plan:
         limit = None if as_one else self._options.bucket_numel
-        return Plan(table, index, sketch, limit, self._options.seed, self._replicas.counters)
+        return Plan(table, index, recipe.sketch, limit, self._options.seed, self._replicas.counters)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,9 +19,46 @@ from paddle_ext.distributed._exchange.job import Options, Source
 from paddle_ext.distributed._exchange.residuals import Residuals
 from paddle_ext.distributed._ranks import topology, waiting
 from paddle_ext.distributed._ranks.agreement import Agreement, Verdict
+from paddle_ext.distributed._ranks.channel import HEADER
 from paddle_ext.distributed._ranks.stats import Counters
 from paddle_ext.distributed._ranks.topology import Peers, Route
 from paddle_ext.distributed._ranks.waiting import Call
+from paddle_ext.distributed._wire.codec import blocks_of
+
+
+class Remarks(NamedTuple):
+    """Sets of parameters' ids. A vote gives every rank the union of each."""
+
+    # Those that changed after they were sent early, and those that must not be sent early.
+    stale: set[int]
+    irregular: set[int]
+    # Those that have new marks, and those in which weights have been set to zero.
+    marked: set[int]
+    pruned: set[int]
+    # Those whose gradients the script edits, and those whose gradients are to travel as they are.
+    edited: set[int]
+    unfit: set[int]
+
+    @classmethod
+    def none(cls) -> Remarks:
+        return cls(*(set() for _ in cls._fields))
+
+
+@dataclass
+class Ballot:
+    """This rank's vote on a step. It is skipped if `found_inf` or `unfit` is set on any rank."""
+
+    found_inf: Any = None
+    rates: Sequence[float] = ()
+    loss_scale: float = 1.0
+    # A tensor in a program.
+    unfit: Any = False
+    # Of this rank's gradients, without the loss scale.
+    norm: float = 0.0
+    echoes: bool = False
+    # The caller's own bits. After the vote, it has those that any rank has set.
+    flags: int = 0
+    remarks: Remarks = field(default_factory=Remarks.none)
 
 
 @dataclass(frozen=True)
@@ -38,8 +76,14 @@ class Step:
     skip_update: Tensor | None = None
     # The first replica's learning rates; none in a program.
     rates: Sequence[float] = ()
-    # For each set of ids that the vote was given: the parameters that any replica has in it.
-    remarks: Sequence[set[int]] = ()
+    remarks: Remarks = field(default_factory=Remarks.none)
+    # The root mean square of the ballots' norms, and the loss scale that it lacks.
+    norm: float = 0.0
+    loss_scale: float = 1.0
+    # Whether any rank has found its gradients to echo the noise.
+    echoes: bool = False
+    # Why it is careful, if it is.
+    care: str | None = None
     # Whether the shared gradients are no longer those that the ranks have voted on.
     is_edited: bool = False
 
@@ -87,8 +131,11 @@ class Replicas:
                     peers.replicas, self._options.ranks_per_node, shared=not self._will_close
                 )
             self._peers = peers
-            self._source.adopted(self.agreement.adopt_first_replica(self.shared))
+            self._adopt()
         return self._peers
+
+    def _adopt(self) -> None:
+        self._source.adopted(self.agreement.adopt_first_replica(self._source.to_adopt(self.shared)))
 
     def compare_again(self) -> None:
         """At the next step, as a loaded checkpoint calls for."""
@@ -107,6 +154,28 @@ class Replicas:
             if len(set(sizes)) > 1:
                 raise ValueError(f"The ranks are in {call.describe()} of different optimizers.")
             return {name: replicas.total(part) for name, part in parts.items()}
+
+    def mean_of(self, sums: Array) -> Array:
+        """Collective, within a step. Of a few numbers, which travel as a byte each and a scale."""
+        replicas, scale = self.connect().replicas, np.abs(sums).max(keepdims=True) / 127
+        assert replicas
+        levels = np.rint(sums / (scale or 1)).astype(np.int8)
+        message = np.append(scale.astype("<f4").view(np.int8), levels).view(np.uint8)
+        with self.counters.timing("exchange"), self.counters.timing("wait"), self.together():
+            messages = replicas.gather_bytes(message)
+        self.counters.bytes_across += (replicas.size - 1) * message.nbytes
+        scales = np.ascontiguousarray(messages[:, :4]).view("<f4").astype(float)
+        return np.mean(scales * messages[:, 4:].view(np.int8), axis=0)
+
+    def gather_bytes(self, message: bytes) -> list[bytes]:
+        """Collective, within a step. Every replica's."""
+        if (replicas := self.connect().replicas) is None:
+            return [message]
+        with self.counters.timing("wait"):
+            messages = replicas.gather_ragged(message, Call.STEP, interruptible=False)
+        longest = max(map(len, messages))
+        self.counters.bytes_across += (replicas.size - 1) * (HEADER.itemsize + longest)
+        return messages
 
     @contextlib.contextmanager
     def loading_together(self) -> Iterator[None]:
@@ -128,45 +197,39 @@ class Replicas:
             return contextlib.nullcontext()
         return waiting.together(replicas.group.ranks)
 
-    def vote(
-        self,
-        params: TensorList,
-        grads: TensorList,
-        unfit: Tensor,
-        found_inf: Any,
-        rates: Sequence[float],
-        remarks: Sequence[set[int]],
-    ) -> Step:
-        """Collective. The step is skipped if either flag is set on any rank."""
+    def vote(self, params: TensorList, grads: TensorList, ballot: Ballot) -> Step:
+        """Collective."""
         if modes.is_dynamic():
-            verdict = self._vote(params, bool(found_inf or unfit.item()), rates, remarks)
+            verdict = self._vote(params, ballot)
             assert verdict.marks is not None
-            present, *marks = verdict.marks
-            agreed = [{id(self.shared[i]) for i in row.nonzero()[0]} for row in marks]
-            step = Step(params, grads, len(params), verdict.skip, None, verdict.rates, agreed)
+            (present, *marks), (ballot.flags, echoes) = verdict.marks, divmod(verdict.flags, 2)
+            agreed = Remarks(*({id(self.shared[i]) for i in row.nonzero()[0]} for row in marks))
+            found = verdict.rates, agreed, verdict.norm, ballot.loss_scale, bool(echoes)
+            step = Step(params, grads, len(params), verdict.skip, None, *found)
             if np.array_equal(self._places(params), present.nonzero()[0]):
                 return step
         else:
-            if isinstance(found_inf, modes.TENSOR_TYPES):
+            unfit = ballot.unfit
+            if isinstance(ballot.found_inf, modes.TENSOR_TYPES):
                 # Paddle 3.3's logical_or takes no legacy variables.
-                unfit = (unfit.astype("int32") + found_inf.astype("int32")).astype("bool")
+                unfit = (unfit.astype("int32") + ballot.found_inf.astype("int32")).astype("bool")
             present, skip_update = self._vote_in_program(params, unfit)
-            step = Step(params, grads, len(params), False, skip_update, (), remarks)
+            step = Step(params, grads, len(params), False, skip_update)
         own = dict(zip(map(id, params), grads, strict=True))
         local = {id(param): param for param in params if fleet.is_local(param)}
         params = TensorList([*itertools.compress(self.shared, present.tolist()), *local.values()])
         grads = TensorList(own[id(p)] if id(p) in own else gradients.zeros(p) for p in params)
         return replace(step, params=params, grads=grads, shared=len(params) - len(local))
 
-    def confirm(self, skip: bool, rates: Sequence[float]) -> bool:
+    def confirm(self, skip: bool, rates: Sequence[float], flags: int) -> tuple[bool, int]:
         """Collective. Votes again on a step whose gradients have travelled, since a scaler and a
-        schedule may have their say only then. Returns whether to skip the update."""
+        schedule may have their say only then. Returns whether to skip, and all ranks' flags."""
         self.connect()
         with self.counters.timing("exchange"), self.counters.timing("wait"):
-            skipped = self.agreement.vote(skip, np.zeros(0, bool), rates, Call.CONFIRM).skip
-        if skipped:
+            verdict = self.agreement.vote(skip, np.zeros(0, bool), rates, Call.CONFIRM, flags)
+        if verdict.skip:
             self.counters.count_as_skipped()
-        return skipped
+        return verdict.skip, verdict.flags
 
     def _compare(self) -> None:
         params = self._source.params()
@@ -180,19 +243,24 @@ class Replicas:
             "seed": self._options.seed,
             "bucket_numel": self._options.bucket_numel,
             "ranks_per_node": self._options.ranks_per_node,
-            "PADDLE_EXT_OVERLAP": int(self._options.overlaps),
+            "PADDLE_EXT_OVERLAP": {None: "no value", False: 0, True: 1}[self._options.overlap],
             "the number of parameters": len(self.shared),
         }
+        steps, blocks = {}, 0
         for i, (param, encoding) in enumerate(zip(self.shared, encodings, strict=True)):
             state = self._residuals.of(param)
             own = {
                 "shape": list(param.shape),
                 "dtype": storage.dtype_of(param),
                 "bits": encoding.codec.bits,
-                "step count": state["step"].item() if state else 0,
+                # They decide its owners, also where the tensors before it are each rank's own.
+                "blocks ahead": blocks,
             }
-            facts |= {f"the {name} of parameter {i}": value for name, value in own.items()}
-        return facts | dict(self._source.facts())
+            blocks += blocks_of(math.prod(param.shape))
+            if self._source.is_averaged(param):
+                facts |= {f"the {name} of parameter {i}": value for name, value in own.items()}
+                steps[f"the step count of parameter {i}"] = state["step"].item() if state else 0
+        return facts | dict(self._source.facts()) | steps
 
     def _know(self) -> None:
         self._known = TensorList(self._source.params())
@@ -209,22 +277,24 @@ class Replicas:
         marks = np.zeros((1 + len(remarks), len(self.shared) + 1), bool)
         marks[0, self._places(params)] = True
         for row, ids in zip(marks[1:], remarks, strict=True):
-            row[:-1] = [id(param) in ids for param in self.shared] if ids else False
+            if ids:
+                row[:-1] = [id(param) in ids for param in self.shared]
         return marks[:, :-1]
 
-    def _vote(
-        self, params: TensorList, skip: bool, rates: Sequence[float], remarks: Sequence[set[int]]
-    ) -> Verdict:
+    def _vote(self, params: TensorList, ballot: Ballot) -> Verdict:
+        skip, flags = bool(ballot.found_inf or ballot.unfit), 2 * ballot.flags + ballot.echoes
         while True:
-            marks = self._marks(params, remarks) if self.knows(params) else None
+            marks = self._marks(params, ballot.remarks) if self.knows(params) else None
             with self.counters.timing("wait"):
-                verdict = self.agreement.vote(skip, marks, rates)
+                verdict = self.agreement.vote(
+                    skip, marks, ballot.rates, Call.STEP, flags, ballot.norm
+                )
             if verdict.marks is not None:
                 self.counters.count(verdict.skip)
                 return verdict
             # Weights and types may have changed since the start, as well as the parameters.
             self._compare()
-            self._source.adopted(self.agreement.adopt_first_replica(self.shared))
+            self._adopt()
             self._know()
             self.comparisons += 1
 

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 import paddle
 
+from paddle_ext import _ops
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed._wire.ownership import (
-    RESIDUALS,
-    Placement,
-)
+from paddle_ext.distributed._wire.ownership import RESIDUALS, Placement
 
 
 class Observer(Protocol):
@@ -57,6 +55,17 @@ class Residuals:
 
     def clear(self) -> None:
         self._states, self._loss_scales = {}, {}
+
+    def forget(self, params: Iterable[Tensor]) -> None:
+        for key in map(id, params):
+            self._states.pop(key, None)
+            self._loss_scales.pop(key, None)
+
+    def drop(self, params: Iterable[Tensor]) -> None:
+        """Sets the residuals to zero."""
+        held = [state[name] for state in map(self.of, params) for name in state.keys() & RESIDUALS]
+        if held:
+            _ops.rescale_(x=held, factor=paddle.zeros([len(held)], "float32"))
 
     def follow(self, params: Sequence[Tensor], loss_scale: float) -> None:
         """A residual is part of a gradient, so it must carry the same loss scale."""

@@ -22,10 +22,12 @@ from paddle_ext.distributed._ranks.stats import Counters
 from paddle_ext.distributed._ranks.topology import Peers
 from paddle_ext.distributed._ranks.waiting import Call
 
-# The flags of a vote.
-_SKIP, _CHANGED = 1, 2
+# The flags of a vote. The caller's own come after them.
+_SKIP, _CHANGED, _CALLERS = 1, 2, 4
 # For each parameter.
-_MOST_MARKS = 3
+_MOST_MARKS = 7
+# A header's value has a digest, and above it the logarithm of a norm in 256ths, or 0 for 0.
+_DIGEST_BITS, _LOG_STEPS, _LOG_OF_ONE = 48, 256, 2**15
 _owners = itertools.count(1)
 
 
@@ -37,6 +39,10 @@ class Verdict:
     marks: Array | None
     # The first replica's, so that a schedule which rounds otherwise elsewhere parts no replicas.
     rates: list[float]
+    # The caller's, which any voter has set.
+    flags: int = 0
+    # The root mean square of the voters'.
+    norm: float = 0.0
 
 
 def checksum(tensor: Tensor | Array) -> int:
@@ -52,11 +58,11 @@ class Agreement:
         # The stages of a pipeline have different numbers of these, but their votes are one size.
         self._params, self._rates = 0, 0
         # The same on all voters, and another for each exchange that they have.
-        self._owner = 0
+        self.owner = 0
 
     def for_copy(self, counters: Counters) -> Agreement:
         twin = Agreement(self._peers, counters)
-        twin._params, twin._rates, twin._owner = self._params, self._rates, self._owner
+        twin._params, twin._rates, twin.owner = self._params, self._rates, self.owner
         return twin
 
     def compare(self, find_facts: Callable[[], Mapping[str, Any]], params: int, rates: int) -> None:
@@ -75,13 +81,13 @@ class Agreement:
         # Digests first, so that agreeing costs a few bytes a rank however large the model is.
         if replicas and len(set(replicas.gather_json(zlib.crc32(repr(facts).encode())))) > 1:
             difference = first_difference(replicas.gather_json(facts), replicas.group.ranks)
-        own = [fault, difference, params, rates, self._owner or next(_owners)]
+        own = [fault, difference, params, rates, self.owner or next(_owners)]
         faults, differences, param_counts, rate_counts, owners = zip(
             *voters.gather_json(own), strict=True
         )
         for report in filter(None, faults + differences):
             raise ValueError(report)
-        self._params, self._rates, self._owner = (
+        self._params, self._rates, self.owner = (
             max(param_counts),
             max(rate_counts),
             owners[0] % 2**16,
@@ -106,32 +112,46 @@ class Agreement:
         return differing
 
     def vote(
-        self, skip: bool, marks: Array | None, rates: Sequence[float] = (), call: Call = Call.STEP
+        self,
+        skip: bool,
+        marks: Array | None,
+        rates: Sequence[float] = (),
+        call: Call = Call.STEP,
+        flags: int = 0,
+        norm: float = 0.0,
     ) -> Verdict:
         """Sends a digest, and the rates and marks themselves only where digests differ."""
         voters = self._peers.voters
         if voters is None:
-            return Verdict(skip, marks, list(rates))
+            return Verdict(skip, marks, list(rates), flags, norm)
         bits, numbers = np.zeros(_MOST_MARKS * self._params + 1, bool), np.zeros(self._rates, "<f8")
         numbers[: len(rates)] = rates
         if marks is not None:
             bits[: marks.size] = marks.ravel()
         message = np.concatenate([numbers.view(np.uint8), np.packbits(bits)])
+        digest = hashlib.blake2b(message.tobytes(), digest_size=_DIGEST_BITS // 8).digest()
+        log = (
+            min(max(round(_LOG_STEPS * math.log2(norm)) + _LOG_OF_ONE, 1), 2**16 - 1) if norm else 0
+        )
         headers = voters.begin(
             call,
-            owner=self._owner,
-            flags=skip * _SKIP | (marks is None) * _CHANGED,
+            owner=self.owner,
+            flags=skip * _SKIP | (marks is None) * _CHANGED | flags * _CALLERS,
             replica_set=self._replicas[0],
-            value=int.from_bytes(
-                hashlib.blake2b(message.tobytes(), digest_size=8).digest(), "little"
-            ),
+            value=int.from_bytes(digest, "little") | log << _DIGEST_BITS,
         )
-        flags = np.bitwise_or.reduce(headers["flags"])
+        flags = int(np.bitwise_or.reduce(headers["flags"]))
+        logs, digests = zip(
+            *(divmod(x, 2**_DIGEST_BITS) for x in headers["value"].tolist()), strict=True
+        )
         if marks is None or flags & _CHANGED:
             return Verdict(bool(flags & _SKIP), None, [])
         self._count(voters.size, HEADER.itemsize)
         messages = message[None]
-        if (headers["value"] != headers["value"][headers["replica_set"]]).any():
+        if any(
+            own != digests[first]
+            for own, first in zip(digests, headers["replica_set"], strict=True)
+        ):
             messages = voters.gather_bytes(message)[self._replicas]
             self._count(voters.size, message.nbytes)
         by_replica = np.ascontiguousarray(messages[:, : numbers.nbytes]).view("<f8")
@@ -142,13 +162,29 @@ class Agreement:
                 raise ValueError(first_difference(facts, ranks))
         votes = np.unpackbits(messages[:, numbers.nbytes :], axis=1, count=marks.size)
         anywhere = np.reshape(votes.any(axis=0), marks.shape)
-        return Verdict(bool(flags & _SKIP), anywhere, by_replica[0].tolist())
+        norms = [2 ** ((log - _LOG_OF_ONE) / _LOG_STEPS) for log in logs if log]
+        # To few digits, so that machines whose powers round differently decide alike.
+        norm = float(np.float32(math.hypot(*norms) / math.sqrt(voters.size)))
+        return Verdict(
+            bool(flags & _SKIP), anywhere, by_replica[0].tolist(), flags // _CALLERS, norm
+        )
+
+    def apart(self, *digests: int) -> list[list[int]]:
+        """Collective. For each of two 32-bit digests, the ranks that lack their first replica's."""
+        voters = self._peers.voters
+        assert voters
+        own = {"replica_set": self._replicas[0], "value": digests[0] | digests[1] << 32}
+        headers = voters.begin(Call.AUDIT, False, owner=self.owner, **own)
+        self._count(voters.size, HEADER.itemsize)
+        found = np.ascontiguousarray(headers["value"]).view("<u4").reshape(-1, 2)
+        differs = found != found[headers["replica_set"]]
+        return [list(itertools.compress(voters.group.ranks, column)) for column in differs.T]
 
     def has_same(self, call: Call, value: int) -> bool:
         """Collective. Whether every replica has this value."""
         replicas = self._peers.replicas
         assert replicas
-        values = replicas.begin(call, owner=self._owner, value=value)["value"]
+        values = replicas.begin(call, owner=self.owner, value=value)["value"]
         self._count(replicas.size, HEADER.itemsize)
         return bool((values == value).all())
 
@@ -156,7 +192,7 @@ class Agreement:
         """Collective. The replicas whose clip has raised."""
         if (replicas := self._peers.replicas) is None:
             return [dist.get_rank()] * has_failed
-        flags = replicas.begin(Call.CLIP, False, owner=self._owner, flags=has_failed)["flags"]
+        flags = replicas.begin(Call.CLIP, False, owner=self.owner, flags=has_failed)["flags"]
         self._count(replicas.size, HEADER.itemsize)
         return list(itertools.compress(replicas.group.ranks, flags))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import json
 import queue
@@ -87,6 +88,14 @@ def stop_threads() -> None:
         stop_thread(group_id)
 
 
+@atexit.register
+def _stop_threads_at_exit() -> None:
+    """A thread that comes back from Paddle while Python is ending aborts the process. After the
+    link has been down, the watchdog's call to the store may be the last thing still under way."""
+    waiting.stop_watchdog(is_final=True)
+    stop_threads()
+
+
 # Those that have had a channel, by id. Paddle does not know of the ones that we have made.
 _groups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # By their task, the tensors of NCCL's collectives that nothing has waited for.
@@ -152,7 +161,7 @@ class Channel:
         return storage.empty(shape, tensor.dtype, self._device)
 
     def _from_host(self, array: Array) -> Tensor:
-        return paddle.to_tensor(array, place=self._device)
+        return storage.upload(array, self._device)
 
     def _run(self, method: str, *arguments: Any, interruptible: bool = False) -> None:
         """A collective whose result the host needs."""
@@ -190,11 +199,14 @@ class Channel:
             raise RuntimeError(_different_calls(places, self.group.ranks))
         return headers
 
+    def gather_ragged(self, message: bytes, call: Call, interruptible: bool = True) -> list[bytes]:
+        """Every rank's message. They may differ in length, but one must not be empty."""
+        lengths = self.begin(call, interruptible, value=len(message))["value"]
+        padded = self.gather_bytes(np.frombuffer(message.ljust(lengths.max()), np.uint8))
+        return [one[:length].tobytes() for one, length in zip(padded, lengths, strict=True)]
+
     def gather_json(self, value: Any, call: Call = Call.SETUP) -> list[Any]:
-        text = json.dumps(value).encode()
-        longest = self.begin(call, value=len(text))["value"].max()
-        texts = self.gather_bytes(np.frombuffer(text.ljust(longest), np.uint8))
-        return [json.loads(one.tobytes()) for one in texts]
+        return list(map(json.loads, self.gather_ragged(json.dumps(value).encode(), call)))
 
     def broadcast(self, array: Array) -> Array:
         """The first rank's array. It travels as bytes, since Gloo lacks some types."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from paddle_ext import _ops
 from paddle_ext._paddle import storage
-from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.modes import Array, Tensor
 
 # GradScaler needs fewer halvings than this to come down from its first scale.
 WARN_EVERY = 20
@@ -39,6 +39,11 @@ class Stats:
     wait_seconds: float = field(default=0.0, compare=False)
     #: The last mean gradient's norm before clipping, estimated; None if it had no sketch.
     gradient_norm: float | None = field(default=None, compare=False)
+    #: How many steps went at 4 bits or more, by their reason: "start", "spike", "unstable" or
+    #: "not finite".
+    careful_steps: dict[str, int] = field(default_factory=dict, hash=False)
+    #: How many tensors go at 4 bits in every step, because the script edits their gradients.
+    edited_tensors: int = 0
 
     @property
     def compression_ratio(self) -> float:
@@ -55,7 +60,10 @@ class Counters:
         self._in_program: Tensor | None = None
         # The last step's tables of norms, and the loss scale that is in them.
         self.true_norms: list[Tensor] = []
+        # From fingerprints, for a step that had no sketches.
+        self.guessed_norms: list[Array] = []
         self.loss_scale = 1.0
+        self.careful_steps, self.edited_tensors = Counter[str](), 0
 
     @contextlib.contextmanager
     def timing(self, kind: str) -> Iterator[None]:
@@ -93,8 +101,8 @@ class Counters:
             steps, skipped, _ = storage.read(self._in_program).tolist()
             return Stats(steps, skipped, *(one * (steps + skipped) for one in sent))
         waited, norm = self._seconds["wait"], None
-        if self.true_norms:
-            norms = np.concatenate([table.numpy() for table in self.true_norms])
-            norm = float(np.linalg.norm(norms.astype(float))) / self.loss_scale
+        if tables := [table.numpy() for table in self.true_norms] or self.guessed_norms:
+            norm = float(np.linalg.norm(np.concatenate(tables).astype(float))) / self.loss_scale
         working = self._seconds["exchange"] - waited
-        return Stats(self._steps, self._skipped, *sent, working, waited, norm)
+        finer = dict(self.careful_steps), self.edited_tensors
+        return Stats(self._steps, self._skipped, *sent, working, waited, norm, *finer)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import sys
 import threading
 import time
@@ -19,7 +18,11 @@ from paddle_ext._paddle.process_groups import job_store
 
 # A rank that has waited half of this says so in Paddle's store, where the others look.
 _REPORT_SECONDS = 30.0
-_TICK_SECONDS = 1.0
+_TICK_SECONDS, _MEETING_SECONDS = 1.0, 10.0
+# The longest that TCP waits before it tries a link again.
+_RETRANSMIT_SECONDS = 120.0
+# Each with what tells it to stop. Only the last one may not have been told.
+_watchdogs: list[tuple[threading.Thread, threading.Event]] = []
 
 
 class Call(enum.IntEnum):
@@ -35,6 +38,7 @@ class Call(enum.IntEnum):
     LOAD = enum.auto()
     LOSS = enum.auto()
     PROGRAM = enum.auto()
+    AUDIT = enum.auto()
 
     def describe(self) -> str:
         return {
@@ -48,6 +52,7 @@ class Call(enum.IntEnum):
             Call.LOAD: "set_state_dict()",
             Call.LOSS: "contrastive_loss()",
             Call.PROGRAM: "a run of a static program",
+            Call.AUDIT: "a training step's comparison of the replicas",
         }[self]
 
 
@@ -117,10 +122,25 @@ def _check_that_all_left(key: str, size: int, call: Call) -> None:
         _Process.fault = f"An error ended {call.describe()} on this rank, but not on all others"
 
 
+def all_come(name: str, ranks: Sequence[int]) -> bool:
+    """Whether all these ranks make this call within seconds. It uses no collective, so it does no
+    harm if only some do, and those get the same answer."""
+    key, store = f"paddle_ext/meeting/{zlib.crc32(repr(list(ranks)).encode())}/{name}", job_store()
+    deadline, count = time.monotonic() + _MEETING_SECONDS, store.add(key, 1)
+    while not (answer := store.add(f"{key}/answer", 0)):
+        is_over = count == len(ranks) or time.monotonic() > deadline
+        # The first to see the end decides.
+        if is_over and store.add(f"{key}/ticket", 1) == 1:
+            store.add(f"{key}/answer", 1 if count == len(ranks) else -1)
+        time.sleep(0.001)
+        count = store.add(key, 0)
+    return bool(answer > 0)
+
+
 def wait(is_done: Callable[[float], bool], ranks: Sequence[int], interruptible: bool) -> None:
     """`is_done` waits for up to so many seconds. Only a wait that comes before any change of state
     is `interruptible`, and only once it is slow: otherwise all ranks can finish the step."""
-    _watchdog()
+    _start_watchdog()
     _Process.waits += 1
     _Process.wait = _Wait(_Process.call, ranks, _Process.waits)
     try:
@@ -143,20 +163,19 @@ def lose(error: Exception) -> RuntimeError:
     )
 
 
-@functools.cache
-def _watchdog() -> tuple[threading.Thread, threading.Event]:
-    stopped = threading.Event()
-    thread = threading.Thread(None, _watch, "paddle_ext_watchdog", (stopped,), daemon=True)
-    thread.start()
-    return thread, stopped
+def _start_watchdog() -> None:
+    if not _watchdogs or _watchdogs[-1][1].is_set():
+        stopped = threading.Event()
+        thread = threading.Thread(None, _watch, "paddle_ext_watchdog", (stopped,), daemon=True)
+        _watchdogs[:] = [*(one for one in _watchdogs if one[0].is_alive()), (thread, stopped)]
+        thread.start()
 
 
-def stop_watchdog() -> None:
-    """The next wait starts it again."""
-    thread, stopped = _watchdog()
-    stopped.set()
-    thread.join(_TICK_SECONDS)
-    _watchdog.cache_clear()
+def stop_watchdog(is_final: bool = False) -> None:
+    """The next wait starts it again. A job that has failed does not wait for a dead link."""
+    for thread, stopped in _watchdogs:
+        stopped.set()
+        thread.join(_RETRANSMIT_SECONDS if is_final and not _Process.fault else _TICK_SECONDS)
 
 
 def _watch(stopped: threading.Event) -> None:
@@ -183,7 +202,9 @@ def _follow(current: _Wait, stopped: threading.Event) -> None:
     try:
         seconds = _REPORT_SECONDS
         while lasts(seconds):
-            print(_report(current, seconds), file=sys.stderr, flush=True)
+            # Asking the store takes as long as the link to it is down.
+            if (report := _report(current, seconds)) and _Process.wait == current:
+                print(report, file=sys.stderr, flush=True)
             seconds *= 2
     finally:
         job_store().add(key, -current.call)
@@ -203,7 +224,10 @@ def _report(current: _Wait, seconds: float) -> str:
         for call in Call
         if (there := [rank for rank in absent if calls[rank] == call])
     )
-    return (
-        f"{start} for {name_ranks(absent)}.{elsewhere} Every rank must make this call equally "
-        "often, so each needs the same number of batches."
+    cause = (
+        "Every rank must make these calls in the same order."
+        if elsewhere
+        else "Nothing has been heard from there: the link may be down, or a rank may be busy, "
+        "stuck or out of batches."
     )
+    return f"{start} for {name_ranks(absent)}.{elsewhere} {cause}"

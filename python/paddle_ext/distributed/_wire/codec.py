@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 BLOCK = 256
+# Sums over a tensor keep one number for each chunk of this many elements.
+CHUNK = 32 * BLOCK
+# Adam's v gets no rho in a tensor's first steps, which would then be too long and mostly noise.
+UNCORRECTED_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ class Encoding:
 
     def dense(self) -> "Encoding":
         return Encoding(DENSE, sends_direction=self.sends_direction)
+
+    def four_bit(self) -> "Encoding":
+        return Encoding(FOUR_BIT, self.units) if self.codec.needs_correction else self
 
 
 def blocks_of(numel: int) -> int:

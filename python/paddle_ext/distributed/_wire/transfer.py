@@ -16,14 +16,12 @@ from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed._ranks.stats import Counters
 from paddle_ext.distributed._wire.buckets import Bucket, Table
-from paddle_ext.distributed._wire.codec import BLOCK, DENSE, Codec
+from paddle_ext.distributed._wire.codec import CHUNK, DENSE, Codec
 from paddle_ext.distributed._wire.links import Links
 from paddle_ext.distributed._wire.ownership import RESIDUALS, Shards
 from paddle_ext.distributed._wire.pipeline import Stages
 
 SKETCH_BYTES = 128
-# Sums over a tensor keep one number for each chunk of this many elements.
-_CHUNK = 32 * BLOCK
 
 
 class Feedback:
@@ -36,7 +34,7 @@ class Feedback:
         self._changes.append(change)
 
     def copy_of(self, residuals: TensorList) -> TensorList:
-        """To work on. Only an owner's residuals are small enough for that."""
+        """To work on. Only step counts and an owner's residuals are small enough for that."""
         copies = TensorList(map(paddle.assign, residuals))
         self.later(lambda _: list(map(paddle.assign, copies, residuals)))
         return copies
@@ -59,8 +57,9 @@ class Flight:
     true_norm: Tensor | None
     # In a program, whether the step is skipped is known only when it runs.
     skip_update: Tensor | None
-    # Of a flight that left before the vote: what it owes its residuals, and what has arrived.
+    # What it owes its residuals, until it is known that its step is taken.
     feedback: Feedback | None = None
+    # What has arrived of a flight that left before the vote.
     early: dict[Transfer, Tensor] = field(default_factory=dict)
 
     def arguments(self) -> dict[str, Any]:
@@ -150,19 +149,6 @@ class Transfer:
             **check,
         )[0]
 
-    def fingerprint(self, grads: TensorList, **check: Any) -> Tensor:
-        """The sketches of each chunk, in float32. Any change to the gradients shows in them."""
-        count = len(self._steps)
-        return _ops.measure_(
-            grad=grads.take(self.bucket.positions),
-            step=self._steps,
-            side_info=storage.scratch([SKETCH_BYTES * count], "uint8"),
-            workspace=storage.scratch([64 * (self.bucket.numel // _CHUNK + count)], "float32"),
-            first_slot=self.bucket.first_slots,
-            index=np.arange(count),
-            **check,
-        )[1]
-
     def up_leg(self, flight: Flight) -> Stages:
         """Encodes, and returns what all nodes have sent of this rank's shard. Two nodes that need
         no owner return their own packets, which the down leg swaps."""
@@ -198,7 +184,9 @@ class Transfer:
 
     def decode(self, packets: Tensor, flight: Flight, into_gradients: bool) -> Sizes:
         own = flight.grads.take(self.bucket.positions) if into_gradients else None
-        found = self._decoded(packets, flight, grad=own, first_shard=0, **self.arrival)
+        # Decoding counts the step, and feedback that is put off needs the count that it had.
+        steps = flight.feedback.copy_of(self._steps) if flight.feedback else self._steps
+        found = self._decoded(packets, flight, grad=own, step=steps, first_shard=0, **self.arrival)
         return self._sizes(flight, *found)
 
     def sizes_at_owner(self, received: Tensor, flight: Flight) -> Stages:
@@ -240,7 +228,7 @@ class Transfer:
     def _decoded(self, packets: Tensor, flight: Flight, **given: Any) -> tuple[Tensor, Tensor]:
         """Returns the tensors' norms, and the tokens' squared ones."""
         if self.is_sketched:
-            room = self.bucket.numel // _CHUNK + len(self._steps) + self._token_room // 2
+            room = self.bucket.numel // CHUNK + len(self._steps) + self._token_room // 2
             given |= {
                 "decoded_norm": storage.scratch([self._sketched], "float32"),
                 "workspace": storage.scratch([room], "float64"),
@@ -248,7 +236,7 @@ class Transfer:
             }
         if tokens := self._all_tokens + -self._all_tokens % self._route.world_size:
             given["token_squares"] = storage.scratch([tokens], "float32")
-        given |= flight.arguments() | self._places | self._by_tokens
+        given = flight.arguments() | self._places | self._by_tokens | given
         sizes = {"numel": self.bucket.numels, "world_size": self._route.world_size}
         return _ops.decode_(packets=packets, bits=self.encoding.codec.bits, **sizes | given)[2:4]
 

@@ -1,0 +1,41 @@
+"""Tells when a script looks at a parameter's gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import paddle
+from paddle.base.framework import EagerParamBase
+
+from paddle_ext._paddle.patches import Patches
+
+# By a parameter's id.
+_listeners: dict[int, Callable[[], None]] = {}
+
+
+def listen(keys: Iterable[int], listener: Callable[[], None]) -> None:
+    _listeners.update(dict.fromkeys(keys, listener))
+
+
+def stop_listening(keys: Iterable[int]) -> None:
+    for key in keys if _listeners else ():
+        _listeners.pop(key, None)
+
+
+def patch(patches: Patches) -> None:
+    for name in ("grad", "grad_"):
+        stock = getattr(paddle.Tensor, name)
+        patches.set(
+            EagerParamBase, name, property(_telling(stock.__get__), _telling(stock.__set__))
+        )
+    patches.set(EagerParamBase, "_grad_ivar", _telling(paddle.Tensor._grad_ivar))
+
+
+def _telling(access: Callable[..., Any]) -> Callable[..., Any]:
+    def call(param: Any, *value: Any) -> Any:
+        if listener := _listeners.get(id(param)):
+            listener()
+        return access(param, *value)
+
+    return call

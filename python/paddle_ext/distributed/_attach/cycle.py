@@ -1,0 +1,162 @@
+"""Follows one optimizer's gradients from a backward pass, through their mean, to the step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Set
+from typing import Any
+
+import numpy as np
+
+from paddle_ext._paddle import any_optimizer, gradients
+from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.tensor_list import TensorList
+from paddle_ext.distributed._attach.members import Member
+from paddle_ext.distributed._attach.shown import Shown
+from paddle_ext.distributed._exchange.averager import Averager
+from paddle_ext.distributed._exchange.into_gradients import Average
+from paddle_ext.distributed._exchange.precision import START
+from paddle_ext.distributed._wire import fingerprints
+
+
+class Cycle:
+    def __init__(self, member: Member, averager: Averager) -> None:
+        self.member, self._averager = member, averager
+        # None while the gradients are this rank's own.
+        self.shown: Shown | None = None
+        # Whether the dense job would have averaged them by now, though they are this rank's own.
+        self.is_owed = False
+        # Of the pass under way: whether DataParallel would average it, or None without that.
+        self.syncs: bool | None = None
+        # Since the last step, whether DataParallel has had a pass, and whether one was averaged.
+        self._has_wrapper = self._was_synced = False
+        # Of the step under way, or else of the last one.
+        self.skipped = False
+        # Whether the script has repaired gradients that a scaler would have skipped.
+        self.repairs = False
+
+    @property
+    def found_inf(self) -> Any:
+        """What a scaler has found, which it says just before the step."""
+        found = any_optimizer.found_inf(self.member.optimizer)
+        return None if self.skipped and found is True else found
+
+    @property
+    def steps_alone(self) -> bool:
+        """Whether a step now is on this rank's own gradients, as it would be in the dense job."""
+        member = self.member
+        if self.shown or self.is_owed or member.stage_1:
+            return False
+        return member.is_found or self._has_wrapper or not member.params()
+
+    def note_pass(self, synced: bool) -> None:
+        """Of DataParallel."""
+        self._has_wrapper, self._was_synced = True, synced
+        if synced:
+            self.ask()
+
+    def ask(self) -> None:
+        """The dense job would average now."""
+        self.reopen()
+        self.member.passes.add()
+        self.is_owed = True
+
+    def note_gradient(self, key: int) -> None:
+        """Another pass is about to add to the gradients. One that DataParallel knows nothing of
+        edits the mean that it has made, as a script's own term does."""
+        if self.shown and (self.syncs is not None or not self._was_synced):
+            # Fleet's hook has already added to this one's main_grad.
+            is_spoilt = (
+                gradients.has_main_grad(self.shown.params[0]) if self.shown.params else False
+            )
+            self.reopen([key] * is_spoilt)
+
+    def receive(self, average: Average, is_early: bool) -> None:
+        """Collective. At the step, only a clip is going to see the gradients."""
+        member, own = self.member, set(map(id, self.member.params()))
+        params, grads = gradients.present(param for param in average.params if id(param) in own)
+        self.is_owed, clips = False, any_optimizer.clips(member.optimizer)
+        true, decoded = np.reshape([average.norms.get(id(p), (1, 1)) for p in params], (-1, 2)).T
+        self.shown = Shown(average, params, _ratios(true, decoded), None)
+        if average.skipped:
+            return
+        is_noisy = member.encoding.codec.needs_correction and not average.care
+        # Other optimizers take shorter steps as the noise grows.
+        may_echo = is_noisy and member.is_linear and not member.stage_1
+        if is_early or may_echo or not all(map(any_optimizer.is_by_norm, clips)):
+            prints, ratios = fingerprints.of(grads), self.shown.ratios
+            if may_echo:
+                ratio = self._listen_for_echo(average, params, prints)
+                is_exact = np.isin(params.addresses, list(member.precision.edited))
+                ratios = ratios if average.norms else np.where(is_exact, 1, ratio)
+            self.shown = Shown(average, params, ratios, prints)
+            self._averager.counters.guessed_norms.append(ratios * fingerprints.norms(prints))
+        if is_early or clips:
+            self.shown.show(grads)
+
+    def _listen_for_echo(self, average: Average, params: TensorList, prints: Array) -> Array:
+        """Collective. Returns the true norm over the decoded one, for all tensors together."""
+        own = (average.own_prints[id(p)] for p in params if id(p) in average.own_prints)
+        true = self._averager.replicas.mean_of(fingerprints.pooled(own))
+        decoded, momentum = (
+            fingerprints.pooled(prints),
+            any_optimizer.momentum(self.member.optimizer),
+        )
+        self.member.precision.echo.add(true, decoded, momentum)
+        return _ratios(*fingerprints.norms(np.stack([true, decoded])))
+
+    def reopen(self, leave_out: Iterable[int] = ()) -> None:
+        """The mean gets no step as it is."""
+        if (shown := self.shown) is None:
+            return
+        self.shown, average, passes = None, shown.average, self.member.passes
+        if average.skipped:
+            return
+        to_own = bool(average.own) and self.syncs is not False
+        multiples = shown.take_back(list(leave_out), to_own)
+        kept = {key for key, multiple in multiples.items() if multiple != 0}
+        if not np.isin(list(multiples.values()), (0, 1)).all():
+            passes.note_look()
+        self.is_owed = to_own and bool(kept)
+        self.notice(shown, {key for key in kept if np.isnan(multiples[key])})
+        if self.syncs is False:
+            # The mean is about to be mixed with this rank's own gradient.
+            self.notice(shown, kept)
+            self.commit(shown)
+        if not to_own:
+            self.discard(shown, set(map(id, shown.params)) - kept)
+
+    def commit(self, shown: Shown) -> None:
+        if shown.average.commit:
+            shown.average.commit()
+
+    def discard(self, shown: Shown, keys: Set[int]) -> None:
+        """A residual belongs to the gradient that left it, so it goes when that is dropped."""
+        if keys and not (shown.average.commit or shown.average.care):
+            self._drop_residuals(keys)
+
+    def notice(self, shown: Shown, edited: Set[int]) -> None:
+        """An edit of an unusual gradient says nothing of the usual ones."""
+        if edited and shown.average.care in (None, START):
+            member = self.member
+            member.passes.note_blind_spot()
+            fresh = member.traveller_ids(edited) - member.precision.edited
+            if fresh and member.encoding.codec.needs_correction:
+                member.precision.noticed |= fresh
+                self._drop_residuals(edited)
+
+    def _drop_residuals(self, keys: Set[int]) -> None:
+        own = self.member.traveller_ids(keys)
+        params: list[Tensor] = [p for p, _ in self.member.travellers() if id(p) in own]
+        self._averager.residuals.drop(params)
+
+    def end_step(self) -> None:
+        member = self.member
+        if not self.steps_alone:
+            member.passes.end_step()
+            member.precision.steps += not self.skipped
+        self.shown, self.is_owed, self._has_wrapper, self._was_synced = None, False, False, False
+        member.has_stepped = True
+
+
+def _ratios(true: Array, decoded: Array) -> Array:
+    return np.where(decoded, true, 1) / np.where(decoded, decoded, 1)

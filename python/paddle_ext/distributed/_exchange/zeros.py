@@ -1,0 +1,198 @@
+"""Keeps the codec's noise out of elements that get no gradient on any rank, such as pruned weights.
+
+A tensor that has such elements is *watched*: each element that has had a gradient has a mark.
+The ranks tell each other of new marks, so nothing travels while the zeros stay where they are.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence, Set
+
+import numpy as np
+
+from paddle_ext import _ops
+from paddle_ext._paddle import storage
+from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.tensor_list import TensorList
+from paddle_ext.distributed._exchange.replicas import Replicas, Step
+from paddle_ext.distributed._wire.codec import BLOCK, DENSE, blocks_of
+from paddle_ext.distributed._wire.ownership import Placement
+
+# In a message, it stands for a tensor whose elements all have their mark.
+_ALL_MARKED = -1
+
+
+class Zeros:
+    def __init__(
+        self, replicas: Replicas, placement: Callable[[Tensor], Placement], watches_all: bool
+    ) -> None:
+        """Without `watches_all`, only matrices in which some weights are zero are watched."""
+        self._replicas, self._placement, self._watches_all = replicas, placement, watches_all
+        # By a watched tensor's id: this rank's marks, and on the host those that all ranks have.
+        self._marks: dict[int, Tensor] = {}
+        self.agreed: dict[int, Array] = {}
+        # The ids of those that have been looked at, that have new marks, and that have been pruned.
+        self._known: set[int] = set()
+        self._unsent: set[int] = set()
+        self._pruned: set[int] = set()
+        self._weights: _Weights | None = None
+
+    def remarks(
+        self, params: TensorList, grads: TensorList, unfit: Set[int]
+    ) -> tuple[set[int], set[int]]:
+        """Marks this rank's gradients, but for the unfit. Returns the ids of the tensors that have
+        new marks, and of those in which the script has set weights to zero."""
+        if self._weights is None or self._weights.all is not self._replicas.shared:
+            self._weights = _Weights(self._replicas.shared, self._may_be_pruned)
+        self._pruned |= self._weights.newly_pruned()
+        watched = _among(params, grads, self._marks.keys() - unfit)
+        for (param, _), (added, _) in zip(watched, self._mark(watched), strict=True):
+            if added:
+                self._unsent.add(id(param))
+            # Training that keeps a fixed number of weights drops some when it grows others.
+            if added > param.size // BLOCK and self._weights.has_zeros(param):
+                self._pruned.add(id(param))
+        return self._unsent, self._pruned
+
+    def agree(self, step: Step) -> None:
+        """Collective. Gives every rank the marks that any has set."""
+        changed = step.remarks.marked | step.remarks.pruned
+        if self._watches_all and not self._known.issuperset(keys := set(map(id, step.params))):
+            changed = changed | keys - self._known
+        pairs = _among(step.params[: step.shared], step.grads, changed - step.remarks.unfit)
+        self._known.update(id(param) for param, _ in pairs)
+        self._known.update(map(id, step.params[step.shared :]))
+        if not (pairs := [pair for pair in pairs if self._is_encoded(pair[0])]):
+            return
+        for param, _ in pairs:
+            if id(param) in step.remarks.pruned or id(param) not in self._marks:
+                self._start(param, id(param) in step.remarks.pruned)
+        counts = self._mark(pairs)
+        news = [self._news(p) if left else None for (p, _), (_, left) in zip(pairs, counts)]  # noqa: B905
+        by_rank = map(_unpacked, self._replicas.gather_bytes(_packed(news)))
+        for (param, _), *all_news in zip(pairs, *by_rank, strict=True):
+            self._merge(param, all_news)
+
+    def watched(self, params: Iterable[Tensor]) -> list[Tensor]:
+        return [param for param in params if id(param) in self._marks] if self._marks else []
+
+    def clear_in(self, params: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+        """Each tensor has the shape of its watched parameter."""
+        if params:
+            _ops.keep_marked_(x=tensors, marks=[self._marks[id(param)] for param in params])
+
+    def forget(self, keys: Set[int]) -> None:
+        for ids in (self._known, self._unsent, self._pruned):
+            ids -= keys
+        for key in keys & self._marks.keys():
+            del self._marks[key], self.agreed[key]
+        self._weights = None
+
+    def load(self, param: Tensor, marks: Array | None) -> None:
+        self._known.add(id(param))
+        if marks is not None:
+            self.agreed[id(param)], self._marks[id(param)] = marks.copy(), storage.upload(marks)
+
+    def _is_encoded(self, param: Tensor) -> bool:
+        return self._placement(param).encoding.codec != DENSE
+
+    def _may_be_pruned(self, param: Tensor) -> bool:
+        return self._is_encoded(param) and (self._watches_all or param.ndim > 1)
+
+    def _mark(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> list[list[int]]:
+        marks = [self._marks[id(param)] for param, _ in pairs]
+        return _counts([tensor for _, tensor in pairs], marks).tolist() if pairs else []
+
+    def _start(self, param: Tensor, is_pruned: bool) -> None:
+        """A pruned tensor keeps only the marks of the weights that are left."""
+        key, before = id(param), self._marks.get(id(param))
+        self.agreed[key] = np.zeros(words_of(param), np.int32)
+        self._marks[key] = storage.upload(self.agreed[key])
+        if is_pruned:
+            self._mark([(param, param)])
+        if before is not None:
+            self._marks[key] &= before
+
+    def _news(self, param: Tensor) -> tuple[Array, Array]:
+        words = self._marks[id(param)].numpy()
+        (places,) = (words != self.agreed[id(param)]).nonzero()
+        return places, (words ^ self.agreed[id(param)])[places]
+
+    def _merge(self, param: Tensor, all_news: list[tuple[Array, Array] | None]) -> None:
+        key, agreed = id(param), self.agreed[id(param)]
+        self._unsent.discard(key)
+        self._pruned.discard(key)
+        is_new = not agreed.any()
+        for places, words in filter(None, all_news):
+            agreed[places] |= words
+        if not all(all_news) or (is_new and self._units_keep_zeros(param, agreed)):
+            del self._marks[key], self.agreed[key]
+        else:
+            self._marks[key] = storage.upload(agreed)
+
+    def _units_keep_zeros(self, param: Tensor, marks: Array) -> bool:
+        """They do if all zeros are whole rows and columns, as an embedding's are."""
+        if not (columns := self._placement(param).unit_columns):
+            return False
+        bits = np.unpackbits(marks.view(np.uint8).reshape(-1, 1, BLOCK // 8), 1, bitorder="little")
+        matrix = bits.reshape(-1)[: param.size].reshape(-1, columns).view(bool)
+        if not matrix.any():
+            return False
+        return bool(np.count_nonzero(matrix) == matrix.any(0).sum() * matrix.any(1).sum())
+
+
+class _Weights:
+    """Counts the zeros in a sample of each tensor. Training makes none, so a script has."""
+
+    def __init__(self, params: list[Tensor], is_wanted: Callable[[Tensor], bool]) -> None:
+        self.all = params
+        self._params = TensorList(p for p in params if storage.has_memory(p) and is_wanted(p))
+        # At the last step, and at the last time that there were more than ever.
+        self._zeros, self._most = np.zeros((2, len(self._params)), np.int64)
+
+    def newly_pruned(self) -> set[int]:
+        if not self._params:
+            return set()
+        others, zeros = _counts(self._params, None).T
+        is_pruned = (others > 0) & (zeros > np.maximum(self._zeros, self._most))
+        self._zeros, self._most = zeros, np.where(is_pruned, zeros, self._most)
+        return set(self._params.addresses[is_pruned].tolist())
+
+    def has_zeros(self, param: Tensor) -> bool:
+        return bool(self._most[self._params.addresses == id(param)].any())
+
+
+def words_of(param: Tensor) -> int:
+    """How many int32 numbers its marks take."""
+    return blocks_of(int(param.size)) * BLOCK // 32
+
+
+def _among(
+    params: Sequence[Tensor], grads: Sequence[Tensor], keys: Set[int]
+) -> list[tuple[Tensor, Tensor]]:
+    return (
+        [pair for pair in zip(params, grads, strict=False) if id(pair[0]) in keys] if keys else []
+    )
+
+
+def _counts(tensors: Sequence[Tensor], marks: Sequence[Tensor] | None) -> Array:
+    counts = storage.scratch([len(tensors), 2], "int64")
+    return _ops.mark_nonzero_(x=tensors, marks=marks, counts=counts)[1].numpy()
+
+
+def _packed(news: Iterable[tuple[Array, Array] | None]) -> bytes:
+    """For each tensor: how many words have changed, the gaps between them, and their new bits."""
+    parts: list[Sequence[int] | Array] = []
+    for one in news:
+        parts += [[len(one[0])], np.diff(one[0], prepend=0), one[1]] if one else [[_ALL_MARKED]]
+    return zlib.compress(np.concatenate(parts).astype("<i4").tobytes())
+
+
+def _unpacked(message: bytes) -> Iterable[tuple[Array, Array] | None]:
+    numbers = np.frombuffer(zlib.decompress(message), "<i4")
+    while len(numbers):
+        count = max(int(numbers[0]), 0)
+        gaps, words = numbers[1:][:count], numbers[1 + count :][:count]
+        yield None if numbers[0] == _ALL_MARKED else (gaps.cumsum(), words)
+        numbers = numbers[1 + 2 * count :]

@@ -1,0 +1,275 @@
+"""An unchanged script trains as it does densely."""
+
+import contextlib
+import functools
+import warnings
+from unittest import mock
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from jobs import assert_replicas
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+
+import paddle_ext
+from benchmarks.scripts import habits
+from benchmarks.scripts.job import CLASS, COMPRESS, DENSE, RUN, job, run
+from flows import snapshot
+from paddle_ext.distributed._attach.attachment import open_attachments
+from paddle_ext.distributed._attach.handle import handle_of
+from paddle_ext.distributed._ranks import waiting
+
+EXACT = habits.drops_batches, habits.prunes
+WORST = habits.meets_a_spike, habits.diverges_and_reloads
+# These edit all six gradients. The others only measure or scale them.
+EDITING = habits.clips_by_value, habits.adds_a_penalty, habits.combines_two_passes
+OVERLAP = {"bucket_numel": 9000}
+
+
+def assert_like_dense(pool, script, way, options=()):
+    (dense, *_), results = (pool.run(run, script, one, 0, options) for one in (DENSE, way))
+    assert_replicas([one.weights for one in results], results[0].weights, 0)
+    kind = getattr(script, "func", script)
+    tolerance = 0 if kind in EXACT else 0.25 if kind in WORST else 0.12
+    assert results[0].figure == pytest.approx(dense.figure, rel=tolerance)
+    return results[0].stats
+
+
+@pytest.mark.parametrize("script", habits.ALL[1:], ids=lambda script: script.__name__)
+def test_under_compress(ranks, script):
+    stats = assert_like_dense(ranks(2), script, COMPRESS, OVERLAP)
+    assert stats.edited_tensors == 6 * (script in EDITING)
+    reasons = {
+        **dict.fromkeys([*WORST, habits.drops_batches], "spike"),
+        habits.fits_least_squares: "unstable",
+        habits.repairs_nans: "not finite",
+    }
+    if reason := reasons.get(script):
+        assert stats.careful_steps[reason] > 0
+    elif script not in EDITING:
+        assert sum(stats.careful_steps.values()) <= 10
+
+
+@pytest.mark.parametrize(
+    ("script", "way", "size"),
+    [
+        *((one, RUN, 2) for one in (habits.averages_weights, habits.keeps_its_own_head)),
+        (habits.trains_a_gan, RUN, 2),
+        (habits.drops_batches, RUN, 3),
+        (functools.partial(habits.prunes, at=9), COMPRESS, 3),
+        (functools.partial(habits.prunes, name="AdamW"), COMPRESS, 2),
+        (functools.partial(habits.prunes, at=9), CLASS, 2),
+        (functools.partial(habits.prunes, name="AdamW"), CLASS, 3),
+        (habits.meets_a_spike, CLASS, 2),
+    ],
+    ids=lambda x: getattr(getattr(x, "func", x), "__name__", x),
+)
+def test_in_other_ways(ranks, script, way, size):
+    assert_like_dense(ranks(size), script, way)
+
+
+def drawn(seed):
+    """A script's habits, and what it does in each step: mostly the same, with some surprises."""
+    random = np.random.default_rng(seed)
+
+    def step():
+        passes = random.choice(["sync", "no_sync", "look", "clear"], random.integers(3))
+        after = random.choice(["", "", "look", "scale", "clip", "penalty", "spike", "skip"])
+        return [*passes.tolist(), "sync"], after
+
+    passes, after = step()
+    usual = passes, after.replace("skip", "").replace("spike", "")
+    steps = [step() if random.random() < 0.25 else usual for _ in range(20)]
+    return steps, {event: int(random.integers(3, 30)) for event in ("reload", "freeze", "alone")}
+
+
+class Slopes(paddle.nn.Layer):
+    """Its gradients don't depend on its weights, so two jobs' can be compared step by step."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (self.create_parameter(shape) for shape in ([40, 50], [700]))
+
+    def forward(self, random):
+        loss = 0
+        for param in (self.a, self.b):
+            slope = np.sin(np.arange(param.size)) + random.standard_normal(int(param.size))
+            # Every seventh element never gets a gradient.
+            slope[::7] = 0
+            loss += (param.flatten() * paddle.to_tensor(slope, "float32")).sum()
+        return loss
+
+
+def act(own, seed):
+    steps, events = drawn(seed)
+    model = own.wrap(network := Slopes(), find_unused_parameters=True)
+    optimizer = own.optimizer(model, *(("Momentum", 0.01), ("SGD", 0.1))[seed % 2])
+    start, looks = [param.numpy() for param in model.parameters()], []
+
+    def grads():
+        return [param.grad for param in model.parameters() if not param.stop_gradient]
+
+    def look():
+        looks.append(np.linalg.norm(np.concatenate([grad.numpy() for grad in grads()], None)))
+
+    for step, (passes, after) in enumerate(steps):
+        if step == 2:
+            saved = snapshot(optimizer.state_dict())
+        if step == events["reload"]:
+            optimizer.set_state_dict(dict(saved))
+        network.b.stop_gradient = 0 <= step - events["freeze"] < 3
+        for i, kind in enumerate(["no_sync"] if step == events["alone"] else passes):
+            with model.no_sync() if kind == "no_sync" else contextlib.nullcontext():
+                loss = model(own.random(step, i))
+                (loss * (1e5 if (after, dist.get_rank()) == ("spike", 0) else 1)).backward()
+            {"look": look, "clear": optimizer.clear_grad}.get(kind, lambda: None)()
+        if after == "look" and step != events["alone"]:
+            look()
+        if after == "spike":
+            paddle.nn.utils.clip_grad_norm_(model.parameters(), 50.0)
+        with paddle.no_grad():
+            for grad in grads() if after in ("scale", "clip", "penalty") else ():
+                edits = {"scale": grad * 0.3, "clip": grad.clip(-1.5, 1.5), "penalty": grad + 0.5}
+                paddle.assign(edits[after], grad)
+        if after != "skip":
+            optimizer.step()
+        optimizer.clear_grad()
+    moved = [param.numpy() - x for param, x in zip(model.parameters(), start, strict=True)]
+    return looks, np.concatenate(moved, None)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_drawn_script(ranks, seed):
+    pool, script = ranks(2 + (seed % 4 == 3)), functools.partial(act, seed=seed)
+    dense, found = (
+        [one.figure for one in pool.run(run, script, way, 0, {"bucket_numel": 1000})]
+        for way in (DENSE, RUN if seed % 8 == 2 else COMPRESS)
+    )
+    for (wanted_looks, wanted), (looks, moved) in zip(dense, found, strict=True):
+        assert looks == found[0][0]
+        np.testing.assert_allclose(looks, wanted_looks, 0.3)
+        assert moved @ wanted / (wanted @ wanted) == pytest.approx(1, abs=0.12)
+        assert np.linalg.norm(moved - wanted) < 0.35 * np.linalg.norm(wanted)
+        assert not moved[wanted == 0].any()
+        assert np.array_equal(moved, found[0][1]) == np.array_equal(wanted, dense[0][1])
+
+
+def train(own, model, optimizer, steps, passes=1, look=lambda step, part: None):
+    for step in steps:
+        for part in range(passes):
+            own.loss(model, step, part).backward()
+            look(step, part)
+        optimizer.step()
+        optimizer.clear_grad()
+    return [param.numpy() for param in model.parameters()]
+
+
+def looks_on_one_rank():
+    with job(COMPRESS) as own, mock.patch.object(waiting, "_MEETING_SECONDS", 0.2):
+        model, optimizer = own.start()
+
+        def look(step, part):
+            if (step, part, dist.get_rank()) == (4, 0, 0):
+                assert model.parameters()[0].grad.any()
+
+        return train(own, model, optimizer, range(7), 3, look), own.stats().steps
+
+
+def test_a_look_on_one_rank_at_a_mean_that_was_put_off_hangs_nothing_and_is_the_last(ranks):
+    results = ranks(2).run(looks_on_one_rank)
+    assert_replicas([weights for weights, _ in results], results[0][0], 0)
+    assert [exchanges for _, exchanges in results] == [3 + 3 + 1 + 1 + 1 + 3 + 3] * 2
+
+
+def edits_and_asks_again():
+    with job(RUN) as own:
+        optimizer = own.optimizer(model := own.mlp())
+
+        def ask(step, _):
+            fused_allreduce_gradients(model.parameters(), None)
+            model[0].bias.grad.detach().add_(paddle.full([128], float(dist.get_rank() * (step == 3))))
+            fused_allreduce_gradients(model.parameters(), None)
+
+        return train(own, model, optimizer, range(5), 1, ask), own.stats().steps
+
+
+def test_a_second_all_reduce_travels_only_if_the_ranks_have_come_to_differ(ranks):
+    results = ranks(2).run(edits_and_asks_again)
+    assert_replicas([weights for weights, _ in results], results[0][0], 0)
+    assert results[0][1] == 6
+
+
+def resumes(exchange_first):
+    with job(COMPRESS) as own:
+        model, optimizer = own.start()
+        owners = [model, optimizer, handle_of(open_attachments[-1])]
+
+        def edit(*_):
+            model.parameters()[1].grad.detach().clip_(-0.01, 0.01)
+
+        train(own, model, optimizer, range(5), 1, edit)
+        saved = [(owner, snapshot(owner.state_dict())) for owner in owners]
+        results = [train(own, model, optimizer, range(5, 9), 1, edit)]
+        for loaded in (saved[::-1] if exchange_first else saved, saved[:2], saved[:2]):
+            train(own, model, optimizer, range(len(results)))
+            for owner, state in loaded:
+                owner.set_state_dict(dict(state))
+            results.append(train(own, model, optimizer, range(5, 9), 1, edit))
+        return results
+
+
+@pytest.mark.parametrize("exchange_first", [False, True])
+def test_a_load_leaves_nothing_of_the_abandoned_run(ranks, exchange_first):
+    straight, resumed, afresh, again = ranks(2).run(resumes, exchange_first)[0]
+    assert_replicas([resumed], straight, 0)
+    assert_replicas([again], afresh, 0)
+
+
+def parts(way, cause):
+    with job(way) as own, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model, optimizer = own.start()
+        train(own, model, optimizer, range(3))
+        weight = model.parameters()[2]
+        if dist.get_rank() and cause == "script":
+            weight.set_value(weight.detach() * 1.001)
+        elif dist.get_rank() and cause == "exchange":
+            # As a fault in a kernel would, it makes this rank decode the same bytes otherwise.
+            averager = optimizer._averager if way == CLASS else open_attachments[-1].averager
+            averager.residuals.of(weight)["step"].add_(paddle.ones([1], "int64"))
+        try:
+            train(own, model, optimizer, range(3, 12))
+        except RuntimeError as error:
+            return str(error)
+        return [str(one.message) for one in caught if "replica" in str(one.message)]
+
+
+@pytest.mark.parametrize("way", [COMPRESS, CLASS])
+def test_replicas_never_part_in_silence(ranks, way):
+    assert ranks(2).run(parts, way, None) == [[], []]
+    for (warning,) in ranks(2).run(parts, way, "script"):
+        assert "The weights on rank 1 differ" in warning
+    for error in ranks(2).run(parts, way, "exchange"):
+        assert "has given rank 1 another mean gradient" in error
+
+
+def restarts_adam(make, way):
+    with job(DENSE) as own:
+        optimizer = make(0.01, parameters=(model := own.mlp()).parameters())
+        train(own, model, optimizer, range(3))
+        for name, by_param in optimizer._accumulators.items() if way == "replace" else ():
+            for key, tensor in by_param.items():
+                start = {"beta1_pow_acc": 0.9, "beta2_pow_acc": 0.999}.get(name, 0)
+                by_param[key] = paddle.full_like(tensor, start)
+        if way == "remove":
+            optimizer._accumulators.clear()
+            optimizer._already_create_accumulator.clear()
+        return train(own, model, optimizer, range(3, 6))
+
+
+@pytest.mark.parametrize("way", ["replace", "remove"])
+def test_our_adamw_follows_a_script_that_restarts_it(ranks, way):
+    makers = paddle.optimizer.AdamW, paddle_ext.optimizer.AdamW
+    (stock, _), (ours, _) = (ranks(2).run(restarts_adam, make, way) for make in makers)
+    assert_replicas([ours], stock, 1e-4)
