@@ -15,10 +15,10 @@ SUITES := $(patsubst test/suites/%.txt,build/suites/%,$(wildcard test/suites/*.t
 BUILD_SOURCES := ops.yaml $(wildcard phi_kernels/format*/ops.yaml) CMakeLists.txt pyproject.toml $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
 	$(shell find codegen -name '*.py' -o -path '*/templates/*')
 
-BENCHMARKS := $(addprefix bench-,contrastive convergence memory network probe projection traffic)
+BENCHMARKS := $(addprefix bench-,contrastive convergence memory network probe projection scripts traffic)
 
 .PHONY: demo test lint format docs build wheel test-oldest test-install test-gpu-wheel \
-	test-gpu-headers test-nccl test-suites gpu clean bench bench-accuracy $(BENCHMARKS)
+	test-gpu-headers test-long test-nccl test-suites gpu clean bench bench-accuracy $(BENCHMARKS)
 
 demo: build
 	paddle-ext train $(ARGS)
@@ -28,6 +28,9 @@ demo: build
 test: lint
 	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive pytest -n 3 --dist loadgroup $(ARGS)
 	paddle-ext kpi
+
+test-long: build $(VENV)/.dev
+	OPENBLAS_NUM_THREADS=1 pytest -n 2 -m 'long and not nccl' $(ARGS)
 
 test-nccl: build $(VENV)/.dev
 	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive pytest -m nccl test/collective $(ARGS)
@@ -84,7 +87,7 @@ test-gpu-headers: $(VENV)/.tools
 
 # On a machine with a GPU, nvcc, PyTorch, CuPy and pytest. It needs no Paddle, and installs nothing.
 gpu:
-	$(PYTHON) -m pytest -k 'not emulated' test/gpu $(ARGS)
+	$(PYTHON) -m pytest -m '' -k 'not emulated' test/gpu $(ARGS)
 	$(PYTHON) -m benchmarks.gpu
 
 # Installs the last commit and a wheel into empty environments, and runs the demo from each.

@@ -1,13 +1,14 @@
 """Step times between two hosts on links of three speeds, beside Paddle's and PyTorch's ways."""
 
 import argparse
+import itertools
 import statistics
 
 from benchmarks import figures, hosts, network_jobs, ranks
 from benchmarks.network_jobs import PADDLE_ALONE, RESNET, TORCH_ALONE, TRANSFORMER
 
 DENSE = "Paddle DataParallel"
-PADDLE = [PADDLE_ALONE, DENSE, "compress", "compress, no overlap"]
+PADDLE = [PADDLE_ALONE, DENSE, "compress"]
 TORCH = [TORCH_ALONE, "PyTorch DDP", "PyTorch fp16 hook"]
 TORCH += ["PyTorch PowerSGD, rank 1", "PyTorch PowerSGD, rank 4"]
 # Each list takes turns in one pair of processes. All of the Transformers would not fit in memory.
@@ -15,6 +16,7 @@ CONTENDERS = {
     RESNET: [[*PADDLE, "BinarySGD", "TernarySGD", *TORCH]],
     TRANSFORMER: [[*PADDLE, "BinaryAdamW"], TORCH],
 }
+_STEPS_TO_SETTLE = 15
 UNSHAPED = "unshaped"
 LINKS = {UNSHAPED: "unshaped link", "1gbit": "1 Gbit/s", "100mbit": "100 Mbit/s"}
 # Each step's time, and its time beyond the same framework's one-rank step of that round.
@@ -39,15 +41,17 @@ def measure(pool: ranks.Ranks, names: list[str], rounds: int) -> Times:
 
 def on_each_link(network: str, links: list[str], rounds: int) -> dict[str, Times]:
     results: dict[str, Times] = {link: {} for link in LINKS if link in links}
-    for names in CONTENDERS[network]:
+    # Each link gets a new job, which finds out for itself whether overlap pays.
+    for names, (link, times) in itertools.product(CONTENDERS[network], results.items()):
         with hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
             for host in pair:
                 host.use_large_frames()
             pool.run(network_jobs.prepare, network, names, pair[0].address, timeout=300)
-            for link, times in results.items():
-                for host in pair if link != UNSHAPED else ():
-                    host.limit(link)
-                times |= measure(pool, names, rounds)
+            for host in pair if link != UNSHAPED else ():
+                host.limit(link)
+            for name in filter(network_jobs.is_ours, names):
+                pool.run(network_jobs.time_steps, name, _STEPS_TO_SETTLE, timeout=300)
+            times |= measure(pool, names, rounds)
     return results
 
 

@@ -49,7 +49,6 @@ def begin(name: str, optimizer_name: str, bits: int | None) -> None:
         optimizer = paddle.optimizer.AdamW(parameters=model.parameters(), grad_clip=clip)
     else:
         optimizer = getattr(paddle_ext.optimizer, optimizer_name)(parameters=model.parameters())
-        optimizer.take_over(model)
     if bits:
         compress(model, optimizer, bits=bits)
     inputs = paddle.randint(2048, shape=[1, 32]) if "words" in name else paddle.randn([4, 768])

@@ -342,13 +342,21 @@ class CompressedAdamW(Compressed):
         self.sends_direction, self.m, self.v = shard_moments, 0, 0
         # Adam's L2 decay, where AdamW has none.
         self.l2 = 0.0
+        # The first steps, which have no rho, and the exchanges that no update has followed.
+        self.uncorrected, self.skipped = 5, 0
 
     def direction(self, grads, clip_factor):
         b1, b2, t, true_norm = self.beta1, self.beta2, self.steps + 1, self.true_norm(grads)
+        t -= self.skipped
 
         def adam(u):
             rho, norm = 1.0, np.linalg.norm(u)
-            if self.codec in ("binary", "ternary") and norm and t > 5 and not self.careful:
+            if (
+                self.codec in ("binary", "ternary")
+                and norm
+                and t > self.uncorrected
+                and not self.careful
+            ):
                 rho = np.clip((true_norm / norm) ** 2, 1 / 20, 1)
             seen, wanted = (gain * clip_factor * u + self.l2 * self.x for gain in (1, rho**0.5))
             self.m = b1 * self.m + (1 - b1) * seen

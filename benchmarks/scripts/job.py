@@ -25,6 +25,10 @@ _HELD_OUT, _BATCH = 400, 32
 _wrappers: list[Any] = []
 
 
+def join() -> None:
+    dist.init_parallel_env()
+
+
 @functools.cache
 def digits() -> tuple[Any, Any]:
     data = load_digits()

@@ -11,9 +11,10 @@ from benchmarks import ranks as rank_pool
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # One worker runs them all, so that they share their ranks.
+    # Tests that share ranks need one worker.
     for item in items:
-        if item.path.parent.name == "collective":
+        names = getattr(item, "fixturenames", ())
+        if "ranks" in names or any(name.startswith("kept_") for name in names):
             item.add_marker(pytest.mark.xdist_group("ranks"))
 
 

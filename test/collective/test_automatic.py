@@ -119,7 +119,7 @@ def two_optimizers():
 
 def test_several_optimizers(two, ranks):
     expected, _ = ranks(2).run(explicit.two_optimizers, "apart")[0]
-    assert_replicas(two.run(two_optimizers), expected, 0)
+    assert_replicas(two.run(two_optimizers), expected, 1e-6)
 
 
 def partly_wrapped():

@@ -214,6 +214,8 @@ def test_a_missing_gradient_is_zero_unless_it_is_missing_everywhere(ranks):
 def one_bad_gradient(bad):
     def everything():
         states = one.optimizer.state_dict(), one.exchange.state_dict()
+        # It counts each step's passes.
+        del states[1]["paddle_ext_memory"]
         return [value(param) for param in one.params], *map(snapshot, states)
 
     with job(AdamW, ADAM) as one:

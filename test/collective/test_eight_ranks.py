@@ -119,6 +119,8 @@ def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal(eight_
         ]
         for one, *_ in every:
             one.careful = taken < 2
+            # The infinity has travelled too.
+            one.steps, one.skipped = step, step - taken
         norm = np.linalg.norm([one.shown_norm(grads) for one, grads, counted in every if counted])
         assert norm > 0.1
         assert_close([norms[taken] for *_, norms, _ in results], [norm] * 8)

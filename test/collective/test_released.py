@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -12,6 +13,7 @@ from jobs import assert_replicas
 from flows import assign, in_mode, snapshot
 from format1 import write
 from format2 import write as write2
+from paddle_ext.optimizer import binary_adamw
 
 FOLDER, FOLDER2 = (Path(module.__file__).parent for module in (write, write2))
 KINDS = [("BinarySGD", {}), ("BinaryAdamW", {}), ("BinaryAdamW", {"shard_moments": True})]
@@ -39,6 +41,12 @@ def resume(name, options, saved_size, file, stem=None):
             return str(error)
         whole = by_parameter(optimizer.consolidated_state_dict())
         return whole, write.train(params, optimizer, range(3, 6))
+
+
+def resume_with_rho(*arguments):
+    """That release corrected Adam's v from the first step on."""
+    with mock.patch.object(binary_adamw, "UNCORRECTED_STEPS", 0):
+        return resume(*arguments)
 
 
 def assert_opens_whole(results, name, options, saved_size, stem=None):
@@ -87,14 +95,12 @@ def test_one_shard_of_the_moments_is_refused_on_every_rank(ranks):
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_format_2_resumes_as_its_release_did(ranks, kind, size):
     stem = FOLDER2 / f"checkpoints/{kind}-{size}"
-    results = ranks(size).run(resume, *write2.KINDS[kind], size, "rank{}", stem)
+    results = ranks(size).run(resume_with_rho, *write2.KINDS[kind], size, "rank{}", stem)
     assert_opens_whole(results, *write2.KINDS[kind], size, stem)
-    # Adam's v is now corrected only from the sixth step on, and the checkpoints have had three.
-    later, tolerance = (
-        [*np.load(f"{stem}.npz").values()][3:],
-        0.2 * ("Adam" in write2.KINDS[kind][0]),
-    )
-    assert_replicas([values for _, values in results], later, tolerance)
+    start, later = np.split(np.concatenate([*np.load(f"{stem}.npz").values()], None), 2)
+    found = np.concatenate(results[0][1], None)
+    # A gradient that is shrunk for its clip gets other units, and so other noise.
+    assert np.linalg.norm(found - later) <= 0.3 * ("clip" in kind) * np.linalg.norm(later - start)
 
 
 @pytest.mark.parametrize("kind", write2.KINDS)

@@ -188,7 +188,9 @@ def edits_and_asks_again():
 
         def ask(step, _):
             fused_allreduce_gradients(model.parameters(), None)
-            model[0].bias.grad.detach().add_(paddle.full([128], float(dist.get_rank() * (step == 3))))
+            model[0].bias.grad.detach().add_(
+                paddle.full([128], float(dist.get_rank() * (step == 3)))
+            )
             fused_allreduce_gradients(model.parameters(), None)
 
         return train(own, model, optimizer, range(5), 1, ask), own.stats().steps

@@ -20,6 +20,8 @@ def gradient(step, rank, is_head):
     sizes = np.exp(2 * random.standard_normal((SHAPE[0], 1), np.float32))
     sizes[:3] = 0
     grad = sizes * (random.random(SHAPE, np.float32) - 0.5)
+    # So the clip acts, but a compressed optimizer does not shrink the gradient before it encodes.
+    grad *= 3 * CLIP / np.linalg.norm(grad)
     return np.ascontiguousarray(grad.T) if is_head else grad
 
 

@@ -16,6 +16,7 @@ from benchmarks.gpu.launchers import Buffer
 from reference import assert_close
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 @pytest.mark.parametrize("source", launchers.KERNELS, ids=lambda path: path.name)
 def test_the_kernels_compile_with_their_values_in_registers(source, tmp_path):

@@ -18,6 +18,7 @@ def test_a_read_past_a_tensors_end_is_found(emulated):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 77
 
 
+@pytest.mark.long
 def test_the_emulated_kernels_stay_inside_their_tensors():
     libraries = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()

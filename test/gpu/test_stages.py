@@ -211,6 +211,8 @@ class Job:
             rule(x, self.codec, weight_decay=0.1, seed=SEED, first_shard=slot, **options)
             for x, slot in zip(self.model.start, self.slots, strict=False)
         ]
+        for one, corrections in zip(expected, self.corrections, strict=True):
+            one.uncorrected = corrections["uncorrected_steps"] = 1
         for step in range(steps):
             self.step(grads := [self.grads(step, rank) for rank in range(self.world)])
             for one, *its_grads in zip(expected, *grads, strict=True):

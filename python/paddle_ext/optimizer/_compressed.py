@@ -16,7 +16,7 @@ from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.stock_methods import STOCK_METHODS
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._attach.claim import Claim
-from paddle_ext.distributed._exchange import checkpoints, residuals
+from paddle_ext.distributed._exchange import checkpoints, migrations, residuals
 from paddle_ext.distributed._exchange.averager import Averager
 from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED
 from paddle_ext.distributed._exchange.job import Options, Source
@@ -40,6 +40,8 @@ class CompressedOptimizer(KernelOptimizer):
 
     _counter = "step"
     _codec: ClassVar[Codec]
+    # From loading an earlier format until the next step.
+    _has_unshrunk_residuals = False
 
     def __init__(self, *arguments: Any, options: Options, encoding: Encoding, limit: float) -> None:
         """`limit` is the largest gradient that does not skip the step."""
@@ -128,17 +130,12 @@ class CompressedOptimizer(KernelOptimizer):
             self._lent_layout = None
         averager.connect()
         self._claim.take(self._groups.known.values())
-        rule = Rule(
-            self._select,
-            self._rate_tensor,
-            self._update,
-            self._advance,
-            self._moving_state,
-            self._results,
-        )
+        state = self._moving_state, self._results, self._note_shrinking
+        rule = Rule(self._select, self._rate_tensor, self._update, self._advance, *state)
         sink = FusedSink(rule, self._groups, averager.replicas, self._limit, self._encoding.units)
         grads = TensorList.of(gradients.densified(params, grads, lambda _: False))
         step = averager.step(params, grads, sink, Ballot(found_inf, self._checked_rates()))
+        self._has_unshrunk_residuals &= step.skipped
         is_edited = step.is_edited or sink.has_shrunk
         self._claim.end_step(averager, replace(step, is_edited=is_edited), sink.recipe)
         return step.skipped or sink.clipping.report()
@@ -153,6 +150,14 @@ class CompressedOptimizer(KernelOptimizer):
         plain = [p for p in params if groups.decay.regularizer(p, groups.of(p)) is None]
         held = (self._state.of(param).get(self._state_names[0]) for param in plain)
         return [tensor for tensor in held if tensor is not None]
+
+    def _note_shrinking(self, params: Sequence[Tensor], factors: Tensor) -> None:
+        if not (self._has_unshrunk_residuals and modes.is_dynamic()):
+            return
+        for param, factor in zip(params, factors.tolist(), strict=True):
+            state = self._state.of(param)
+            for name in state.keys() & ({UP} if self._encoding.sends_direction else {*RESIDUALS}):
+                state[name].scale_(factor)
 
     def _note_new_state(self) -> None:
         super()._note_new_state()
@@ -258,7 +263,8 @@ class CompressedOptimizer(KernelOptimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads a ``state_dict``, a ``consolidated_state_dict`` or the stock twin's state."""
         super().set_state_dict(state_dict)
-        self._lent_layout = None
+        self._lent_layout, layout = None, _resharding.saved_layout(state_dict)
+        self._has_unshrunk_residuals = not (layout and migrations.shrank_gradients(layout[0]))
         self._averager.forget(list(self._groups.known.values()))
 
     load_state_dict = set_state_dict

@@ -62,6 +62,8 @@ class Rule:
     moving_state: Callable[[Tensor], list[Tensor]]
     # Of some parameters: the state that follows from the mean gradients alone.
     results: Callable[[Sequence[Tensor]], list[Tensor]]
+    # Hears that these parameters' gradients have been multiplied by a table's factors.
+    note_shrinking: Callable[[Sequence[Tensor], Tensor], None]
 
 
 def _by_norm(clip: Any) -> Any:
@@ -155,6 +157,7 @@ class FusedSink(Sink):
         for i, factor in enumerate(paddle.split(early, step.shared)):
             dtype = math_type(grads[i])
             grads[i] = paddle.cast(grads[i], dtype) * paddle.cast(factor, dtype).reshape([])
+        self._rule.note_shrinking(step.params[: step.shared], early)
         flight = self._measure(replace(step, grads=TensorList(grads)))
         self._factors, self.has_shrunk = {flight: table / early}, True
         return [flight]

@@ -79,7 +79,9 @@ def _train(steps: int, ranks_per_node: int | None, wrapped: bool = True) -> _Tra
     layers = [(paddle.nn.Linear(_WIDTH, _WIDTH), paddle.nn.Tanh()) for _ in range(3)]
     bare = paddle.nn.Sequential(*list(itertools.chain(*layers))[:-1])
     model = paddle.DataParallel(bare) if wrapped else bare
-    adamw = paddle.optimizer.AdamW(0.003, parameters=model.parameters())
+    # With a clip, the gradients are shown and turned back also without the wrapper.
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    adamw = paddle.optimizer.AdamW(0.003, parameters=model.parameters(), grad_clip=clip)
     teacher = np.random.default_rng(0).standard_normal((_WIDTH, _WIDTH), np.float32) / 16
 
     def loss_on(*seed: int) -> Any:

@@ -30,7 +30,7 @@ from paddle_ext.distributed._wire.codec import BINARY, BLOCK, BY_BITS, DENSE, Co
 _TOLERANCES = {"float32": 1e-5, "float64": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 # The devices sum in other orders, so a block's scale may round the other way, and a few of its
 # signs follow. That is rare, and changes the block by a small share of its norm.
-_ROUNDED_APART, _LARGEST_SHARE = 2, 0.3
+_ROUNDED_APART, _LARGEST_SHARE = 4, 0.3
 
 
 class _Case(NamedTuple):

@@ -11,12 +11,14 @@ import paddle
 
 from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext.distributed._wire.codec import UNCORRECTED_STEPS
 
 # A check's name, and a function that says whether it passes, or else why it can't be made here.
 Check = tuple[str, Callable[[], bool] | str]
 
 SHAPES = [(30_001,), (301, 100), (64, 512), (3,)]
-STEPS = 3
+# Adam's v is corrected only in the last.
+STEPS = UNCORRECTED_STEPS + 1
 
 
 def randoms(*seed: int) -> list[Array]:

@@ -25,6 +25,11 @@ def has_memory(format_version: int) -> bool:
     return format_version != _FORMATS_1_AND_2
 
 
+def shrank_gradients(format_version: int) -> bool:
+    """Whether an optimizer with a clip shrank its gradients, and so its residuals, to encode."""
+    return format_version != _FORMATS_1_AND_2
+
+
 def spreads_residuals(format_version: int, encoding: Encoding) -> bool:
     """Whether an optimizer with no sharded state saved both residuals in the parameter's shape.
     The SGD classes, which have no units, saved them as each rank held them."""

@@ -43,7 +43,7 @@ class Zeros:
     ) -> tuple[set[int], set[int]]:
         """Marks this rank's gradients, but for the unfit. Returns the ids of the tensors that have
         new marks, and of those in which the script has set weights to zero."""
-        if self._weights is None or self._weights.all is not self._replicas.shared:
+        if self._weights is None or not self._weights.is_of(self._replicas.shared):
             self._weights = _Weights(self._replicas.shared, self._may_be_pruned)
         self._pruned |= self._weights.newly_pruned()
         watched = _among(params, grads, self._marks.keys() - unfit)
@@ -146,21 +146,29 @@ class _Weights:
     """Counts the zeros in a sample of each tensor. Training makes none, so a script has."""
 
     def __init__(self, params: list[Tensor], is_wanted: Callable[[Tensor], bool]) -> None:
-        self.all = params
+        self._all, self._words = params, TensorList(params).words
         self._params = TensorList(p for p in params if storage.has_memory(p) and is_wanted(p))
         # At the last step, and at the last time that there were more than ever.
         self._zeros, self._most = np.zeros((2, len(self._params)), np.int64)
+        self._was_blank = np.zeros(len(self._params), bool)
+
+    def is_of(self, params: list[Tensor]) -> bool:
+        if params is not self._all and TensorList(params).words == self._words:
+            self._all = params
+        return params is self._all
 
     def newly_pruned(self) -> set[int]:
         if not self._params:
             return set()
         others, zeros = _counts(self._params, None).T
         is_pruned = (others > 0) & (zeros > np.maximum(self._zeros, self._most))
-        self._zeros, self._most = zeros, np.where(is_pruned, zeros, self._most)
+        # The first update of a tensor of zeros leaves some, where the decoded mean is exactly 0.
+        self._most = np.where(is_pruned | self._was_blank & (others > 0), zeros, self._most)
+        self._zeros, self._was_blank = zeros, others == 0
         return set(self._params.addresses[is_pruned].tolist())
 
     def has_zeros(self, param: Tensor) -> bool:
-        return bool(self._most[self._params.addresses == id(param)].any())
+        return bool(self._zeros[self._params.addresses == id(param)].any())
 
 
 def words_of(param: Tensor) -> int:

@@ -1,0 +1,34 @@
+"""Runs each script densely and under `paddle-ext run`, on real ranks and with paired seeds."""
+
+import argparse
+
+import numpy as np
+
+from benchmarks import ranks
+from benchmarks.scripts import habits, job, reader
+from benchmarks.scripts.report import paired
+
+SCRIPTS = {script.__name__: script for script in (*habits.ALL, reader.leaves_the_plateau)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SCRIPTS, default=list(SCRIPTS)[:-1])
+    parser.add_argument("--way", choices=(job.RUN, job.COMPRESS, job.CLASS), default=job.RUN)
+    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--ranks", type=int, default=2)
+    args = parser.parse_args()
+    with ranks.start(args.ranks) as pool:
+        pool.run(job.join)
+        for script in map(SCRIPTS.__getitem__, args.only):
+            dense, compressed = (
+                [pool.run(job.run, script, way, seed)[0] for seed in range(args.seeds)]
+                for way in (job.DENSE, args.way)
+            )
+            cells = paired(*([one.figure for one in results] for results in (dense, compressed)))
+            saving = np.mean([one.stats.compression_ratio for one in compressed])
+            print(f"| {script.__doc__} | {cells} | {saving:.1f}× |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
