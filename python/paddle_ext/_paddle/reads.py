@@ -24,7 +24,7 @@ def stop_listening(keys: Iterable[int]) -> None:
 
 
 def patch(patches: Patches) -> None:
-    for name in ("grad", "grad_"):
+    for name in vars(paddle.Tensor).keys() & {"grad", "grad_"}:
         stock = getattr(paddle.Tensor, name)
         patches.set(
             EagerParamBase, name, property(_telling(stock.__get__), _telling(stock.__set__))

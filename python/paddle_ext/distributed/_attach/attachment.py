@@ -178,10 +178,14 @@ class Attachment(StandIn):
 
     def _is_averaged(self, cycle: Cycle) -> bool:
         """Collective. A script may have changed the mean on each rank in its own way."""
-        if cycle.shown is None:
+        if not cycle.member.passes.count:
             return False
-        prints = fingerprints.of(gradients.plain(*gradients.present(cycle.member.params())))
-        return self.averager.replicas.agreement.has_same(Call.STEP, zlib.crc32(prints.tobytes()))
+        # A pass since may have reached the gradients on only some ranks.
+        digest = 2**32 + dist.get_rank()
+        if cycle.shown:
+            grads = gradients.plain(*gradients.present(cycle.member.params()))
+            digest = zlib.crc32(fingerprints.of(grads).tobytes())
+        return self.averager.replicas.agreement.has_same(Call.STEP, digest)
 
     def _listen(self, cycle: Cycle, loss_scale: float) -> None:
         keys, passes = list(map(id, cycle.member.params())), cycle.member.passes

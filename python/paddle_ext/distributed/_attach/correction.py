@@ -45,12 +45,10 @@ class Update:
         self.is_scaled |= bool((multiples != 1).any())
         factors = np.where(is_edited, 1, shown.factors[index])
         rho = np.where(is_edited, 1, np.square(shown.ratios[index]).clip(SMALLEST_RHO, 1))
-        is_left = np.ones(len(grads), bool)
+        left = list(range(len(grads)))
         if member.corrects_v and shown.average.norms:
-            rescale_later = self._correct_v(list(params), grads, 1 / factors, rho, group, is_edited)
-            is_left[:] = False
-            is_left[rescale_later] = True
-        rescale([grads[i] for i in is_left.nonzero()[0]], 1 / factors[is_left])
+            left = self._correct_v(list(params), grads, 1 / factors, rho, group, is_edited)
+        rescale([grads[i] for i in left], 1 / factors[left])
         held = zip(grads, gradients.of(params), strict=True)
         in_place = [i for i, (a, b) in enumerate(held) if b is not None and gradients.is_same(a, b)]
         self._turned.append(([grads[i] for i in in_place], factors[in_place]))

@@ -69,7 +69,8 @@ class Zeros:
             if id(param) in step.remarks.pruned or id(param) not in self._marks:
                 self._start(param, id(param) in step.remarks.pruned)
         counts = self._mark(pairs)
-        news = [self._news(p) if left else None for (p, _), (_, left) in zip(pairs, counts)]  # noqa: B905
+        unmarked = zip(pairs, (left for _, left in counts), strict=True)
+        news = [self._news(param) if left else None for (param, _), left in unmarked]
         by_rank = map(_unpacked, self._replicas.gather_bytes(_packed(news)))
         for (param, _), *all_news in zip(pairs, *by_rank, strict=True):
             self._merge(param, all_news)

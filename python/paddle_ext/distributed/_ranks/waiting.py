@@ -158,8 +158,8 @@ def lose(error: Exception) -> RuntimeError:
     """The error to raise for a collective that has failed."""
     _Process.fault = f"A collective failed in {_Process.call.describe()}"
     return RuntimeError(
-        f"{_Process.fault}. Another rank has probably ended: it failed, or had fewer batches than "
-        f"this one. {error}"
+        f"{_Process.fault}. The link has broken, or another rank has ended: it failed, or had "
+        f"fewer batches than this one. {error}"
     )
 
 

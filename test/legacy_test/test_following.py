@@ -1,0 +1,83 @@
+"""The parts that follow a script: zeros, fingerprints, the level, the echo and overlap's trial."""
+
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_ext import _ops
+from paddle_ext.distributed._exchange import trial
+from paddle_ext.distributed._exchange.precision import Echo, Level
+from paddle_ext.distributed._exchange.zeros import words_of
+from paddle_ext.distributed._wire import fingerprints
+from reference import randoms, stored
+
+DTYPES = ["float32", "float64", "float16", "bfloat16"]
+
+
+def tensor(array, dtype):
+    return paddle.to_tensor(stored(array, dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("numel", [1, 255, 70_001])
+def test_only_marked_elements_are_kept(dynamic, numel, dtype):
+    x, *draws = randoms(0, [(numel,)] * 3, dtype)
+    kept, seen = tensor(x, dtype), np.zeros(numel, bool)
+    marks = [paddle.zeros([words_of(kept)], "int32")]
+    for draw in draws:
+        counts, grad = paddle.zeros([1, 2], "int64"), x * (draw > 0.5)
+        _ops.mark_nonzero_(x=[tensor(grad, dtype)], marks=marks, counts=counts)
+        added, seen = np.sum(~seen & (grad != 0)), seen | (grad != 0)
+        assert counts.tolist() == [[added, np.sum(~seen)]]
+    _ops.keep_marked_(x=[kept], marks=marks)
+    np.testing.assert_array_equal(kept.astype("float64"), x * seen)
+
+
+def test_marks_of_another_size_are_refused(dynamic):
+    with pytest.raises(ValueError, match=r"marks\[0\] must hold 16 elements"):
+        _ops.keep_marked_(x=[paddle.ones([300])], marks=[paddle.zeros([8], "int32")])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_fingerprint_tells_a_multiple_from_an_edit(dynamic, dtype):
+    x, other = randoms(0, [(100, 200)] * 2, dtype)
+    changed = [x, x / 3, -x, 0 * x, x + 0.03 * other, x.clip(-2, 2), x * (np.arange(200) != 7)]
+    before = fingerprints.of([original := tensor(x, dtype)] * len(changed))
+    found = fingerprints.multiples(
+        before, [tensor(one, dtype) for one in changed], [original.dtype] * len(changed)
+    )
+    np.testing.assert_allclose(found, [1, 1 / 3, -1, 0, np.nan, np.nan, np.nan], 2e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_level_lets_a_heavy_tail_pass_but_no_spike_or_fall(seed):
+    norms = np.exp(0.6 * np.random.default_rng(seed).standard_normal(1000) - np.arange(1000) / 300)
+    norms[[300, 301, 700]] *= 100, 1e6, 1e-3
+    level = Level()
+    unusual = [step for step, norm in enumerate(norms) if level.is_unusual(norm)]
+    assert [step for step in unusual if step > 10] == [300, 301, 700]
+
+
+@pytest.mark.parametrize(("echo", "momentum", "is_found"), [(0, 0, 0), (0, 0.9, 0), (0.2, 0.9, 1)])
+def test_an_echo_is_found_and_chance_is_not(echo, momentum, is_found):
+    detector, highest = Echo(), 0
+    for true, noise in np.random.default_rng(0).standard_normal((2000, 2, 32)):
+        detector.add(true, true + noise + echo * true, momentum)
+        highest = max(highest, detector.excess)
+    assert (highest > 1) == is_found
+
+
+@pytest.mark.parametrize("overlap_seconds", [0.5, 2.0])
+def test_a_trial_keeps_the_faster_way_until_the_next(overlap_seconds):
+    one, now, choices = trial.Trial(), [0.0], []
+    with mock.patch.object(trial.time, "perf_counter", lambda: now[0]):
+        for _ in range(1010):
+            if overlaps := one.begin():
+                one.settle(overlaps := not one.objects)
+            choices.append(overlaps)
+            now[0] += overlap_seconds if overlaps else 1.0
+            one.end()
+    assert set(choices[11:1000]) == {overlap_seconds < 1}
+    assert choices[1000:] == choices[:10]
