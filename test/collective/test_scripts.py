@@ -182,6 +182,30 @@ def test_a_look_on_one_rank_at_a_mean_that_was_put_off_hangs_nothing_and_is_the_
     assert [exchanges for _, exchanges in results] == [3 + 3 + 1 + 1 + 1 + 3 + 3] * 2
 
 
+def looks_late(way, name, after_step):
+    """For the first time, and on one rank."""
+    with job(way) as own:
+        model, optimizer = own.start(name, 0.01)
+        train(own, model, optimizer, range(8))
+        own.loss(model, 8).backward()
+        for _ in range(after_step):
+            optimizer.step()
+        grads = [p.grad.numpy() for p in model.parameters() if dist.get_rank() == 0] or [0]
+        for _ in range(not after_step):
+            optimizer.step()
+        optimizer.clear_grad()
+        return np.linalg.norm(np.concatenate(grads, None)), train(own, model, optimizer, [9])
+
+
+@pytest.mark.parametrize("after_step", [False, True])
+@pytest.mark.parametrize("name", ["Momentum", "AdamW"])
+def test_a_first_look_sees_the_true_norm_and_parts_no_replicas(ranks, name, after_step):
+    (wanted, _), _ = ranks(2).run(looks_late, DENSE, name, after_step)
+    (norm, first), (_, second) = ranks(2).run(looks_late, COMPRESS, name, after_step)
+    assert norm == pytest.approx(wanted, rel=0.3)
+    assert_replicas([first, second], first, 0)
+
+
 def edits_and_asks_again():
     with job(RUN) as own:
         optimizer = own.optimizer(model := own.mlp())

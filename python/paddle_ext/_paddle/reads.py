@@ -23,6 +23,11 @@ def stop_listening(keys: Iterable[int]) -> None:
         _listeners.pop(key, None)
 
 
+def are_heard(params: Iterable[Any]) -> bool:
+    """Looks at a `main_grad` are not, nor those at a plain tensor's gradient."""
+    return all(isinstance(p, EagerParamBase) and not hasattr(p, "main_grad") for p in params)
+
+
 def patch(patches: Patches) -> None:
     for name in vars(paddle.Tensor).keys() & {"grad", "grad_"}:
         stock = getattr(paddle.Tensor, name)

@@ -73,7 +73,11 @@ class Attachment(StandIn):
         self.cleanup.callback(reads.stop_listening, self.param_ids)
         for member, cycle in self.cycles.items():
             at_step = functools.partial(self._average_at_step, cycle)
-            StockStep(cycle, self.averager.replicas, at_step, self._rates).hook(self._patches)
+            listen = functools.partial(self._listen, cycle)
+            StockStep(cycle, self.averager.replicas, at_step, self._rates, listen).hook(
+                self._patches
+            )
+            listen()
             load = functools.partial(self._load, cycle)
             self._patches.wrap(member.optimizer, "set_state_dict", load)
         self._find_new_params()
@@ -127,7 +131,9 @@ class Attachment(StandIn):
             self.averager.overlap.begin(list(listed.values()), self._recipe(early))
 
     def _note_gradient(self, key: int, grad: Tensor) -> None:
-        if (cycle := self.cycles[self.members.owner(key)]).shown:
+        cycle = self.cycles[self.members.owner(key)]
+        cycle.show_after_step = None
+        if cycle.shown:
             with paddle.no_grad(), modes.without_autocast():
                 cycle.note_gradient(key)
         self.averager.overlap.note(key, grad)
@@ -187,22 +193,27 @@ class Attachment(StandIn):
             digest = zlib.crc32(fingerprints.of(grads).tobytes())
         return self.averager.replicas.agreement.has_same(Call.STEP, digest)
 
-    def _listen(self, cycle: Cycle, loss_scale: float) -> None:
-        keys, passes = list(map(id, cycle.member.params())), cycle.member.passes
+    def _listen(self, cycle: Cycle, loss_scale: float = 1.0) -> None:
+        """For the script's next look at these gradients."""
+        keys, passes = list(map(id, cycle.member.listed())), cycle.member.passes
 
-        self._meetings += 1
-        name = f"{self.averager.replicas.agreement.owner}/{self._meetings}"
+        self._meetings += cycle.is_owed
 
         def note_look() -> None:
             reads.stop_listening(keys)
-            passes.note_look()
+            is_put_off = cycle.is_owed and passes.is_put_off() and passes.count > 0
             # An exchange that was put off can take place now only if every rank looks.
-            if cycle.is_owed and waiting.all_come(name, self._ranks):
+            if is_put_off and self._all_look():
                 self._average_early([cycle], loss_scale, listens=False)
-            elif cycle.is_owed:
+            elif is_put_off:
                 passes.note_blind_spot()
+            cycle.note_look()
 
         reads.listen(keys, note_look)
+
+    def _all_look(self) -> bool:
+        name = f"{self.averager.replicas.agreement.owner}/{self._meetings}"
+        return waiting.all_come(name, self._ranks)
 
     # The exchange.
 
@@ -234,7 +245,7 @@ class Attachment(StandIn):
         is_provisional: bool,
     ) -> None:
         members = [cycle.member for cycle in cycles]
-        self._begin_exchange(params)
+        self._begin_exchange(members)
         # A scaler is about to skip the step, and needs only to hear of the bad values.
         passes_unfit = is_early and (loss_scale == 1 or any(cycle.repairs for cycle in cycles))
         sink = IntoGradients(
@@ -250,13 +261,13 @@ class Attachment(StandIn):
         )
         for cycle in cycles:
             cycle.member.passes.agreed |= ballot.flags
-            cycle.receive(average, is_early)
+            cycle.receive(average, is_early, loss_scale != 1)
         if is_early:
             spread_bad_values(average)
         self.averager.counters.edited_tensors = sum(len(m.precision.edited) for m in self.cycles)
 
-    def _begin_exchange(self, params: list[Tensor]) -> None:
-        reads.stop_listening(map(id, params))
+    def _begin_exchange(self, members: list[Member]) -> None:
+        reads.stop_listening(id(param) for member in members for param in member.listed())
         self.has_just_loaded, self.members.in_model = False, None
         if self._is_first_step:
             self._is_first_step = False

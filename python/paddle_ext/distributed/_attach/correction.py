@@ -33,8 +33,8 @@ class Update:
         self._member, self._shown = member, shown
         # The ids of the parameters whose gradients have been edited; None until any were looked at.
         self.edited: set[int] | None = None
-        self.is_scaled = False
-        self._turned: list[tuple[list[Tensor], Array]] = []
+        # By the id of each parameter whose own gradient is `u` again: what would show it.
+        self._turned: dict[int, float] = {}
 
     def turn_back(self, pairs: Pairs, group: Mapping[str, Any]) -> None:
         shown, member = self._shown, self._member
@@ -42,7 +42,6 @@ class Update:
         params, multiples = shown.params.take(index), shown.multiples(index, grads)
         is_edited = np.isnan(multiples)
         self.edited = {*(self.edited or ()), *params.addresses[is_edited].tolist()}
-        self.is_scaled |= bool((multiples != 1).any())
         factors = np.where(is_edited, 1, shown.factors[index])
         rho = np.where(is_edited, 1, np.square(shown.ratios[index]).clip(SMALLEST_RHO, 1))
         left = list(range(len(grads)))
@@ -51,12 +50,14 @@ class Update:
         rescale([grads[i] for i in left], 1 / factors[left])
         held = zip(grads, gradients.of(params), strict=True)
         in_place = [i for i, (a, b) in enumerate(held) if b is not None and gradients.is_same(a, b)]
-        self._turned.append(([grads[i] for i in in_place], factors[in_place]))
+        shows = np.where(is_edited, 1, shown.true_factors[index])[in_place]
+        self._turned.update(zip(params.addresses[in_place].tolist(), shows, strict=True))
 
     def show_again(self) -> None:
         """A script may also look after the step."""
-        for grads, factors in self._turned:
-            rescale(grads, factors)
+        params, grads = gradients.present(p for p in self._shown.params if id(p) in self._turned)
+        with paddle.no_grad():
+            rescale(grads, np.array([self._turned[id(param)] for param in params]))
 
     def _correct_v(
         self,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 import numpy as np
+import paddle
 
 from paddle_ext._paddle import any_optimizer, gradients
 from paddle_ext._paddle.modes import Array, Tensor
@@ -31,6 +32,8 @@ class Cycle:
         self._has_wrapper = self._was_synced = False
         # Of the step under way, or else of the last one.
         self.skipped = False
+        # From a step until the next pass: shows the gradients that the step has turned back.
+        self.show_after_step: Callable[[], None] | None = None
         # Whether the script has repaired gradients that a scaler would have skipped.
         self.repairs = False
 
@@ -60,38 +63,41 @@ class Cycle:
         self.member.passes.add()
         self.is_owed = True
 
+    @paddle.no_grad()
+    def note_look(self) -> None:
+        self.member.passes.note_look()
+        if self.shown:
+            self.shown.show(may_be_edited=True)
+        elif show := self.show_after_step:
+            self.show_after_step = None
+            show()
+
     def note_gradient(self, key: int) -> None:
         """Another pass is about to add to the gradients. One that DataParallel knows nothing of
         edits the mean that it has made, as a script's own term does."""
-        if self.shown and (self.syncs is not None or not self._was_synced):
+        if self.syncs is None and self._was_synced:
+            self.note_look()
+        else:
             # Fleet's hook has already added to this one's main_grad.
-            is_spoilt = (
-                gradients.has_main_grad(self.shown.params[0]) if self.shown.params else False
-            )
-            self.reopen([key] * is_spoilt)
+            self.reopen([key] * any(map(gradients.has_main_grad, self.member.listed()[:1])))
 
-    def receive(self, average: Average, is_early: bool) -> None:
-        """Collective. At the step, only a clip is going to see the gradients."""
+    def receive(self, average: Average, is_early: bool, is_scaled: bool) -> None:
+        """Collective."""
         member, own = self.member, set(map(id, self.member.params()))
         params, grads = gradients.present(param for param in average.params if id(param) in own)
-        self.is_owed, clips = False, any_optimizer.clips(member.optimizer)
         true, decoded = np.reshape([average.norms.get(id(p), (1, 1)) for p in params], (-1, 2)).T
-        self.shown = Shown(average, params, _ratios(true, decoded), None)
-        if average.skipped:
-            return
-        is_noisy = member.encoding.codec.needs_correction and not average.care
+        ratios, prints = _ratios(true, decoded), None
+        is_noisy = member.encoding.codec.needs_correction and not (average.care or average.skipped)
         # Other optimizers take shorter steps as the noise grows.
-        may_echo = is_noisy and member.is_linear and not member.stage_1
-        if is_early or may_echo or not all(map(any_optimizer.is_by_norm, clips)):
-            prints, ratios = fingerprints.of(grads), self.shown.ratios
-            if may_echo:
-                ratio = self._listen_for_echo(average, params, prints)
-                is_exact = np.isin(params.addresses, list(member.precision.edited))
-                ratios = ratios if average.norms else np.where(is_exact, 1, ratio)
-            self.shown = Shown(average, params, ratios, prints)
+        if is_noisy and member.is_linear and not member.stage_1:
+            ratio = self._listen_for_echo(average, params, prints := fingerprints.of(grads))
+            is_exact = np.isin(params.addresses, list(member.precision.edited))
+            ratios = ratios if average.norms else np.where(is_exact, 1, ratio)
             self._averager.counters.guessed_norms.append(ratios * fingerprints.norms(prints))
-        if is_early or clips:
-            self.shown.show(grads)
+        self.shown, self.is_owed = Shown(average, params, ratios, prints), False
+        self.show_after_step = None
+        if is_early and (member.is_watched or is_scaled or average.own):
+            self.shown.show(may_be_edited=True)
 
     def _listen_for_echo(self, average: Average, params: TensorList, prints: Array) -> Array:
         """Collective. Returns the true norm over the decoded one, for all tensors together."""

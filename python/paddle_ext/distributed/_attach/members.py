@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import Any
 
-from paddle_ext._paddle import any_optimizer, fleet, sharding
+from paddle_ext._paddle import any_optimizer, fleet, reads, sharding
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed._attach.passes import Passes
 from paddle_ext.distributed._exchange.into_gradients import Average
@@ -60,6 +60,11 @@ class Member:
                 param for param in sharding.all_params(self.stage_1) if not fleet.is_local(param)
             ]
         return self.params() if self.is_found else self.listed()
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the script may see the gradients without a look that we hear of."""
+        return self.passes.is_watched or not reads.are_heard(self.listed()[:1])
 
     def is_shared(self, param: Tensor) -> bool:
         return self.only is None or bool(self.stage_1) or id(param) in self.only

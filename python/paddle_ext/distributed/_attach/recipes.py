@@ -27,4 +27,4 @@ def expected(members: Sequence[Member], is_hybrid: bool) -> Recipe:
 def _needs_each_norm(member: Member) -> bool:
     """Otherwise the pooled sketch does, which costs a small model far fewer bytes."""
     has_clip = bool(any_optimizer.clips(member.optimizer))
-    return not member.is_linear or has_clip or member.passes.is_watched
+    return not member.is_linear or has_clip or member.is_watched

@@ -30,15 +30,28 @@ class Shown:
         self, average: Average, params: TensorList, ratios: Array, prints: Array | None
     ) -> None:
         """For those of the average's parameters that one optimizer has. `ratios` are their true
-        norms over their decoded ones. Without `prints` of `u`, it takes nothing for an edit."""
+        norms over their decoded ones, and `prints` are those of `u`, if they have been taken."""
         self.average, self.params, self.ratios, self._prints = average, params, ratios, prints
+        self.true_factors = ratios.clip(*_RATIO_RANGE)
         # What each gradient has been multiplied by.
-        self.factors = np.ones(len(params))
+        self.factors, self.is_shown = np.ones(len(params)), False
+        # The gradients' types, once edits are looked for.
         self._dtypes: list[Any] = []
 
-    def show(self, grads: Sequence[Tensor]) -> None:
-        self.factors, self._dtypes = self.ratios.clip(*_RATIO_RANGE), [g.dtype for g in grads]
-        rescale(grads, self.factors)
+    def show(self, may_be_edited: bool) -> None:
+        """It takes a pass over the gradients, and so waits until something is to see them."""
+        if self.is_shown or self.average.skipped:
+            return
+        index, grads = self._held()
+        if may_be_edited and len(index) == len(self.params):
+            self._prints = fingerprints.of(grads) if self._prints is None else self._prints
+            self._dtypes = [grad.dtype for grad in grads]
+        self.factors, self.is_shown = self.true_factors, True
+        rescale(grads, self.factors[index])
+
+    def _held(self, leave_out: Sequence[int] = ()) -> tuple[Index, list[Tensor]]:
+        pairs = zip(self.params, gradients.of(self.params), strict=True)
+        return self.present([pair for pair in pairs if id(pair[0]) not in leave_out])
 
     def present(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[Index, list[Tensor]]:
         """The places of its parameters among these that have a gradient, and those gradients."""
@@ -57,9 +70,11 @@ class Shown:
     def take_back(self, leave_out: Sequence[int], to_own: bool) -> dict[int, float]:
         """Another pass is about to add to the gradients. Each becomes this rank's own again, or
         else `u`, times what the script has multiplied it by. Returns those multiples by id."""
-        pairs = zip(self.params, gradients.of(self.params), strict=True)
-        index, grads = self.present([pair for pair in pairs if id(pair[0]) not in leave_out])
+        index, grads = self._held(leave_out)
         multiples, keys = self.multiples(index, grads), self.params.addresses[index].tolist()
+        if not self._dtypes:
+            # Without a look, a script can only have cleared them.
+            multiples = fingerprints.of(grads).any(axis=1).astype(float)
         factors = np.where(np.isfinite(multiples) & (multiples != 0), 1 / self.factors[index], 1)
         for i, (key, multiple) in enumerate(zip(keys, multiples, strict=True)) if to_own else ():
             if np.isfinite(multiple) and multiple:

@@ -30,10 +30,12 @@ class StockStep:
         replicas: Replicas,
         average: Callable[[list[Tensor]], None],
         rates: Callable[[], list[float]],
+        listen: Callable[[], None],
     ) -> None:
-        """`average` is for gradients that nothing has averaged by the time of the step."""
+        """`average` is for gradients that nothing has averaged by the time of the step, and
+        `listen` is for the script's looks after it."""
         self._cycle, self._member, self._replicas = cycle, cycle.member, replicas
-        self._average, self._rates = average, rates
+        self._average, self._rates, self._listen = average, rates, listen
         self._averaged_at_step = False
 
     def hook(self, patches: Patches) -> None:
@@ -69,6 +71,7 @@ class StockStep:
             finally:
                 if call.ends:
                     cycle.end_step()
+                    self._listen()
 
     def _begin(self, pairs: Any) -> None:
         cycle, member = self._cycle, self._member
@@ -92,6 +95,12 @@ class StockStep:
         if skipped or cycle.skipped:
             any_optimizer.set_found_inf(member.optimizer, skipped)
         cycle.skipped = skipped
+        # If any rank has looked, all must round the gradients alike.
+        is_seen = member.passes.is_watched and not self._averaged_at_step
+        if not skipped and ((clips := any_optimizer.clips(member.optimizer)) or is_seen):
+            with paddle.no_grad():
+                shown.show(is_seen or not all(map(any_optimizer.is_by_norm, clips)))
+        self._update_of_step = Update(member, shown)
 
     def _confirm(self, shown: Shown) -> bool:
         """Collective. Returns whether to skip the update after all."""
@@ -125,7 +134,7 @@ class StockStep:
         return params
 
     def _update(self, call: StepCall, shown: Shown) -> Any:
-        member, update = self._member, Update(self._member, shown)
+        member, update = self._member, self._update_of_step
 
         def corrected(clip: Any, group: Mapping[str, Any]) -> Any:
             if not (clip or member.encoding.codec.needs_correction):
@@ -141,14 +150,14 @@ class StockStep:
             }
         elif call.pairs is not None:
             call.pairs = self._averaged_pairs(shown, call.pairs, member.params())
-        try:
-            with any_optimizer.clips_replaced(member.optimizer, corrected):
-                result = call.proceed()
-        finally:
-            with paddle.no_grad():
-                update.show_again()
-        if update.is_scaled and not any_optimizer.clips(member.optimizer):
-            member.passes.note_look()
+        with any_optimizer.clips_replaced(member.optimizer, corrected):
+            result = call.proceed()
+        if not call.ends:
+            return result
+        if shown.is_shown and member.is_watched:
+            update.show_again()
+        else:
+            self._cycle.show_after_step = update.show_again
         # An update that calls no clip can't be corrected, so it is like an edit.
         if update.edited or (update.edited is None and member.encoding.codec.needs_correction):
             self._cycle.notice(shown, update.edited or set(map(id, shown.params)))
@@ -176,7 +185,7 @@ class StockStep:
                     gradients.fill(shown.params, 0.0)
                 with paddle.no_grad():
                     pairs = list(zip(shown.params, gradients.of(shown.params), strict=True))
-                    Update(self._member, shown).turn_back(pairs, {})
+                    self._update_of_step.turn_back(pairs, {})
             cycle.end_step()
         replicas = self._replicas.connect().replicas
         if not (shown and replicas):
