@@ -41,8 +41,8 @@ class Backward(NamedTuple):
     loss_scale: float
 
     @property
-    def param_ids(self) -> set[int]:
-        return set().union(*(own for own, _ in self.models))
+    def synced_ids(self) -> set[int]:
+        return set().union(*(own for own, synced in self.models if synced))
 
     def syncs(self, param_ids: Iterable[int]) -> bool | None:
         """Whether any of these are all-reduced. False is for `no_sync`, and None for no model."""

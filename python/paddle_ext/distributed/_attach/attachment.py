@@ -47,7 +47,9 @@ class Attachment(StandIn):
         self.cycles = {member: Cycle(member, self.averager) for member in members}
         self._ranks: list[int] = []
         self._is_first_step, self._hooks = True, gradients.Hooks(self._note_gradient)
-        self._patches, self._meetings = Patches(), 0
+        self._patches = Patches()
+        # How many exchanges have been put off.
+        self._meetings = 0
         # Whether the residuals have been loaded since the last exchange.
         self.has_just_loaded = False
         # What `close` undoes.
@@ -74,9 +76,8 @@ class Attachment(StandIn):
         for member, cycle in self.cycles.items():
             at_step = functools.partial(self._average_at_step, cycle)
             listen = functools.partial(self._listen, cycle)
-            StockStep(cycle, self.averager.replicas, at_step, self._rates, listen).hook(
-                self._patches
-            )
+            step = StockStep(cycle, self.averager.replicas, at_step, self._rates, listen)
+            step.hook(self._patches)
             listen()
             load = functools.partial(self._load, cycle)
             self._patches.wrap(member.optimizer, "set_state_dict", load)
@@ -143,7 +144,8 @@ class Attachment(StandIn):
         for member, cycle in self.cycles.items():
             if (synced := backward.syncs(map(id, member.listed()))) is None:
                 continue
-            self.include(member, backward.param_ids)
+            if synced:
+                self.include(member, backward.synced_ids)
             with paddle.no_grad():
                 cycle.note_pass(synced)
             if synced and member.passes.is_put_off():
@@ -196,7 +198,6 @@ class Attachment(StandIn):
     def _listen(self, cycle: Cycle, loss_scale: float = 1.0) -> None:
         """For the script's next look at these gradients."""
         keys, passes = list(map(id, cycle.member.listed())), cycle.member.passes
-
         self._meetings += cycle.is_owed
 
         def note_look() -> None:

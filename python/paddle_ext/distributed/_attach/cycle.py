@@ -103,11 +103,8 @@ class Cycle:
         """Collective. Returns the true norm over the decoded one, for all tensors together."""
         own = (average.own_prints[id(p)] for p in params if id(p) in average.own_prints)
         true = self._averager.replicas.mean_of(fingerprints.pooled(own))
-        decoded, momentum = (
-            fingerprints.pooled(prints),
-            any_optimizer.momentum(self.member.optimizer),
-        )
-        self.member.precision.echo.add(true, decoded, momentum)
+        decoded = fingerprints.pooled(prints)
+        self.member.precision.echo.add(true, decoded, any_optimizer.momentum(self.member.optimizer))
         return _ratios(*fingerprints.norms(np.stack([true, decoded])))
 
     def reopen(self, leave_out: Iterable[int] = ()) -> None:

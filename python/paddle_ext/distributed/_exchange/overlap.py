@@ -163,7 +163,7 @@ class Overlap:
 
     def cancel(self) -> None:
         """A pass that has not reached the model on any rank has nothing to wait for."""
-        if self._pass and not self._pass.arrivals:
+        if self._pass and not (self._pass.arrivals or self._pass.sent):
             self._pass = None
 
     def spoil(self) -> None:
