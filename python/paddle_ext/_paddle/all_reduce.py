@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
 import paddle
@@ -37,7 +37,7 @@ class Backward(NamedTuple):
     """One backward pass."""
 
     # For each DataParallel model that it concerns: the parameters' ids, and whether it all-reduces.
-    models: list[tuple[Set[int], bool]]
+    models: Sequence[tuple[Set[int], bool]]
     loss_scale: float
 
     @property
@@ -245,8 +245,9 @@ def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
     models = list(_Backward.models.items())
     clients = [c for c in _clients if any(c in _clients_of(model) for model, _ in models)]
     try:
+        coming = _described(models)
         for client in clients:
-            client.before_backward(_described(models))
+            client.before_backward(coming)
         _Backward.reached.clear()
         _Backward.depth += 1
         try:
@@ -261,7 +262,9 @@ def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _described(models: list[tuple[Any, bool]]) -> Backward:
-    return Backward([(_members(model).keys(), synced) for model, synced in models], _loss_scale())
+    """Reading the loss scale waits for the device, and only a model's pass needs it."""
+    own = [(_members(model).keys(), synced) for model, synced in models]
+    return Backward(own, _loss_scale() if own else 1.0)
 
 
 def _after_backward() -> None:
@@ -270,8 +273,9 @@ def _after_backward() -> None:
     for (model, synced), watcher in itertools.product(models, _watchers):
         if synced:
             watcher.before_average(list(_members(model).values()), model.group, model)
+    ended = _described(models)
     for client in _clients:
-        client.after_backward(_described(models))
+        client.after_backward(ended)
     for model, synced in models:
         params = (p for p in _members(model).values() if not p.stop_gradient)
         others = [p for p in params if not (is_averaged(p) or fleet.is_local(p))]

@@ -57,7 +57,7 @@ def is_same(a: Tensor, b: Tensor) -> bool:
 
 def zeros(param: Tensor) -> Tensor:
     """In the type of the gradient that other ranks have, so that all round the mean alike."""
-    is_wide = hasattr(param, "main_grad") or amp_global_state().use_master_grad
+    is_wide = has_main_grad(param) or amp_global_state().use_master_grad
     return paddle.zeros(
         param.shape, "float32" if is_wide and "16" in storage.dtype_of(param) else param.dtype
     )
@@ -65,7 +65,7 @@ def zeros(param: Tensor) -> Tensor:
 
 def put(param: Tensor, grad: Tensor) -> None:
     """In dynamic mode, where `of` will find it. The tensor is shared, not copied."""
-    if hasattr(param, "main_grad") and param._grad_ivar() is None:
+    if has_main_grad(param) and param._grad_ivar() is None:
         param.main_grad = grad if grad.dtype == paddle.float32 else grad.astype("float32")
     else:
         param._copy_gradient_from(grad)

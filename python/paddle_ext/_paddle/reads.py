@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 from paddle.base.framework import EagerParamBase
 
+from paddle_ext._paddle.gradients import has_main_grad
 from paddle_ext._paddle.patches import Patches
 
 # By a parameter's id.
@@ -25,7 +26,7 @@ def stop_listening(keys: Iterable[int]) -> None:
 
 def are_heard(params: Iterable[Any]) -> bool:
     """Looks at a `main_grad` are not, nor those at a plain tensor's gradient."""
-    return all(isinstance(p, EagerParamBase) and not hasattr(p, "main_grad") for p in params)
+    return all(isinstance(p, EagerParamBase) and not has_main_grad(p) for p in params)
 
 
 def patch(patches: Patches) -> None:

@@ -71,8 +71,10 @@ class Shown:
         """Another pass is about to add to the gradients. Each becomes this rank's own again, or
         else `u`, times what the script has multiplied it by. Returns those multiples by id."""
         index, grads = self._held(leave_out)
-        multiples, keys = self.multiples(index, grads), self.params.addresses[index].tolist()
-        if not self._dtypes:
+        keys = self.params.addresses[index].tolist()
+        if self._dtypes:
+            multiples = self.multiples(index, grads)
+        else:
             # Without a look, a script can only have cleared them.
             multiples = fingerprints.of(grads).any(axis=1).astype(float)
         factors = np.where(np.isfinite(multiples) & (multiples != 0), 1 / self.factors[index], 1)

@@ -56,7 +56,6 @@ class IntoGradients(Sink):
         self._precision_of, self._precisions = precision_of, precisions
         self._passes_unfit, self._is_provisional = passes_unfit, is_provisional
         self.needs_prints = bool(precisions)
-        self._care: str | None = None
         self._sizes: dict[Flight, dict[Transfer, Sizes]] = {}
         self._put_off: list[tuple[Feedback, TensorList]] = []
         self._own: dict[int, Tensor] = {}
@@ -81,21 +80,22 @@ class IntoGradients(Sink):
         for key in step.remarks.edited if self._precision_of else ():
             assert self._precision_of
             self._precision_of(key).edited.add(key)
+        care = None
         for precision in self._precisions:
             precision.noticed -= step.remarks.edited
             reason = NOT_FINITE if step.remarks.unfit else precision.judge(step.norm, step.echoes)
-            self._care = self._care or reason
+            care = care or reason
         edited = frozenset().union(*(precision.edited for precision in self._precisions))
         unfit = frozenset(step.remarks.unfit)
-        self.recipe = replace(self.recipe, care=bool(self._care), edited=edited, unfit=unfit)
-        return replace(step, care=self._care)
+        self.recipe = replace(self.recipe, care=bool(care), edited=edited, unfit=unfit)
+        return replace(step, care=care)
 
     def clip(self, step: Step, flights: Iterable[Flight]) -> Iterator[Flight]:
         for flight in flights:
             if self._is_provisional:
                 own = TensorList(map(paddle.assign, flight.grads))
                 self._own.update(zip(map(id, flight.params), own, strict=True))
-            if self._is_provisional and not self._care:
+            if self._is_provisional and not step.care:
                 flight.feedback = Feedback()
                 self._put_off.append((flight.feedback, own))
             yield flight
@@ -136,7 +136,7 @@ class IntoGradients(Sink):
                     roots[int(keys[places[i]])] = own
         commit = self._commit if self._put_off else None
         own = self._own_prints, self._own, commit
-        return Average(step.params, step.skipped, self._care, norms, roots, *own)
+        return Average(step.params, step.skipped, step.care, norms, roots, *own)
 
     def _commit(self) -> None:
         for feedback, own in self._put_off:
