@@ -19,6 +19,7 @@ from paddle.base import core
 from paddle.distributed.communication.group import Group
 
 from paddle_ext import _library
+from paddle_ext._paddle import modes
 from paddle_ext.distributed._ranks import channel
 
 faults = []
@@ -78,7 +79,8 @@ def _gathered(gloo, size, raw):
 
 def _serve(work, gloo, size):
     """NCCL gets on with a collective whether or not the host waits for it."""
-    with paddle.base.dygraph.guard():
+    # Not `dygraph.guard`, which would swap the whole process's name generator at any moment.
+    with modes.eagerly_on_this_thread():
         while item := work.get():
             future, label, raw = item
             try:
