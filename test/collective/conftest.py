@@ -8,14 +8,16 @@ import pytest
 
 from benchmarks import ranks as rank_pool
 
+APART = {"test_overlap", "test_scripts", "test_sharding", "test_vocabulary"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # Tests that share ranks need one worker.
+    # Tests that share ranks need one worker. One alone would take longest by far.
     for item in items:
         names = getattr(item, "fixturenames", ())
         if "ranks" in names or any(name.startswith("kept_") for name in names):
-            item.add_marker(pytest.mark.xdist_group("ranks"))
+            item.add_marker(pytest.mark.xdist_group(f"ranks{item.module.__name__ in APART:d}"))
 
 
 # Every run puts these on the stand-in for NCCL too.
@@ -25,7 +27,10 @@ ALWAYS_ON_NCCL = {"test_exchange", "test_overlap", "test_contrastive_ranks"}
 def pytest_generate_tests(metafunc):
     if "on_backend" in metafunc.fixturenames:
         marks = [pytest.mark.nccl]
-        marks += [pytest.mark.long] * (metafunc.module.__name__ not in ALWAYS_ON_NCCL)
+        is_slow = metafunc.definition.get_closest_marker("slow_on_nccl")
+        marks += [pytest.mark.long] * bool(
+            is_slow or metafunc.module.__name__ not in ALWAYS_ON_NCCL
+        )
         gloo_only = metafunc.definition.get_closest_marker("gloo_only")
         backends = ["gloo"] if gloo_only else ["gloo", pytest.param("nccl", marks=marks)]
         metafunc.parametrize("on_backend", backends, indirect=True)

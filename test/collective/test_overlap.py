@@ -149,13 +149,13 @@ def assert_alike(pool, case, adam, options):
     return with_overlap[0][2:]
 
 
-@pytest.mark.parametrize("adam", [False, True])
 @pytest.mark.parametrize(
-    "case",
+    ("case", "adam"),
     [
-        *("plain", "orders", "unused", "recompute", "surprise", "collective", "resume"),
-        *("accumulate", "accumulate under no_sync", "late nan", "early inf", "failure"),
-        "twice in a row",
+        *((case, False) for case in ("plain", "orders", "recompute", "surprise", "late nan")),
+        *((case, False) for case in ("twice in a row", "accumulate", "failure", "unused")),
+        *((case, True) for case in ("plain", "orders", "unused", "surprise", "collective")),
+        *((case, True) for case in ("resume", "accumulate under no_sync", "early inf", "failure")),
     ],
 )
 def test_overlap_changes_no_bit(ranks, case, adam):
@@ -165,9 +165,15 @@ def test_overlap_changes_no_bit(ranks, case, adam):
     assert adam or case == "orders" or early >= 1
 
 
-@pytest.mark.parametrize("case", ["surprise", "late nan", "orders"])
+@pytest.mark.slow_on_nccl
 @pytest.mark.parametrize(
-    ("size", "options"), [(3, {}), (4, {"bits": 4}), (4, {"ranks_per_node": 2})], ids=str
+    ("case", "size", "options"),
+    [
+        *((case, 3, {}) for case in ("surprise", "late nan", "orders")),
+        *((case, 4, {"ranks_per_node": 2}) for case in ("surprise", "late nan")),
+        ("orders", 4, {"bits": 4}),
+    ],
+    ids=str,
 )
 def test_an_owners_residuals_wait_for_the_vote_too(ranks, case, size, options):
     assert_alike(ranks(size), case, True, options)

@@ -280,6 +280,45 @@ def test_replicas_never_part_in_silence(ranks, way):
         assert "has given rank 1 another mean gradient" in error
 
 
+def embeds_lazily(way, is_ours=False, is_wrapped=True):
+    """Stock's reducer fails on Gloo, so a dense rank computes both ranks' gradients itself."""
+    with job(way) as own:
+        network = paddle.nn.Embedding(60, 12, sparse=True)
+        model = own.wrap(network) if is_wrapped and way != DENSE else network
+        make = (paddle_ext if is_ours else paddle).optimizer.Adam
+        optimizer = make(0.1, parameters=model.parameters(), lazy_mode=True)
+        if way == COMPRESS:
+            own.cleanup.enter_context(paddle_ext.distributed.compress(model, optimizer))
+        for step in range(8):
+            for ids in np.random.default_rng(step).integers(50, size=(2, 2, 4)):
+                ids = ids if way == DENSE else ids[dist.get_rank()]
+                model(paddle.to_tensor(ids)).sin().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return [network.weight.numpy()]
+
+
+@pytest.mark.parametrize("arguments", [(RUN,), (COMPRESS, True), (COMPRESS, False, False)], ids=str)
+def test_lazy_adam_moves_only_the_used_rows(ranks, arguments):
+    wanted, _ = ranks(2).run(embeds_lazily, DENSE)
+    assert_replicas(ranks(2).run(embeds_lazily, *arguments), wanted, 1e-5)
+
+
+def hooks_a_sparse_embedding():
+    with job(COMPRESS) as own:
+        model = own.wrap(network := paddle.nn.Embedding(9, 4, sparse=True))
+        network.weight.register_hook(print).remove()
+        own.optimizer(model)
+        model(ids := paddle.to_tensor([1])).sum().backward()
+        network.weight.register_hook(print)
+        with pytest.raises(NotImplementedError, match=r"has a gradient hook.*sparse=False"):
+            model(ids)
+
+
+def test_a_hook_that_would_not_be_called_is_refused(ranks):
+    ranks(2).run(hooks_a_sparse_embedding)
+
+
 def restarts_adam(make, way):
     with job(DENSE) as own:
         optimizer = make(0.01, parameters=(model := own.mlp()).parameters())

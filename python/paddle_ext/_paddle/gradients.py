@@ -170,7 +170,7 @@ class _Hook:
     def __init__(self, param: Tensor) -> None:
         self.param, self._key = weakref.ref(param), id(param)
         self.notes: tuple[Callable[[int, Tensor], None], ...] = ()
-        self._number = param._register_grad_hook(self.tell)
+        self.number = param._register_grad_hook(self.tell)
 
     def tell(self, grad: Tensor) -> None:
         for note in self.notes:
@@ -179,10 +179,15 @@ class _Hook:
     def remove(self) -> None:
         if (param := self.param()) is not None and _hooks.get(self._key) is self:
             del _hooks[self._key]
-            param._remove_grad_hook(self._number)
+            param._remove_grad_hook(self.number)
 
 
 _hooks: weakref.WeakValueDictionary[int, _Hook] = weakref.WeakValueDictionary()
+
+
+def hook_number(param: Tensor) -> int | None:
+    """Paddle's, of our hook."""
+    return hook.number if (hook := _hooks.get(id(param))) else None
 
 
 def announce(param: Tensor, grad: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Keeps a sparse embedding's gradient away from a reducer that we stand in for.
+"""Sparse embeddings under a reducer that we stand in for, and under Adam's `lazy_mode`.
 
 A reducer that has not been prepared still runs its hook on each parameter, takes the gradient for a
 dense one, and crashes. The hook can't be removed. So the layer computes with a twin of its weight,
@@ -18,6 +18,8 @@ from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import Patches
 
 _diverted: weakref.WeakSet[Any] = weakref.WeakSet()
+# By a layer: the first number that a hook on its weight may have, if it has not been seen yet.
+_next_hooks: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _layers_of: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -32,11 +34,17 @@ def divert(model: paddle.DataParallel, is_wanted: bool, patches: Patches) -> Non
             patches.wrap(paddle.nn.Embedding, "forward", _forward)
 
 
+def diverted_ids() -> set[int]:
+    """Of the weights whose gradients would be sparse."""
+    return {id(layer.weight) for layer in _diverted}
+
+
 @modes.untraced
 def _forward(forward: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
     weight = layer.weight
     if layer not in _diverted or weight.stop_gradient or not modes.is_dynamic():
         return forward(layer, *args, **kwargs)
+    _refuse_hooks(layer)
     twin = weight.detach()
     twin.stop_gradient = False
     twin.register_hook(functools.partial(_add, weight))
@@ -47,6 +55,19 @@ def _forward(forward: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
         layer._parameters["weight"] = weight
 
 
+def _refuse_hooks(layer: Any) -> None:
+    """Paddle can't list or call a tensor's hooks. It only says whether one could be removed."""
+    weight = layer.weight
+    weight._remove_grad_hook(end := weight._register_grad_hook(lambda _: None))
+    numbers = set(range(_next_hooks.get(layer, 0), end)) - {gradients.hook_number(weight)}
+    _next_hooks[layer] = end + 1
+    if any(map(weight._remove_grad_hook, numbers)):
+        raise NotImplementedError(
+            f"{weight.name} has a gradient hook, which compression can't call for a sparse "
+            "embedding under DataParallel. Make the Embedding with sparse=False."
+        )
+
+
 @paddle.no_grad()
 def _add(weight: Tensor, grad: Tensor) -> None:
     gradients.announce(weight, grad)
@@ -55,3 +76,24 @@ def _add(weight: Tensor, grad: Tensor) -> None:
         (held,) = gradients.plain([weight], [held])
         total = held + total.astype(held.dtype)
     gradients.put(weight, total)
+
+
+def is_lazy(optimizer: Any) -> bool:
+    """Whether it leaves the rows alone that a sparse gradient lacks."""
+    return bool(getattr(optimizer, "_lazy_mode", False))
+
+
+def used_rows(grad: Tensor) -> Tensor:
+    """Of a dense gradient."""
+    return grad.astype("bool").any(axis=1).nonzero().flatten()
+
+
+def as_sparse(grad: Tensor) -> Tensor:
+    """Only an embedding's backward op can make one, and not from no rows."""
+    rows, weight = used_rows(grad), grad.detach()
+    if not rows.size:
+        return None
+    weight.stop_gradient = False
+    with paddle.enable_grad():
+        looked_up = paddle.nn.functional.embedding(rows, weight, sparse=True)
+    return paddle.grad(looked_up, weight, paddle.gather(grad, rows))[0]

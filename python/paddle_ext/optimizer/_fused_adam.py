@@ -72,14 +72,14 @@ class FusedAdam(ExtensibleOptimizer):
     ) -> None:
         selection = self._select(params)
         batches, unfused = selection.batches, selection.unfused
-        if apart := self._updated_apart(params, grads):
-            batches = selection.roster.batches(selection.index, leave_out=list(apart.values()))
-            unfused = sorted({*unfused, *apart.values()})
         # Every group's options are checked before any parameter moves.
         for group in {id(batch.group): batch.group for batch in batches[1:]}.values():
             self._check_options(group)
-        grads = self._groups.regularized(params, self._groups.clipped(params, grads), unfused)
-        grads = TensorList.of(grads)
+        grads = self._groups.clipped(params, grads)
+        if apart := self._updated_apart(params, grads):
+            batches = selection.roster.batches(selection.index, leave_out=list(apart.values()))
+            unfused = sorted({*unfused, *apart.values()})
+        grads = TensorList.of(self._groups.regularized(params, grads, unfused))
         for batch in batches:
             self._run_kernel(batch, grads.take(batch.positions), rate, skip_update)
         for i in apart.values():

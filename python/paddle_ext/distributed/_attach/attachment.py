@@ -247,6 +247,10 @@ class Attachment(StandIn):
     ) -> None:
         members = [cycle.member for cycle in cycles]
         self._begin_exchange(members)
+        for member in members:
+            if member.lazy_rows and not member.stage_1:
+                member.lazy_rows.average(self.averager.replicas, member.params())
+                params = [param for param in params if id(param) not in member.lazy_rows.ids]
         # A scaler is about to skip the step, and needs only to hear of the bad values.
         passes_unfit = is_early and (loss_scale == 1 or any(cycle.repairs for cycle in cycles))
         sink = IntoGradients(

@@ -36,7 +36,8 @@ class Update:
         # By the id of each parameter whose own gradient is `u` again: what would show it.
         self._turned: dict[int, float] = {}
 
-    def turn_back(self, pairs: Pairs, group: Mapping[str, Any]) -> None:
+    def turn_back(self, pairs: Pairs, group: Mapping[str, Any]) -> Pairs:
+        """Returns the pairs for the update."""
         shown, member = self._shown, self._member
         index, grads = shown.present(pairs)
         params, multiples = shown.params.take(index), shown.multiples(index, grads)
@@ -52,6 +53,7 @@ class Update:
         in_place = [i for i, (a, b) in enumerate(held) if b is not None and gradients.is_same(a, b)]
         shows = np.where(is_edited, 1, shown.true_factors[index])[in_place]
         self._turned.update(zip(params.addresses[in_place].tolist(), shows, strict=True))
+        return member.lazy_rows.sparse_again(pairs) if member.lazy_rows else pairs
 
     def show_again(self) -> None:
         """A script may also look after the step."""
@@ -137,5 +139,4 @@ class Correction:
             pairs = self._clipping.run(self._clip, pairs)
             if self._clipping.has_failed() and self._clipping.report():
                 raise ClipFailedError
-        self._update.turn_back(pairs, self._group)
-        return pairs
+        return self._update.turn_back(pairs, self._group)

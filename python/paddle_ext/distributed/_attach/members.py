@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import Any
 
-from paddle_ext._paddle import any_optimizer, fleet, reads, sharding
+from paddle_ext._paddle import any_optimizer, fleet, reads, sharding, sparse_embeddings
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext.distributed._attach.lazy_rows import LazyRows
 from paddle_ext.distributed._attach.passes import Passes
 from paddle_ext.distributed._exchange.into_gradients import Average
 from paddle_ext.distributed._exchange.job import Source
@@ -27,6 +28,7 @@ class Member:
         self.stage_1: Any = None
         self._slices: sharding.Slices | None = None
         self.is_linear = any_optimizer.is_linear(optimizer)
+        self.lazy_rows = LazyRows() if sparse_embeddings.is_lazy(optimizer) else None
         self.choose_encoding()
         self.passes, self.precision = Passes(), Precision()
         # The ids of Adam's second moments that are past their first steps.

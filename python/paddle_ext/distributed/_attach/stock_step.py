@@ -137,7 +137,7 @@ class StockStep:
         member, update = self._member, self._update_of_step
 
         def corrected(clip: Any, group: Mapping[str, Any]) -> Any:
-            if not (clip or member.encoding.codec.needs_correction):
+            if not (clip or member.encoding.codec.needs_correction or member.lazy_rows):
                 return clip
             return Correction(clip, Clipping(self._replicas), update, group)
 
@@ -169,7 +169,8 @@ class StockStep:
         """The given pairs may lack a gradient that only other ranks had, or hold a sparse one."""
         if not self._averaged_at_step:
             return pairs
-        averaged = set(map(id, shown.params))
+        lazy_rows = self._member.lazy_rows
+        averaged = set(map(id, shown.params)) | (lazy_rows.ids if lazy_rows else set())
         params = [param for param in own if id(param) in averaged]
         others = [pair for pair in pairs if id(pair[0]) not in averaged]
         return [*zip(params, gradients.of(params), strict=True), *others]
