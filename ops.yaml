@@ -168,6 +168,7 @@
     func: sketch_norm
   inplace: (true_norm -> true_norm_out)
 
+# Without a `residual`, what the codec loses is not kept.
 - op: encode_
   args: (Tensor[] grad, Tensor[] residual, Tensor[] step, Tensor packets, Tensor side_info,
     Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] columns={},
@@ -193,13 +194,13 @@
   inplace: (packets -> packets_out), (residual -> residual_out)
 
 # With `grad`, writes the mean and counts the step. With `decoded_norm`, writes the mean's norm, and
-# with `token_squares` each token's squared norm.
+# with `token_squares` each token's squared norm. `keep` times the old `grad` joins the mean.
 - op: decode_
   args: (Tensor packets, Tensor[] grad, Tensor[] step, Tensor decoded_norm, Tensor token_squares,
     Tensor workspace, Tensor side_info, Tensor skip_update, int64_t bits, int64_t[] first_slot,
     int64_t[] numel, int64_t first_shard, int64_t world_size, int64_t sources=1, bool reduced=false,
     int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t[] first_token={},
-    int64_t seed=0)
+    int64_t seed=0, double keep=0.0)
   output: Tensor[](grad_out){step.size()}, Tensor[](step_out){step.size()},
     Tensor(decoded_norm_out), Tensor(token_squares_out), Tensor(workspace_out)
   infer_meta:
@@ -235,6 +236,16 @@
     func: rescale
   optional: moment2, excess, moment2_out
   inplace: (x -> x_out), (moment2 -> moment2_out)
+
+# gap[i] = x[i] - y[i], in float32. Each may be of any floating type.
+- op: difference_
+  args: (Tensor[] x, Tensor[] y, Tensor[] gap)
+  output: Tensor[](gap_out){x.size()}
+  infer_meta:
+    func: DifferenceInferMeta
+  kernel:
+    func: difference
+  inplace: (gap -> gap_out)
 
 # The updates that read packets. `index` is each tensor's place in the factors and the norms.
 

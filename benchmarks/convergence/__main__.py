@@ -15,15 +15,6 @@ from benchmarks.convergence import pretrained, report, studies, training, wall_c
 from benchmarks.convergence.tasks import FINE_TUNING
 from benchmarks.convergence.training import Run
 
-# They shorten a step, and change no method more than another.
-_FASTER = {
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
-    "MALLOC_MMAP_THRESHOLD_": str(2**30),
-    "OPENBLAS_NUM_THREADS": "1",
-    "FLAGS_use_stride_kernel": "0",
-}
-
-
 # Each table is printed once all of its runs are there.
 _REPORTS = {
     report.show_fine_tuned: studies.FINE_TUNED_RUNS,
@@ -71,7 +62,7 @@ def main() -> None:
 
     paths = paths_of(itertools.chain(*_REPORTS.values()))
     timed = paths_of(wall_clock.RUNS, "timed_")
-    os.environ.update(_FASTER | os.environ)
+    os.environ.update(training.FASTER | os.environ)
     if any(run.task in FINE_TUNING for run in missing(paths)):
         pretrained.check_logits()
     for size, runs in itertools.groupby(missing(paths), key=lambda run: run.ranks):

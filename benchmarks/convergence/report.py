@@ -39,10 +39,10 @@ def _gap(results: Results, pooled: Sequence[Study]) -> str:
         for seed, gap in zip(study.seeds, gaps, strict=True):
             by_seed.setdefault(seed, []).append(gap)
     # Runs that share a seed share their dense run, so they count as one.
-    return _interval([np.mean(gaps) for gaps in by_seed.values()])
+    return interval([np.mean(gaps) for gaps in by_seed.values()])
 
 
-def _interval(means: Any) -> str:
+def interval(means: Any) -> str:
     if len(means) < _SEEDS_FOR_AN_INTERVAL:
         return f"{np.mean(means):+.2f}".replace("-", "−")
     margin = stats.t.ppf(0.975, len(means) - 1) * stats.sem(means)
@@ -114,7 +114,7 @@ def show_fine_tuned(results: Results) -> None:
             ", ".join(f"{x:.1f}" for x in kept),
         )
         _print(
-            TASKS[study.task].title, *losses, _interval(kept)[1:], each, _saving(results, [study])
+            TASKS[study.task].title, *losses, interval(kept)[1:], each, _saving(results, [study])
         )
 
 

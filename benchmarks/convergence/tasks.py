@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.convergence import pretrained
 from benchmarks.convergence.models import LanguageModel, VisionTransformer, llama
+from benchmarks.fleet_on_cpu import InBfloat16
 from paddle_ext.examples import data, models
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -178,7 +179,15 @@ RATES = {
     f"llama_{rate}": replace(_LLAMA, peak_rate=rate)
     for rate in (0.0005, 0.001, 0.002, 0.004, 0.008)
 }
-TASKS |= FINE_TUNING | RATES
+IN_BFLOAT16 = {
+    f"{name}_bfloat16": replace(
+        task,
+        build=lambda: InBfloat16(pretrained.gpt2()),
+        options=task.options | {"multi_precision": True},
+    )
+    for name, task in FINE_TUNING.items()
+}
+TASKS |= FINE_TUNING | IN_BFLOAT16 | RATES
 TASKS["resnet18"] = replace(
     TASKS["resnet"],
     title="ResNet-18, pretrained",

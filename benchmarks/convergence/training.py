@@ -10,13 +10,22 @@ import paddle
 import paddle.distributed as dist
 
 import paddle_ext.optimizer
+from benchmarks import fleet_on_cpu
 from benchmarks.convergence import baselines
 from benchmarks.convergence.tasks import TASKS, Examples, Task
+from paddle_ext._paddle.fleet import is_sharded
 from paddle_ext.distributed import compress
 
 CURVE_POINTS = 20
 # The method that takes no step.
 UNTRAINED = "untrained"
+# They shorten a step, and change no method more than another.
+FASTER = {
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "OPENBLAS_NUM_THREADS": "1",
+    "FLAGS_use_stride_kernel": "0",
+}
 _BITS = {"1bit": 1, "2bit": 2, "4bit": 4}
 _BASELINES = {
     "sign": baselines.SignFeedback,
@@ -56,6 +65,9 @@ def _optimizer(method: str, task: Task, schedule: Any, params: list[Any]) -> Any
     make = getattr(paddle.optimizer, task.optimizer)
     if method == "sharded":
         make = functools.partial(paddle_ext.optimizer.BinaryAdamW, shard_moments=True)
+    if task.options.get("multi_precision"):
+        # Stock's has no half types on a CPU.
+        make = paddle_ext.optimizer.AdamW
     clip = task.clip_norm and paddle.nn.ClipGradByGlobalNorm(task.clip_norm)
     return make(schedule, parameters=params, grad_clip=clip, **task.options)
 
@@ -103,13 +115,15 @@ def train(run: Run, every: int = 0) -> dict[str, Any]:
     params = [param for param in model.parameters() if not param.stop_gradient]
     schedule = schedule_of(task)
     # Under compress, DataParallel changes only the time.
-    if run.method == "dense" or every:
+    if (run.method == "dense" or every) and not is_sharded():
         model = paddle.DataParallel(model)
     optimizer = sender = _optimizer(run.method, task, schedule, params)
 
     losses, seconds = [], 0.0
     timeline = [(seconds, _evaluate(model, test)["loss"])] if every else []
     with contextlib.ExitStack() as stack:
+        if is_sharded():
+            optimizer = stack.enter_context(fleet_on_cpu.split_params(model, optimizer))
         if run.method in _BITS:
             sender = stack.enter_context(compress(model, optimizer, bits=_BITS[run.method]))
         for examples in batches(run, task, targets):
@@ -119,7 +133,7 @@ def train(run: Run, every: int = 0) -> dict[str, Any]:
             loss = weight * _loss(model(paddle.to_tensor(inputs[examples])), targets[examples])
             loss.backward()
             optimizer.step()
-            model.clear_gradients(set_to_zero=False)
+            optimizer.clear_grad() if is_sharded() else model.clear_gradients(set_to_zero=False)
             schedule.step()
             losses.append(loss.item())
             seconds += time.perf_counter() - start

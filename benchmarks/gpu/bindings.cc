@@ -74,6 +74,7 @@ BIND(decode_float, DecodeTensor, DecodeOptions, LaunchDecode(gpu, tensors, optio
 BIND_LAUNCH(token_rho_float, TokenRhoTensor, TokenRhoOptions)
 BIND_LAUNCH(format1_float, format1::Tensor, format1::Options)
 BIND_LAUNCH(rescale_float, RescaleTensor, RescaleOptions)
+BIND_LAUNCH(difference_float, DifferenceTensor, DifferenceOptions)
 BIND_LAUNCH(mark_float, MarkTensor, MarkOptions)
 BIND_LAUNCH(keep_float, MarkTensor, KeepOptions)
 BIND_LAUNCH(encode_float, EncodeTensor, EncodeOptions)

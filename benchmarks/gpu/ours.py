@@ -109,11 +109,14 @@ class Model:
             excess=self._scalars(1e-3),
             numel=sizes,
         )
+        gap = self._zeros(dtype=torch.bfloat16)
+        gaps = _table(x=self._grads, y=self._random(self._dtype), out=gap, numel=sizes)
         launches: dict[str, tuple[Any, ...]] = {
             "check_range_": ("check", _table(grad=self._grads, numel=sizes), found, read),
             "summarise_": ("summary", rows, bounds, read),
             "measure_": ("measure", measured, {"world_size": 1}, read + 4),
             "rescale_": ("rescale", rescaled, {}, 2 * read + 8),
+            "difference_": ("difference", gaps, {}, 2 * read + 2),
         }
         return {
             name: Contender(self._prepare(*launch), moved)

@@ -94,10 +94,8 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
         "measure": (
             _struct(
                 span=_SPAN,
-                grad=_ARRAY,
-                **_all(
-                    "up_residual down_residual sketch workspace token_codes token_sums", _POINTER
-                ),
+                **_all("grad up_residual", _ARRAY),
+                **_all("down_residual sketch workspace token_codes token_sums", _POINTER),
                 is_fingerprint=np.bool_,
             ),
             _struct(
@@ -144,7 +142,7 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
             _struct(
                 span=_SPAN, grad=_ARRAY, **_all("norm squares token_squares token_sums", _POINTER)
             ),
-            _struct(arrival=_ARRIVAL, first_shard=_INT, world_size=_INT),
+            _struct(arrival=_ARRIVAL, first_shard=_INT, world_size=_INT, keep=np.float32),
         ),
         "rescale": (
             _struct(
@@ -155,11 +153,15 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
             ),
             _struct(skip_update=_POINTER),
         ),
+        "difference": (
+            _struct(**_all("x y out", _ARRAY), numel=_INT),
+            _struct(skip_update=_POINTER),
+        ),
         "mark": (_MARKED, _struct(skip_update=_POINTER)),
         "keep": (_MARKED, _struct(skip_update=_POINTER)),
         "descent": (_struct(span=_SPAN, weights=_WEIGHTS), _struct(apply=apply, weight_decay=math)),
         "encode": (
-            _struct(span=_SPAN, grad=_ARRAY, residual=_POINTER),
+            _struct(span=_SPAN, grad=_ARRAY, residual=_ARRAY),
             _struct(
                 packets=_PACKETS,
                 skip_update=_POINTER,

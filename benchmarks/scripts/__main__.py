@@ -4,7 +4,7 @@ import argparse
 
 import numpy as np
 
-from benchmarks import ranks
+from benchmarks import fleet_on_cpu, ranks
 from benchmarks.scripts import habits, job, reader
 from benchmarks.scripts.report import paired
 
@@ -17,9 +17,10 @@ def main() -> None:
     parser.add_argument("--way", choices=(job.RUN, job.COMPRESS, job.CLASS), default=job.RUN)
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--sharded", action="store_true", help="under sharding over all ranks")
     args = parser.parse_args()
     with ranks.start(args.ranks) as pool:
-        pool.run(job.join)
+        pool.run(fleet_on_cpu.shard_over_all if args.sharded else job.join)
         for script in map(SCRIPTS.__getitem__, args.only):
             dense, compressed = (
                 [pool.run(job.run, script, way, seed)[0] for seed in range(args.seeds)]

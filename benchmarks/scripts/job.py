@@ -12,9 +12,11 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import nn
+from paddle.distributed import fleet
 from sklearn.datasets import load_digits
 
 import paddle_ext
+from paddle_ext._paddle.fleet import is_sharded
 from paddle_ext.distributed._attach.attachment import open_attachments
 from paddle_ext.distributed._attach.automatic import Automatic
 
@@ -51,7 +53,8 @@ class Job:
         return nn.Sequential(*layers, nn.Linear(128, outputs))
 
     def wrap(self, network: nn.Layer, **options: Any) -> Any:
-        self.models.append(paddle.DataParallel(network, **options))
+        wrap = fleet.distributed_model if is_sharded() else paddle.DataParallel
+        self.models.append(wrap(network, **options))
         _wrappers.append(self.models[-1])
         return self.models[-1]
 
@@ -63,8 +66,8 @@ class Job:
             made = getattr(paddle.optimizer, name)(rate, **own)
         if self.way == COMPRESS:
             self.cleanup.enter_context(paddle_ext.distributed.compress(model, made, **self.options))
-        self.optimizers.append(made)
-        return made
+        self.optimizers.append(fleet.distributed_optimizer(made) if is_sharded() else made)
+        return self.optimizers[-1]
 
     def start(self, *arguments: Any, **options: Any) -> tuple[Any, Any]:
         """The MLP under DataParallel, and its optimizer."""

@@ -73,6 +73,7 @@ void DecodeRange(const DecodeTensor& t, const DecodeOptions& options, int64_t be
                  TokenSums* tokens) {
   const int64_t shards = options.Shards();
   Decoder decoder(t.span, options);
+  Block scratch;
   SlotCursor slot(t.span.first_slot + begin * kChunkBlocks, options.world_size);
   for (int64_t chunk = begin; chunk < end; ++chunk) {
     const int64_t last = Min((chunk + 1) * kChunkBlocks, t.span.Blocks());
@@ -83,6 +84,12 @@ void DecodeRange(const DecodeTensor& t, const DecodeOptions& options, int64_t be
       Block& mean = decoder.Mean(shard, slot, block, t.grad);
       const int valid = t.span.Valid(block);
       ZeroPadding(mean.Data(), valid);
+      if (options.keep != 0) {
+        const float* old = WholeBlock(t.grad, block * kBlock, valid, scratch);
+        ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+          mean.rows[row][strip] += options.keep * Load<Floats>(old + IndexOf(row, strip));
+        });
+      }
       if (t.norm) squares += SumOfSquares(mean);
       if (tokens) tokens->Add(mean.Data(), block, valid);
       if (!t.grad.data) continue;

@@ -25,7 +25,7 @@ PADDLE_EXT_INLINE void WithPlanes(Codec codec, Body body) {
   if (codec == Codec::kFourBit) body(std::integral_constant<int, 4>());
 }
 
-PADDLE_EXT_INLINE const float* WholeBlock(Array array, int64_t offset, int valid, Block& scratch) {
+PADDLE_EXT_INLINE float* WholeBlock(Array array, int64_t offset, int valid, Block& scratch) {
   if (valid == kBlock) return Widen(array, offset, kBlock, scratch.Data());
   WidenInto(array, offset, valid, scratch.Data());
   ZeroPadding(scratch.Data(), valid);
@@ -53,10 +53,10 @@ template <int kPlanes>
 void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t begin,
                       int64_t end) {
   const uint32_t key = RotationKey(options.seed, *t.span.step, Leg::kUp);
-  const int grad_size = SizeOf(t.grad.dtype);
+  const int grad_size = SizeOf(t.grad.dtype), residual_size = SizeOf(t.residual.dtype);
   SlotCursor slot(t.span.first_slot + begin, options.packets.shards);
   BlockUnits units(t.span);
-  Block grad_scratch, last_residual;
+  Block grad_scratch, residual_scratch{};
   for (int64_t block = begin; block < end; ++block, slot.Advance()) {
     const int64_t offset = block * kBlock;
     const int valid = t.span.Valid(block);
@@ -65,19 +65,20 @@ void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t
     if constexpr (kPlanes == 0) {
       __builtin_memcpy(to, grad, sizeof(Block));
     } else {
-      float* residual = valid == kBlock ? t.residual + offset : last_residual.Data();
-      if (valid < kBlock) __builtin_memcpy(residual, t.residual + offset, valid * sizeof(float));
-      ZeroPadding(residual, valid);
+      float* residual = t.residual.data ? WholeBlock(t.residual, offset, valid, residual_scratch)
+                                        : residual_scratch.Data();
       units.MoveTo(block);
-      units.Encode<kPlanes, false>(grad, residual, Signs(key, block), to, options.halves,
-                                   [&](int tick) PADDLE_EXT_LAMBDA {
-                                     if (tick % 2) {
-                                       PrefetchPart(t.residual, sizeof(float), offset, tick / 2);
-                                     } else {
-                                       PrefetchPart(t.grad.data, grad_size, offset, tick / 2);
-                                     }
-                                   });
-      if (valid < kBlock) __builtin_memcpy(t.residual + offset, residual, valid * sizeof(float));
+      units.Encode<kPlanes, false>(
+          grad, residual, Signs(key, block), to, options.halves, [&](int tick) PADDLE_EXT_LAMBDA {
+            if (tick % 2) {
+              PrefetchPart(t.residual.data, residual_size, offset, tick / 2);
+            } else {
+              PrefetchPart(t.grad.data, grad_size, offset, tick / 2);
+            }
+          });
+      if (residual == residual_scratch.Data() && !options.halves.omits_residual) {
+        NarrowInto(residual, valid, t.residual, offset);
+      }
     }
   }
 }

@@ -41,6 +41,15 @@ void RunApply(cpu::Loop<Tensor, Options> loop, const std::vector<Tensor>& tensor
   for (const Tensor& t : tensors) *t.span.step += !Skips(options);
 }
 
+template <typename Tensor, typename Options>
+void RunInChunks(cpu::Loop<Tensor, Options> loop, const std::vector<Tensor>& tensors,
+                 const Options& options) {
+  cpu::ParallelFor(
+      ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, cpu::kAdamChunk); }),
+      cpu::kAdamChunk,
+      [&](size_t i, int64_t begin, int64_t end) { loop(tensors[i], options, begin, end); });
+}
+
 // Adds up a vocabulary matrix's pieces.
 template <typename Tensor>
 void EndTokens(const Tensor& t) {
@@ -93,11 +102,7 @@ static void Run(const std::vector<DescentTensor>& tensors, const DescentOptions<
 template <typename T>
 static void Run(const std::vector<AdamTensor<T>>& tensors, const AdamOptions<T>& options) {
   if (Skips(options)) return;
-  cpu::ParallelFor(
-      ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, cpu::kAdamChunk); }),
-      cpu::kAdamChunk, [&](size_t i, int64_t begin, int64_t end) {
-        TypedLoops<T>().AdamChunks(tensors[i], options, begin, end);
-      });
+  RunInChunks(TypedLoops<T>().AdamChunks, tensors, options);
   for (const auto& t : tensors) EndAdamStep(t, options);
 }
 
@@ -150,11 +155,11 @@ static void Run(const std::vector<TokenRhoTensor>& tensors, const TokenRhoOption
 }
 
 static void Run(const std::vector<RescaleTensor>& tensors, const RescaleOptions& options) {
-  cpu::ParallelFor(
-      ForEach(tensors, [](const auto& t) { return CeilDiv(t.numel, cpu::kAdamChunk); }),
-      cpu::kAdamChunk, [&](size_t i, int64_t begin, int64_t end) {
-        cpu::ActiveLoops().RescaleChunks(tensors[i], options, begin, end);
-      });
+  RunInChunks(cpu::ActiveLoops().RescaleChunks, tensors, options);
+}
+
+static void Run(const std::vector<DifferenceTensor>& tensors, const DifferenceOptions& options) {
+  RunInChunks(cpu::ActiveLoops().DifferenceChunks, tensors, options);
 }
 
 template <typename Options>
@@ -263,6 +268,7 @@ PADDLE_EXT_INSTANTIATE(EncodeTensor, EncodeOptions)
 PADDLE_EXT_INSTANTIATE(ReduceTensor, ReduceOptions)
 PADDLE_EXT_INSTANTIATE(TokenRhoTensor, TokenRhoOptions)
 PADDLE_EXT_INSTANTIATE(RescaleTensor, RescaleOptions)
+PADDLE_EXT_INSTANTIATE(DifferenceTensor, DifferenceOptions)
 PADDLE_EXT_INSTANTIATE(MarkTensor, MarkOptions)
 PADDLE_EXT_INSTANTIATE(MarkTensor, KeepOptions)
 PADDLE_EXT_INSTANTIATE(CombineTensor, CombineOptions)

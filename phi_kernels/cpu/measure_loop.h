@@ -63,6 +63,8 @@ class Squares {
     const int valid = t_.span.Valid(block);
     const float* grad = Widen(t_.grad, block * kBlock, valid, to);
     const float *up = options_.Up(t_, block), *down = options_.Down(t_, block);
+    Block scratch;
+    if (options_.HasWholeUp(t_)) up = Widen(t_.up_residual, block * kBlock, valid, scratch.Data());
     const float up_gain = options_.UpGain(), down_gain = options_.DownGain();
     ForEachVector<kLanes>(valid, [&](int i, int count) PADDLE_EXT_LAMBDA {
       Prefetch(t_.grad.data, (block * kBlock + i + kPrefetchAhead) * SizeOf(t_.grad.dtype));

@@ -1,4 +1,5 @@
-// Rescales a decoded gradient, and takes the codec's noise off another optimizer's moment2.
+// Passes around another optimizer's update: they rescale a decoded gradient, take the codec's noise
+// off moment2, and find how far the weights have moved.
 #pragma once
 
 #include "phi_kernels/cpu/convert.h"
@@ -41,6 +42,20 @@ void RescaleChunksAs(const RescaleTensor t, int64_t begin, int64_t end) {
 PADDLE_EXT_LOOP void RescaleChunks(const RescaleTensor& t, const RescaleOptions&, int64_t begin,
                                    int64_t end) {
   (t.x.dtype == DType::kFloat64 ? RescaleChunksAs<double> : RescaleChunksAs<float>)(t, begin, end);
+}
+
+PADDLE_EXT_LOOP void DifferenceChunks(const DifferenceTensor& t, const DifferenceOptions&,
+                                      int64_t begin, int64_t end) {
+  alignas(64) float scratch[2][kAdamChunk];
+  for (int64_t offset = begin * kAdamChunk; offset < end * kAdamChunk; offset += kAdamChunk) {
+    const int size = static_cast<int>(Min(t.numel - offset, kAdamChunk));
+    const float *x = Widen(t.x, offset, size, scratch[0]),
+                *y = Widen(t.y, offset, size, scratch[1]);
+    ForEachVector<kLanes>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
+      Store(scratch[0] + i, Load<Floats>(x + i, count) - Load<Floats>(y + i, count));
+    });
+    NarrowInto(scratch[0], size, t.out, offset);
+  }
 }
 
 }  // namespace

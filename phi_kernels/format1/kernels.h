@@ -34,6 +34,8 @@ void CheckMasks(const Args& a, const phi::DDim& dims, int64_t world_size, Numel 
 template <Stage kStage, typename Args>
 void Check(const Args& a, Codec codec) {
   if constexpr (kStage == Stage::kEncode) {
+    CheckResidualIsGiven(a.residual, codec);
+    for (const Meta& residual : a.residual.items) residual.Is({DataType::FLOAT32});
     CheckEncode(a, codec);
     CheckMasks(a, a.packets.dims(), a.packets.dims()[0],
                [&](size_t i) { return a.grad[i].numel(); });

@@ -10,6 +10,7 @@ struct WithAdditions : Args {
   Absent token_squares{}, token_roots{};
   std::vector<int64_t> first_token{};
   int64_t uncorrected_steps = 0;
+  double keep = 0;
 };
 
 // A kernel with no data_type gets no Param.

@@ -63,7 +63,7 @@ struct GradientView {
 struct EncodeTensor {
   Span span;
   Array grad;
-  float* residual;  // [numel]; null for the dense codec
+  Array residual;  // [numel]; null where the error is not kept
 };
 
 // An encode can be split in two. The first half changes no state, so it may run before it is known
@@ -145,6 +145,19 @@ struct DecodeTensor {
 struct DecodeOptions : Arrival {
   int64_t first_shard;
   int64_t world_size;
+  float keep;  // so many times the gradient's old value is added to the mean
+};
+
+// out = x - y, in float.
+struct DifferenceTensor {
+  Array x;
+  Array y;
+  Array out;
+  int64_t numel;
+};
+
+struct DifferenceOptions {
+  const bool* skip_update;
 };
 
 // The noise can lift a value past the largest float16, and an infinity would stop the step.

@@ -44,7 +44,7 @@ PADDLE_EXT_INLINE int64_t MeasureWorkspace(int64_t numel, int64_t columns) {
 struct MeasureTensor {
   Span span;
   Array grad;
-  const float* up_residual;    // may be null
+  Array up_residual;           // may be null; float32 unless it is whole
   const float* down_residual;  // may be null
   void* sketch;                // may be null
   float* workspace;
@@ -84,12 +84,14 @@ struct MeasureOptions {
   bool* found;
   float limit;
 
-  // These return a block of a residual, or null where another rank has it.
+  // These return a block of a residual that is held in shards, or null where another rank has it.
   PADDLE_EXT_INLINE const float* Up(const MeasureTensor& t, int64_t block) const {
-    if (node_shards) {
-      return Held(t.up_residual, t.span, block, own_shard - own_shard % node_shards, node_shards);
-    }
-    return t.up_residual ? t.up_residual + block * kBlock : nullptr;
+    const auto* held = static_cast<const float*>(t.up_residual.data);
+    return node_shards ? Held(held, t.span, block, own_shard - own_shard % node_shards, node_shards)
+                       : nullptr;
+  }
+  PADDLE_EXT_INLINE bool HasWholeUp(const MeasureTensor& t) const {
+    return t.up_residual.data && !node_shards;
   }
   PADDLE_EXT_INLINE const float* Down(const MeasureTensor& t, int64_t block) const {
     return Held(t.down_residual, t.span, block, own_shard, 1);

@@ -47,6 +47,10 @@ PADDLE_EXT_DEVICE void Process(const DecodeTensor& t, const DecodeOptions& optio
     const Window window = WindowOf(block, t.span.numel);
     Floats mean = ArrivedAt(t.span, options, key, block, units.Load(window.valid),
                             options.At(shard, slot.position));
+    if (options.keep != 0) {
+      const Floats old = window.Load<float>(t.grad);
+      PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] += options.keep * old[i];
+    }
     if (t.norm)
       PADDLE_EXT_FOR_EACH(i, kPerLane) squares = fma(double{mean[i]}, double{mean[i]}, squares);
     if (t.grad.dtype == DType::kFloat16) {

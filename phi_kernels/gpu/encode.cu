@@ -56,13 +56,13 @@ PADDLE_EXT_INLINE int64_t Units(const EncodeTensor& t, const EncodeOptions&) {
 
 PADDLE_EXT_DEVICE void Process(const EncodeTensor& t, const EncodeOptions& options, int64_t block) {
   const Window window = WindowOf(block, t.span.numel);
-  Floats residual = t.residual ? window.Load(t.residual) : Floats{};
+  Floats residual = t.residual.data ? window.Load<float>(t.residual) : Floats{};
   const Floats grad = window.Load<float>(t.grad);
   const SlotCursor slot(t.span.first_slot + block, options.packets.shards);
   Send(grad, residual, options.packets.codec, RotationKey(options.seed, *t.span.step, Leg::kUp),
        t.span, block, UnitsOf(t.span, block), options.packets.At(slot.shard, slot.position), false,
        options.halves);
-  if (!t.residual || options.halves.omits_residual) return;
+  if (!t.residual.data || options.halves.omits_residual) return;
   // Finding the window again takes fewer registers than keeping it.
   WindowOf(block, t.span.numel).Store(t.residual, residual);
 }

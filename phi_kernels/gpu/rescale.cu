@@ -37,6 +37,19 @@ PADDLE_EXT_DEVICE void Process(const RescaleTensor& t, const RescaleOptions&, in
   t.x.dtype == DType::kFloat64 ? RescaleAs<double>(t, window) : RescaleAs<float>(t, window);
 }
 
+PADDLE_EXT_INLINE int64_t Units(const DifferenceTensor& t, const DifferenceOptions&) {
+  return CeilDiv(t.numel, kBlock);
+}
+
+PADDLE_EXT_DEVICE void Process(const DifferenceTensor& t, const DifferenceOptions&, int64_t block) {
+  const Window window = WindowOf(block, t.numel);
+  Floats x = window.Load<float>(t.x);
+  const Floats y = window.Load<float>(t.y);
+  PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] -= y[i];
+  window.Store(t.out, x);
+}
+
 template void Launch(Gpu, const std::vector<RescaleTensor>&, const RescaleOptions&);
+template void Launch(Gpu, const std::vector<DifferenceTensor>&, const DifferenceOptions&);
 
 }  // namespace paddle_ext

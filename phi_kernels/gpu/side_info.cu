@@ -28,8 +28,8 @@ struct MeasurePass : MeasureOptions {
 
 // The squares of up to 256 elements, residuals included.
 PADDLE_EXT_DEVICE Floats Squares(const MeasureTensor& t, const MeasurePass& pass, Window window) {
-  const Floats up = t.up_residual && !pass.node_shards
-                        ? window.Load(t.up_residual)
+  const Floats up = pass.HasWholeUp(t)
+                        ? window.Load<float>(t.up_residual)
                         : LoadHeld(window, [&](int64_t block) { return pass.Up(t, block); });
   const Floats down = LoadHeld(window, [&](int64_t block) { return pass.Down(t, block); });
   Floats x = window.Load<float>(t.grad);

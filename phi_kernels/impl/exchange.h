@@ -72,7 +72,7 @@ void Measure(const Context& dev_ctx, const Args& a) {
     MeasureTensor t{
         SpanOf(a, i, a.grad[i]->numel()),
         ArrayOf(*a.grad[i]),
-        a.up_residual ? Data<float>(*(*a.up_residual)[i]) : nullptr,
+        a.up_residual ? ArrayOf(*(*a.up_residual)[i]) : Array{},
         a.down_residual ? Data<float>(*(*a.down_residual)[i]) : nullptr,
         a.index.empty() ? nullptr : Data<uint16_t>(a.side_info) + a.index[i] * kSketchSums,
         workspace};
@@ -119,9 +119,9 @@ template <typename Context, typename Args>
 void Encode(const Context& dev_ctx, const Args& a) {
   const auto tensors = Table(a.grad.size(), [&](size_t i) {
     return EncodeTensor{SpanOf(a, i, a.grad[i]->numel()), ArrayOf(*a.grad[i]),
-                        Data<float>(a.residual_out, i)};
+                        a.residual ? ArrayOf(*a.residual_out[i]) : Array{}};
   });
-  const EncodeHalves halves{!a.writes_packets, !a.writes_residual};
+  const EncodeHalves halves{!a.writes_packets, !(a.writes_residual && a.residual)};
   const Packets packets = PacketsOf(*a.packets_out, CodecOf(a.bits));
   Launch(DeviceOf(dev_ctx), tensors,
          EncodeOptions{packets, Data<bool>(a.skip_update), a.seed, halves});
@@ -175,8 +175,18 @@ void Decode(const Context& dev_ctx, const Args& a) {
   for (DecodeTensor& t : tensors) {
     if (t.HasTokens()) t.token_sums = token_sums, token_sums += Vocabulary(t.span).Workspace();
   }
-  LaunchDecode(DeviceOf(dev_ctx), tensors,
-               {ArrivalOf(a, CodecOf(a.bits)), a.first_shard, a.world_size});
+  LaunchDecode(
+      DeviceOf(dev_ctx), tensors,
+      {ArrivalOf(a, CodecOf(a.bits)), a.first_shard, a.world_size, static_cast<float>(a.keep)});
+}
+
+template <typename Context, typename Args>
+void Difference(const Context& dev_ctx, const Args& a) {
+  const auto tensors = Table(a.x.size(), [&](size_t i) {
+    return DifferenceTensor{ArrayOf(*a.x[i]), ArrayOf(*a.y[i]), ArrayOf(*a.gap_out[i]),
+                            a.x[i]->numel()};
+  });
+  Launch(DeviceOf(dev_ctx), tensors, DifferenceOptions{});
 }
 
 template <typename Context, typename Args>

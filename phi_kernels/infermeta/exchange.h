@@ -158,6 +158,10 @@ inline void CheckSharded(const Meta& state, int64_t numel, int64_t shards, int64
   state.Is({DataType::FLOAT32}).Holds(shards * per_shard * kBlock);
 }
 
+inline void CheckWholeResidual(const Meta& residual, int64_t numel) {
+  residual.Is({DataType::FLOAT32, DataType::BFLOAT16}).Holds(numel);
+}
+
 template <typename Args>
 void MeasureInferMeta(const Args& a) {
   CheckTensors(a, [&](size_t i) { return a.grad[i].numel(); });
@@ -175,7 +179,7 @@ void MeasureInferMeta(const Args& a) {
     if (a.up_residual && a.node_shards) {
       CheckSharded(a.up_residual[i], numel, a.node_shards, a.world_size);
     } else if (a.up_residual) {
-      a.up_residual[i].Is({DataType::FLOAT32}).Holds(numel);
+      CheckWholeResidual(a.up_residual[i], numel);
     }
     if (a.down_residual) CheckSharded(a.down_residual[i], numel, 1, a.world_size);
     workspace += MeasureWorkspace(numel, a.columns.empty() ? 0 : a.columns[i]);
@@ -218,17 +222,17 @@ inline void CheckResidualIsGiven(const MetaList& residual, Codec codec) {
 
 template <typename Args>
 void CheckEncode(const Args& a, Codec codec) {
-  CheckResidualIsGiven(a.residual, codec);
   const phi::DDim dims = CheckPackets(a.packets, codec);
   CheckSpans(a, dims, dims[0], [&](size_t i) { return a.grad[i].numel(); });
   for (size_t i = 0; i < a.grad.size(); ++i) {
     a.grad[i].IsFloating();
-    if (a.residual) a.residual[i].Is({DataType::FLOAT32}).Holds(a.grad[i].numel());
+    if (a.residual) CheckWholeResidual(a.residual[i], a.grad[i].numel());
   }
 }
 
 template <typename Args>
 void EncodeInferMeta(const Args& a) {
+  if (a.residual) CheckResidualIsGiven(a.residual, CheckBits(a));
   CheckEncode(a, CheckBits(a));
 }
 
@@ -291,6 +295,8 @@ void DecodeInferMeta(const Args& a) {
   CheckShardRange(a.step.op, a.first_shard, shards, a.world_size);
   CheckSpans(a, a.packets.dims(), a.world_size, [&](size_t i) { return a.numel[i]; });
   CheckTable(a, a.decoded_norm);
+  PADDLE_EXT_REQUIRE(a.keep == 0 || (a.grad && a.first_token.empty()),
+                     "%s: keep is %g, which needs grad and no first_token.", a.step.op, a.keep);
   // The tokens' pieces take two floats to a double.
   int64_t chunks =
       CeilDiv(CheckTokens(a, &a.token_squares, [&](size_t i) { return a.numel[i]; }), 2);
@@ -299,6 +305,14 @@ void DecodeInferMeta(const Args& a) {
     if (a.decoded_norm) chunks += Chunks(a.numel[i]);
   }
   CheckRoom(a.workspace, DataType::FLOAT64, chunks);
+}
+
+template <typename Args>
+void DifferenceInferMeta(const Args& a) {
+  for (size_t i = 0; i < a.x.size(); ++i) {
+    const int64_t numel = a.x[i].IsFloating().numel();
+    for (const Meta& other : {a.y[i], a.gap[i]}) other.IsFloating().Holds(numel);
+  }
 }
 
 template <typename Args>

@@ -13,7 +13,6 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.amp.auto_cast import amp_global_state
-from paddle.distributed import collective
 
 import reference
 from flows import OPTIMIZERS, Replay, in_mode
@@ -56,29 +55,6 @@ def without_the_launcher(size, script, *arguments):
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
         yield processes
-
-
-def use_a_store_for_each_group():
-    kept = []
-    make_group = collective._new_process_group_impl
-
-    # On Gloo, Paddle's groups read each other's addresses from the one store that they share.
-    def with_own_store(backend, store, rank, size, name, *args, **options):
-        if size < dist.get_world_size() or options.get("group_id"):
-            key = f"port of {name}"
-            if rank == 0:
-                with socket.create_server(("127.0.0.1", 0)) as probe:
-                    port = probe.getsockname()[1]
-                kept.append(paddle.base.core.TCPStore("127.0.0.1", port, True, 1, 60))
-                store.set(key, str(port))
-            else:
-                kept.append(
-                    paddle.base.core.TCPStore("127.0.0.1", int(store.get(key)), False, 1, 60)
-                )
-            store = kept[-1]
-        return make_group(backend, store, rank, size, name, *args, **options)
-
-    collective._new_process_group_impl = with_own_store
 
 
 def scaler(is_on=True):

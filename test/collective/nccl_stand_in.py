@@ -136,6 +136,21 @@ class ProcessGroupNCCL:
             "all_reduce", tensor, tensor, sync_op, lambda rows: rows.view(dtype).sum(0, dtype)
         )
 
+    def reduce(self, tensor, dst, op, sync_op):
+        assert op == core.ReduceOp.SUM
+        like = tensor.numpy().dtype
+
+        def total(rows):
+            parts = paddle.to_tensor(rows.view(like)).astype("float64")
+            # What the other ranks are left with is not defined.
+            return (
+                (parts.sum(axis=0) * (1 if self._rank == dst else np.nan))
+                .astype(tensor.dtype)
+                .numpy()
+            )
+
+        return self._issue(f"reduce to {dst}", tensor, tensor, sync_op, total)
+
     def _issue(self, name, out, source, sync_op, combine):
         assert out.dtype == source.dtype and out.dtype != paddle.int16 and 0 not in out.shape
         assert out.is_contiguous() and source.is_contiguous()

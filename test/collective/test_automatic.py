@@ -14,7 +14,6 @@ import pytest
 import test_compress_wrappers as explicit
 import test_sharding
 from jobs import assert_replicas
-from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
     GroupShardedOptimizerStage2,
 )
@@ -181,8 +180,8 @@ def what_cannot_be_replaced():
     with in_mode("pir"), pytest.raises(NotImplementedError, match="enable_static or to_static"):
         paddle.optimizer.SGD().minimize(mlp()(paddle.static.data("x", [2, 6])).sum())
     test_sharding.join({"dp_degree": 1, "sharding_degree": 2})
-    with in_mode("dynamic"), pytest.raises(NotImplementedError, match="sharding_parallel_size 1"):
-        fleet.distributed_optimizer(adamw(mlp().parameters()))
+    with in_mode("dynamic"), pytest.raises(NotImplementedError, match="not sharded by Fleet's own"):
+        train(model := mlp(), [adamw(model.parameters())])
 
 
 def test_what_cannot_be_replaced_is_an_error_that_names_the_option(two):

@@ -130,8 +130,10 @@ def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal(eight_
         assert_replicas([replica[2] for replica in replicas], [one.x for one in expected[place]])
 
 
-def test_weights_tied_across_stages_stay_equal_under_split_param(eight_ranks):
-    eight_ranks.run(test_sharding.join, {"dp_degree": 2, "sharding_degree": 2, "pp_degree": 2})
+@pytest.mark.parametrize("node_size", [2, 1], ids=["inside the nodes", "across them"])
+def test_weights_tied_across_stages_stay_equal_under_split_param(eight_ranks, node_size):
+    degrees = {"dp_degree": 2, "sharding_degree": 2, "pp_degree": 2}
+    eight_ranks.run(test_sharding.join, degrees, node_size)
     results = eight_ranks.run(test_sharding.pipeline, False, True)
     assert_replicas([[tied] for _, _, tied, _ in results], [results[0][2]], 0)
     assert not np.allclose(results[0][2], 0.3 * randoms(1, [(6, 50)])[0])

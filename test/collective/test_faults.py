@@ -11,6 +11,7 @@ import paddle.distributed as dist
 import pytest
 from jobs import SHAPES, assert_replicas, follow, references
 
+from benchmarks import fleet_on_cpu
 from flows import Replay, in_mode, snapshot
 from paddle_ext._commands.self_test import kernels, report
 from paddle_ext.distributed._ranks.channel import Channel, Pending
@@ -197,7 +198,7 @@ def own_groups():
 
 def test_a_group_exchanges_only_among_its_ranks(new_ranks):
     pool = new_ranks(3)
-    pool.run(jobs.use_a_store_for_each_group)
+    pool.run(fleet_on_cpu.use_a_store_for_each_group)
     pool.run(jobs.join)
     *pair, alone = pool.run(own_groups)
     assert_replicas(pair, follow(references(), range(6), 2))

@@ -1,8 +1,8 @@
-"""Sharding stage 1 and `dp_comm_overlap`, under `compress` and under the fused optimizers."""
+"""Sharding stage 1 inside each node, and `dp_comm_overlap`."""
 
 import contextlib
 import math
-from unittest import mock
+import os
 
 import jobs
 import numpy as np
@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from jobs import assert_replicas
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
-from paddle.distributed.fleet.utils import mix_precision_utils, tensor_fusion_helper
+from paddle.distributed.fleet.utils import mix_precision_utils
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 from test_compress_wrappers import adamw, no_dense_all_reduce, values
 from test_wrappers import init_fleet, start_weights, tied_stages
@@ -22,6 +22,7 @@ from test_wrappers import init_fleet, start_weights, tied_stages
 import paddle_ext
 import reference
 from benchmarks import ranks as rank_pool
+from benchmarks.fleet_on_cpu import as_on_a_gpu, configure
 from flows import assign, batch, in_mode, snapshot, value
 from paddle_ext._paddle import sharding
 from paddle_ext.distributed import compress
@@ -44,31 +45,10 @@ def test_a_range_is_cut_into_whole_rows_and_less_than_a_row_on_each_side(begin, 
         )
 
 
-@contextlib.contextmanager
-def as_on_a_gpu():
-    """Fleet's flat buffers know no CPU, and Gloo has no reduce-scatter."""
-
-    def reduce_scatter(out, whole, op, group, sync_op):
-        dist.all_reduce(total := whole.clone(), op, group)
-        paddle.assign(total.split(group.nranks)[group.rank], out)
-        return mock.Mock()
-
-    with (
-        mock.patch.object(tensor_fusion_helper, "get_current_device_type", lambda: "cpu"),
-        mock.patch.dict(tensor_fusion_helper.alignment, cpu=256),
-        mock.patch.object(dist, "reduce_scatter", reduce_scatter),
-    ):
-        yield
-
-
-def configure(part, **options):
-    for name, setting in options.items():
-        setattr(fleet.fleet._user_defined_strategy.hybrid_configs[part], name, setting)
-
-
-def join(degrees):
-    # Otherwise Fleet keeps its first groups.
-    fleet.base.topology._HYBRID_PARALLEL_GROUP = None
+def join(degrees, node_size=None):
+    """By default, each sharding group is a node of its own."""
+    size = node_size or degrees.get("sharding_degree", 1)
+    os.environ["PADDLE_LOCAL_RANK"] = str(dist.get_rank() % size)
     init_fleet(**degrees)
 
 
@@ -90,7 +70,8 @@ class Linear(paddle.nn.ParameterList):
 def step_as_the_trainers_do(optimizer):
     params = optimizer._inner_opt._parameter_list
     optimizer._inner_opt.reduce_gradients(params, optimizer._hcg)
-    fused_allreduce_gradients(params, optimizer._hcg)
+    if optimizer._dp_enable:
+        fused_allreduce_gradients(params, optimizer._hcg)
     optimizer._step(params)
 
 
@@ -224,30 +205,10 @@ def refusals():
         with pytest.raises(NotImplementedError, match="tensor_fusion=False, or split_param=True"):
             compress(model, adamw(model.parameters()))
         configure("sharding_configs", tensor_fusion=False)
-        with (
-            mock.patch.dict("os.environ", PADDLE_LOCAL_SIZE="1"),
-            pytest.warns(UserWarning, match="sharding group spans several nodes"),
-        ):
-            compress(model, adamw(model.parameters())).close()
 
 
 def test_sharding_that_cannot_be_compressed_names_the_option(two_by_two):
     two_by_two.run(refusals)
-
-
-@pytest.mark.parametrize(
-    ("world", "node", "degree", "advice"),
-    [(32, 8, 32, (8, 4)), (32, 8, 16, (4, 4)), (8, 8, 8, (1, 8)), (32, 8, 2, (1, 2))],
-)
-def test_sharding_over_all_ranks_gives_the_value_to_set(monkeypatch, world, node, degree, advice):
-    topology = mock.Mock(nranks=world)
-    topology.get_sharding_parallel_world_size.return_value = degree
-    topology.get_data_parallel_world_size.return_value = 1
-    monkeypatch.setattr(fleet.fleet, "_hcg", topology, raising=False)
-    monkeypatch.setenv("PADDLE_LOCAL_SIZE", str(node))
-    wanted = "set sharding_degree={0} and dp_degree={1}.*--sharding_parallel_size {0},"
-    with pytest.raises(NotImplementedError, match=wanted.format(*advice)):
-        sharding.check()
 
 
 def pipeline(overlap=False, split=False, leave_out=0, explicit=True):

@@ -17,6 +17,7 @@ from paddle.distributed.fleet.utils import hybrid_parallel_util, mix_precision_u
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 from paddle.nn.functional import cross_entropy
 
+from benchmarks.fleet_on_cpu import join as init_fleet
 from flows import Training, assign, batch, in_mode, mlp, value
 from paddle_ext.distributed import compress
 from paddle_ext.distributed._ranks.topology import batch_group
@@ -251,16 +252,6 @@ def sharded():
         optimizer = BinarySGD(parameters=model.parameters())
         with pytest.raises(NotImplementedError, match="group_sharded_parallel"):
             GroupShardedOptimizerStage2(model.parameters(), optimizer)
-
-
-def init_fleet(**degrees):
-    jobs.use_a_store_for_each_group()
-    strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = degrees | {"pp_configs": {"use_batch_p2p_comm": False}}
-    strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 4}
-    dist.ParallelEnv.device_id = 0
-    fleet.init(is_collective=True, strategy=strategy)
-    return fleet.get_hybrid_communicate_group()
 
 
 def fleet_data_parallel():

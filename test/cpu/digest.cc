@@ -110,12 +110,12 @@ void RunExchange(DType dtype, Codec codec, int sources, Rule rule) {
     for (int source = 0; source < sources; ++source) {
       auto grad = Random(dtype, kNumel);
       std::fill_n(&grad[grad.size() / 8 * (step + source)], grad.size() / 8, 0);
-      const MeasureTensor t{span,        {grad.data(), dtype}, up.data(),
+      const MeasureTensor t{span,        {grad.data(), dtype}, {up.data()},
                             down.data(), sketch.data(),        workspace.data()};
       if (source == 0) cpu::kLoops.MeasurePieces(t, {nullptr, 0, 0, 1, 7}, 0, cpu::MeasureUnits(t));
       for (int64_t column = 0; column < span.units.columns; ++column) EndColumn(t, column);
       const Packets own{sent.data() + source * mean.size(), 1, kLength, codec};
-      cpu::kLoops.EncodeBlocks({span, {grad.data(), dtype}, up.data()}, {own, nullptr, 7}, 0,
+      cpu::kLoops.EncodeBlocks({span, {grad.data(), dtype}, {up.data()}}, {own, nullptr, 7}, 0,
                                kBlocks);
       if (step == 1) grad.back() = grad[grad.size() - 2] = 0xFF;
       digest += BitCast<uint32_t>(
@@ -157,12 +157,12 @@ void RunTokens(DType dtype, int64_t rows, int64_t columns) {
   int64_t step = 0;
   const Span span{numel, 0, &step, {codes.data(), columns}};
   const Array values{grad.data(), dtype};
-  const MeasureTensor t{span,          values,           nullptr,      nullptr,
+  const MeasureTensor t{span,          values,           {},           nullptr,
                         sketch.data(), workspace.data(), codes.data(), sums.data()};
   cpu::kLoops.MeasurePieces(t, {nullptr, 0, 0, 1, 7}, 0, cpu::MeasureUnits(t));
   Absorb(sums);
   const Packets packets{sent.data(), 1, blocks, Codec::kBinary};
-  cpu::kLoops.EncodeBlocks({span, values, up.data()}, {packets, nullptr, 7}, 0, blocks);
+  cpu::kLoops.EncodeBlocks({span, values, {up.data()}}, {packets, nullptr, 7}, 0, blocks);
   cpu::kLoops.DecodeChunks({span, {}, nullptr, nullptr, workspace.data(), sums.data()},
                            {{packets, nullptr, 1, 7, Leg::kUp, false}, 0, 1}, 0, Chunks(numel));
   Absorb(sums);

@@ -359,6 +359,65 @@ def test_an_encode_in_two_halves_gives_the_same_bits(device, op, codec, rule):
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("side", ["", "host_"])
+def test_a_residual_may_be_bfloat16_or_absent(device, side):
+    device = Emulated(device.launchers) if side else device
+    before, found = randoms(1, SHAPES, "bfloat16"), {}
+    for dtype, start in (("float32", 1), ("bfloat16", 1), ("float32", 0), (None, 0)):
+        job = Job(device, "binary", "adamw", 2)
+        states = [
+            {"grad": device.put(g), "residual": dtype and device.put(start * x, dtype)}
+            for g, x in zip(job.grads(0, 0), before, strict=True)
+        ]
+        packets = job.packets(2)
+        device.run(f"{side}encode", job.tensors(states), packets=packets, omits_residual=not dtype)
+        kept = [
+            reference.rounded(device.get(one["residual"]), "bfloat16") for one in states if dtype
+        ]
+        found[dtype, start] = [device.get(packets["data"]), *kept]
+    assert_close(found["bfloat16", 1], found["float32", 1], 0)
+    assert_close(found[None, 0], found["float32", 0][:1], 0)
+
+
+def test_a_bfloat16_residual_is_measured_like_a_float32_one(device):
+    (grad, residual), found = randoms(0, [(9, 300)] * 2, "bfloat16"), []
+    for up in (device.put(9 * grad), device.put(residual), device.put(residual, "bfloat16")):
+        codes = device.zeros(309, "uint8")
+        span = {"numel": 2700, "step": device.zeros(1, "int64"), "codes": codes, "columns": 300}
+        tensor = {"span": span, "grad": device.put(grad), "workspace": device.zeros(400)}
+        device.run("measure", [tensor | {"up_residual": up}], world_size=1)
+        found.append(device.get(codes).tolist())
+    assert found[0] != found[1] == found[2]
+
+
+@pytest.mark.parametrize("side", ["", "host_"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_decode_may_keep_part_of_what_was_there(device, side, dtype):
+    device = Emulated(device.launchers) if side else device
+    job = Job(device, "binary", "momentum", 1, shapes=[(700,)])
+    arrival = job.arrival(job.encode(randoms(0, [(700,)]), 0), UP)
+    (old,), found = randoms(1, [(700,)], dtype), []
+    for grad, keep in ((device.zeros(700), 0), (device.put(old, dtype), 0.25)):
+        span = job.spans[0] | {"step": device.zeros(1, "int64")}
+        device.run(
+            f"{side}decode",
+            [{"span": span, "grad": grad}],
+            arrival=arrival,
+            world_size=1,
+            keep=keep,
+        )
+        found.append(device.get(grad))
+    assert_close(found[1:], [reference.rounded(found[0] + np.float32(old / 4), dtype)], 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_difference(device, dtype):
+    (x, y), out = randoms(0, [(1300,)] * 2, dtype), device.zeros(1300, "bfloat16")
+    tensor = {"x": device.put(x, dtype), "y": device.put(y, dtype), "out": out, "numel": 1300}
+    device.run("difference", [tensor])
+    assert_close([device.get(out)], [reference.rounded(np.float32(x - y), "bfloat16")], 0)
+
+
 def test_a_decoded_float16_gradient_stays_finite(device):
     job = Job(device, "binary", "momentum", 1, shapes=[(300,)])
     sent = job.encode([6e4 * np.sign(*randoms(0, [(300,)]))], 0)

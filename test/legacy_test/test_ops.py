@@ -320,7 +320,7 @@ def test_a_bad_argument_is_named_before_any_tensor_changes(name, last, message):
         ({"columns": [7], "unit_offset": [0]}, r"columns\[0\] is 7.*divide the 300 elements"),
         ({"columns": [10], "unit_offset": [0]}, "its 40 codes must lie in side_info's 0"),
         ({"columns": [10]}, "unit_offset has 0 items"),
-        ({"residual": None}, "residual is required"),
+        ({"residual": [paddle.zeros([300], "float16")]}, "must be float32 or bfloat16"),
         ({"residual": []}, "residual must hold a tensor"),
         (
             {"packets": paddle.zeros([1, 2, 66], "uint8")},

@@ -394,7 +394,6 @@ def _note_optimizer(optimizer: Any, steps: bool) -> None:
 
 def _make_stage_1(init: Any, wrapper: Any, optimizer: Any, hcg: Any) -> None:
     for watcher in _watchers:
-        sharding.check()
         watcher.before_stage_1(any_optimizer.unwrapped(optimizer), hcg.get_data_parallel_group())
     init(wrapper, optimizer, hcg)
     for client in _clients:

@@ -28,6 +28,20 @@ def is_sharded() -> bool:
     return topology() is not None and topology().get_sharding_parallel_world_size() > 1
 
 
+def sharding_group() -> Any:
+    return topology().get_sharding_parallel_group()
+
+
+def sharding_groups() -> list[list[int]]:
+    return topology().topology().get_comm_list("sharding")
+
+
+def replica_ranks() -> list[int]:
+    """In a sharded job, all that compute with the same parameters as this one."""
+    data = set(data_parallel_ranks())
+    return sorted(rank for ranks in sharding_groups() if data & set(ranks) for rank in ranks)
+
+
 def splits_params() -> bool:
     return is_sharded() and bool(hybrid_configs()["sharding_configs"].split_param)
 

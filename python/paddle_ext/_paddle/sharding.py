@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
@@ -21,21 +19,14 @@ from paddle_ext._paddle.modes import Tensor
 STAGE_1 = (DygraphShardingOptimizer, DygraphShardingOptimizerV2)
 
 
-def check() -> None:
-    """Raises if a sharded job has no all-reduce that can be compressed."""
-    topology = fleet.topology()
-    if topology is None or (degree := topology.get_sharding_parallel_world_size()) == 1:
+def check(is_compressed: bool) -> None:
+    """Raises if a sharded job can't be compressed. The argument is about the sharding's traffic."""
+    if not fleet.is_sharded():
         return
-    node_size = int(os.environ.get("PADDLE_LOCAL_SIZE", topology.nranks))
-    if topology.get_data_parallel_world_size() == 1:
-        model_size = topology.nranks // degree
-        inside = max(1, node_size // model_size) if node_size < topology.nranks else 1
+    if not is_compressed and len(fleet.data_parallel_ranks()) == 1:
         raise NotImplementedError(
-            f"sharding_degree={degree} and dp_degree=1 leave no all-reduce to compress. On "
-            f"{-(-topology.nranks // node_size)} node(s) of {node_size} rank(s), set "
-            f"sharding_degree={inside} and dp_degree={degree // inside}. In PaddleFormers that is "
-            f"--sharding_parallel_size {inside}, and in PaddleNLP --sharding_parallel_degree "
-            f"{inside}."
+            f"sharding_degree={fleet.sharding_group().nranks} stays inside a node, and "
+            "dp_degree=1, so no gradient crosses between the nodes and nothing is left to compress."
         )
     configs = fleet.hybrid_configs()["sharding_configs"]
     for option in ("tensor_fusion", "comm_overlap"):
@@ -44,12 +35,19 @@ def check() -> None:
                 f"Sharding's {option}=True joins tensors, whose shapes compression needs. Set "
                 f"{option}=False, or split_param=True."
             )
-    if len({rank // node_size for rank in topology.get_sharding_parallel_group().ranks}) > 1:
-        warnings.warn(
-            f"With sharding_degree={degree}, a sharding group spans several nodes, and its "
-            "traffic between them is not compressed.",
-            stacklevel=2,
+    if is_compressed and fleet.hybrid_configs()["pp_configs"].sharding_comm_overlap:
+        raise NotImplementedError(
+            "The pipeline's sharding_comm_overlap=True reduces the gradients itself, which "
+            "compression can't replace. Set sharding_comm_overlap=False."
         )
+
+
+def refuse_unknown(optimizer: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"The job has sharding_degree={fleet.sharding_group().nranks}, but "
+        f"{type(optimizer).__name__} is not sharded by Fleet's own stage 1, the only kind that "
+        "compression can replace. Use fleet.distributed_optimizer, or --sharding stage1."
+    )
 
 
 def stage_1_of(wrapper: Any) -> Any:
@@ -93,11 +91,13 @@ def cut(begin: int, end: int, columns: int) -> Iterator[tuple[int, tuple[int, ..
 class Part:
     """Some elements of a slice, which the exchange treats as a parameter of their own."""
 
-    # It has a shape and a type, but no memory.
+    # It has a shape and a type, but no memory of its own.
     param: Tensor
     whole: Tensor
     # In the slice.
     start: int
+    # Of the sharding group.
+    owner: int = 0
 
 
 class Slices:

@@ -109,6 +109,19 @@ def _zeros() -> list[Array]:
     return [counts.numpy(), fingerprints.of(grads) / 100, *(one.numpy() for one in kept)]
 
 
+def _follow() -> list[Array]:
+    """A replica follows a sharded job's exact weights."""
+    exact, replica = (paddle.to_tensor(randoms(seed)[0]) for seed in range(2))
+    gap, step = paddle.zeros_like(exact, "bfloat16"), paddle.zeros([1], "int64")
+    common: dict[str, Any] = {"step": [step], "first_slot": [0], "bits": 1}
+    _ops.difference_(x=[exact], y=[replica], gap=[gap])
+    room = storage.scratch([1, blocks_of(exact.size), BINARY.packet_bytes], "uint8")
+    _ops.encode_(grad=[gap], packets=room, **common)
+    common |= {"numel": [exact.size], "first_shard": 0, "world_size": 1}
+    _ops.decode_(packets=room, grad=[replica], keep=1.0, **common)
+    return [replica.numpy()]
+
+
 def _combine() -> list[Array]:
     received = np.random.default_rng(0).integers(40, 120, 3000, np.uint8)
     room = storage.scratch([1000], "uint8")
@@ -175,6 +188,7 @@ def _cases() -> Iterator[_Case]:
         yield _Case(f"the {codec.name} mean", bind(_average, codec), is_encoded=codec != DENSE)
     for axis, shape in (("rows", (300, 260)), ("columns", (70, 300))):
         yield _Case(f"a vocabulary in {axis}", bind(_tokens, shape), 1e-4)
+    yield _Case("a sharded job's weights", _follow, is_encoded=True)
     yield _Case("zeros and fingerprints", _zeros)
     yield _Case("the ranks' sketches and units", _combine, 0)
     # The tolerance allows for TF32 matrix products.

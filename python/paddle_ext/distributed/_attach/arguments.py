@@ -14,9 +14,10 @@ from paddle_ext.distributed._attach.claim import compresses_itself
 from paddle_ext.distributed._attach.handle import GradientExchange, handle_of
 from paddle_ext.distributed._attach.members import Member
 from paddle_ext.distributed._exchange.job import Options
+from paddle_ext.distributed._ranks.channel import open_channel
 
 BUCKET_NUMEL = 2**24
-_UNDER_SPLIT_PARAM = " With split_param, pass what fleet.distributed_optimizer has returned."
+_UNDER_SHARDING = " Under sharding, pass what fleet.distributed_optimizer has returned."
 
 
 def compress(
@@ -41,7 +42,7 @@ def compress(
         bits: 1, 2 or 4 bits for each element. By default 1 for ``SGD``, ``Momentum``, ``Adam``,
             ``AdamW`` and the subclasses that keep their moments, and 4 for other optimizers.
         group: The ranks to average over. By default those of the ``DataParallel`` model, or
-            Fleet's data-parallel group, or else all.
+            Fleet's data-parallel and sharding groups, or else all.
         ranks_per_node: How many consecutive ranks share a node. They average densely, and only
             their mean is compressed. By default it is taken from the launcher.
         bucket_numel: The most elements that travel together, unless one tensor has more. It does
@@ -72,9 +73,13 @@ def compress(
     network = fleet.network_of(model)
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     members = [Member(any_optimizer.unwrapped(one), bits and int(bits)) for one in given]
+    options = options.for_sharding()
     for member, stage_1 in zip(members, map(sharding.stage_1_of, given), strict=True):
-        member.follow_stage_1(stage_1)
+        if stage_1:
+            member.follow_stage_1(stage_1, options.is_sharded)
     _check_members(network, members)
+    if options.is_sharded and not all(member.stage_1 for member in members):
+        _check_unsharded(members)
     if isinstance(network, paddle.DataParallel) and network.group is not None:
         fleet.check_same_group(network, list((group or network.group).ranks))
         if network.group.nranks < dist.get_world_size():
@@ -98,6 +103,15 @@ def _refuse_copy(memo: Any) -> None:
     )
 
 
+def _check_unsharded(members: list[Member]) -> None:
+    """Collective. Stage 1 leaves no mark on an optimizer, but takes most parameters out of it."""
+    own = [
+        [list(param.shape) for param in member.listed()] for member in members if not member.stage_1
+    ]
+    if any(theirs != own for theirs in open_channel(fleet.sharding_group()).gather_json(own)):
+        raise ValueError("optimizer has other parameters on each rank." + _UNDER_SHARDING)
+
+
 def _check_members(network: paddle.nn.Layer, members: list[Member]) -> None:
     if not members:
         raise ValueError("optimizer must not be an empty list.")
@@ -115,7 +129,7 @@ def _check_members(network: paddle.nn.Layer, members: list[Member]) -> None:
         if in_model.isdisjoint(map(id, params)):
             raise ValueError(
                 f"optimizer ({name}) has none of the parameters of model "
-                f"({type(network).__name__})." + _UNDER_SPLIT_PARAM * fleet.splits_params()
+                f"({type(network).__name__})." + _UNDER_SHARDING * fleet.splits_params()
             )
         for param in params:
             if id(param) in taken:

@@ -14,7 +14,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext._paddle import all_reduce, any_optimizer, fleet, gradients, modes, reads
+from paddle_ext._paddle import all_reduce, any_optimizer, fleet, gradients, modes, reads, sharding
 from paddle_ext._paddle.all_reduce import Backward
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import Patches
@@ -22,6 +22,7 @@ from paddle_ext.distributed._attach import claim, recipes
 from paddle_ext.distributed._attach.cycle import Cycle
 from paddle_ext.distributed._attach.members import Member, Members
 from paddle_ext.distributed._attach.passes import Passes
+from paddle_ext.distributed._attach.sharded_step import ShardedStep
 from paddle_ext.distributed._attach.stand_in import StandIn, into_gradients, spread_bad_values
 from paddle_ext.distributed._attach.stock_step import StockStep
 from paddle_ext.distributed._exchange.averager import Averager
@@ -40,7 +41,7 @@ class Attachment(StandIn):
         self, network: paddle.nn.Layer | None, members: list[Member], options: Options
     ) -> None:
         """`network` is only looked at for parameters that nothing averages."""
-        self._network, self.members = network, Members(members)
+        self._network, self.members = network, Members(members, options.is_sharded)
         self.param_ids = self.members.param_ids
         self.averager = Averager(self.members, options, rate_count=len(members), will_close=True)
         super().__init__(options, self.averager.counters)
@@ -66,7 +67,7 @@ class Attachment(StandIn):
         self.cleanup.callback(open_attachments.remove, self)
         if ranks is None:
             return
-        self._ranks = ranks
+        self._ranks = fleet.data_parallel_ranks() if self.options.is_sharded else ranks
         all_reduce.stand_in(self)
         claim.release(self.members.params())
         self.cleanup.callback(all_reduce.stand_down, self)
@@ -82,6 +83,13 @@ class Attachment(StandIn):
             load = functools.partial(self._load, cycle)
             self._patches.wrap(member.optimizer, "set_state_dict", load)
         self._find_new_params()
+        for cycle in self.cycles.values():
+            self._stand_in_for_sharding(cycle)
+
+    def _stand_in_for_sharding(self, cycle: Cycle) -> None:
+        if parts := cycle.member.all_parts:
+            average = functools.partial(self._average_early, [cycle], 1.0, listens=False)
+            self.cleanup.callback(ShardedStep(cycle, parts, self.averager, average).close)
 
     def close(self) -> None:
         self.cleanup.close()
@@ -142,7 +150,7 @@ class Attachment(StandIn):
     def after_backward(self, backward: Backward) -> None:
         due = []
         for member, cycle in self.cycles.items():
-            if (synced := backward.syncs(map(id, member.listed()))) is None:
+            if member.all_parts or (synced := backward.syncs(map(id, member.listed()))) is None:
                 continue
             if synced:
                 self.include(member, backward.synced_ids)
@@ -179,10 +187,11 @@ class Attachment(StandIn):
 
     def note_stage_1(self, stage_1: Any) -> None:
         optimizer = any_optimizer.unwrapped(stage_1)
-        for member in self.members.all:
+        for member, cycle in self.cycles.items():
             if member.stage_1 is not stage_1 and member.optimizer is optimizer:
-                member.follow_stage_1(stage_1)
+                member.follow_stage_1(stage_1, self.options.is_sharded)
                 self.members.params()
+                self._stand_in_for_sharding(cycle)
 
     def _is_averaged(self, cycle: Cycle) -> bool:
         """Collective. A script may have changed the mean on each rank in its own way."""
@@ -231,6 +240,8 @@ class Attachment(StandIn):
             self._listen(cycle, loss_scale)
 
     def _average_at_step(self, cycle: Cycle, params: list[Tensor]) -> None:
+        if self.options.is_sharded:
+            sharding.refuse_unknown(cycle.member.optimizer)
         if self._network is not None and cycle.member.only is None:
             _warn_of_others(self._network)
         self._network = None
@@ -267,7 +278,8 @@ class Attachment(StandIn):
         for cycle in cycles:
             cycle.member.passes.agreed |= ballot.flags
             cycle.receive(average, is_early, loss_scale != 1)
-        if is_early:
+        # The padding of a sharded job's slices must stay zero.
+        if is_early and not self.options.is_sharded:
             spread_bad_values(average)
         self.averager.counters.edited_tensors = sum(len(m.precision.edited) for m in self.cycles)
 

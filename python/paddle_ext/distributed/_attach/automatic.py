@@ -15,7 +15,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext._paddle import all_reduce, any_optimizer, fleet, modes
+from paddle_ext._paddle import all_reduce, any_optimizer, fleet, modes, sharding
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import STEP_ENTRIES, Patches
 from paddle_ext.distributed._attach.arguments import BUCKET_NUMEL
@@ -102,7 +102,7 @@ class Automatic:
     def _attach(self, optimizer: Any, ids: set[int], group: Any, alive: Any) -> Attachment:
         ranks = fleet.ranks_of(group)
         group = None if ranks == fleet.data_parallel_ranks() else group
-        options = Options.checked(group, None, BUCKET_NUMEL, 0)
+        options = Options.checked(group, None, BUCKET_NUMEL, 0).for_sharding()
         member = Member(optimizer, self._bits, is_found=True)
         member.only, member.has_stepped_alone = ids, optimizer in self._stepped_alone
         attachment = Attachment(None, [member], options)
@@ -173,6 +173,8 @@ class Automatic:
         if any(map(all_reduce.is_averaged, any_optimizer.params(optimizer))):
             self._why_not = "the script calls compress itself"
             return
+        if fleet.is_sharded() and not (self._open or self._closed):
+            sharding.refuse_unknown(optimizer)
         self._why_not = (
             "Fleet's dp_degree is 1, so no other rank has the same parameters"
             if len(fleet.data_parallel_ranks()) == 1
@@ -193,10 +195,13 @@ class Automatic:
         params = [p for member in members for p in member.model_params() if not p.stop_gradient]
         names = " and ".join(dict.fromkeys(type(member.optimizer).__name__ for member in members))
         bits = " and ".join(map(str, sorted({member.encoding.codec.bits for member in members})))
-        is_two_level = any(c.averager.replicas.route.within for c in attachments)
+        routes = [attachment.averager.replicas.route for attachment in attachments]
+        is_two_level = any((one.owners.route if one.owners else one).within for one in routes)
+        what = "gradients and the updates" if routes[0].owners else "gradients"
+        ranks = attachments[0].averager.replicas.connect().replica_ranks or attachments[0].ranks
         self._say(
-            f"compressing the gradients of {sum(math.prod(p.shape) for p in params):,} parameters "
-            f"({names}) to {bits} bit{'s' * (bits != '1')}, among {len(attachments[0].ranks)} "
+            f"compressing the {what} of {sum(math.prod(p.shape) for p in params):,} parameters "
+            f"({names}) to {bits} bit{'s' * (bits != '1')}, among {len(ranks)} "
             f"ranks, in {'2 levels' if is_two_level else '1 level'}."
         )
 

@@ -89,7 +89,9 @@ class Cycle:
         ratios, prints = _ratios(true, decoded), None
         is_noisy = member.encoding.codec.needs_correction and not (average.care or average.skipped)
         # Other optimizers take shorter steps as the noise grows.
-        if is_noisy and member.is_linear and not member.stage_1:
+        if is_noisy and member.is_linear and average.pooled is not None:
+            self._listen_in_parts(average.own_prints.values(), average.pooled)
+        elif is_noisy and member.is_linear:
             ratio = self._listen_for_echo(average, params, prints := fingerprints.of(grads))
             is_exact = np.isin(params.addresses, list(member.precision.edited))
             ratios = ratios if average.norms else np.where(is_exact, 1, ratio)
@@ -107,12 +109,24 @@ class Cycle:
         self.member.precision.echo.add(true, decoded, any_optimizer.momentum(self.member.optimizer))
         return _ratios(*fingerprints.norms(np.stack([true, decoded])))
 
+    def _listen_in_parts(self, own_prints: Iterable[Array], decoded: Array) -> None:
+        """Collective."""
+        replicas = self._averager.replicas
+        true = replicas.mean_of(fingerprints.pooled(own_prints))
+        if owners := replicas.route.owners:
+            decoded = replicas.mean_of(decoded) * owners.all.size
+        self.member.precision.echo.add(true, decoded, any_optimizer.momentum(self.member.optimizer))
+
     def reopen(self, leave_out: Iterable[int] = ()) -> None:
         """The mean gets no step as it is."""
         if (shown := self.shown) is None:
             return
         self.shown, average, passes = None, shown.average, self.member.passes
         if average.skipped:
+            return
+        if self.member.all_parts:
+            # What a reduce leaves can only be dropped, and Fleet may have freed it.
+            self.discard(shown, set(map(id, shown.params)))
             return
         to_own = bool(average.own) and self.syncs is not False
         multiples = shown.take_back(list(leave_out), to_own)
@@ -134,7 +148,11 @@ class Cycle:
 
     def discard(self, shown: Shown, keys: Set[int]) -> None:
         """A residual belongs to the gradient that left it, so it goes when that is dropped."""
-        if keys and not (shown.average.commit or shown.average.care):
+        if shown.average.commit or shown.average.care:
+            return
+        if self.member.all_parts:
+            self._averager.residuals.drop(part.param for part in self.member.all_parts.all)
+        elif keys:
             self._drop_residuals(keys)
 
     def notice(self, shown: Shown, edited: Set[int]) -> None:

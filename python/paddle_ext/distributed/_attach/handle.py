@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import paddle
 
 from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Array, Tensor
@@ -69,6 +70,11 @@ class GradientExchange:
     def consolidated_state_dict(self) -> dict[str, Any]:
         """All ranks' residuals, merged, which load at any world size. Every rank must call it."""
         averager, result = self._averager, {LAYOUT: CONSOLIDATED.stored()}
+        if averager.options.is_sharded:
+            raise NotImplementedError(
+                "A sharded job's residuals can't be merged. Let each rank save its own "
+                "state_dict(), as it does the optimizer's."
+            )
         for number, param in self._params().items():
             if state := averager.residuals.unscaled(param):
                 placement = averager.planner.placement(param)
@@ -131,7 +137,8 @@ class GradientExchange:
         residuals.create(map(params.__getitem__, states), planner.placement)
         for number, state in states.items():
             for name, value in state.items():
-                storage.write(residuals.of(params[number])[name], value)
+                held = residuals.of(params[number])[name]
+                paddle.assign(storage.upload(np.asarray(value)).astype(held.dtype), held)
             self._averager.zeros.load(params[number], marks.get(number))
         for member, (precision, passes) in zip(members, learnt, strict=True):
             member.precision, member.passes = precision, passes

@@ -7,14 +7,23 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import Any
 
-from paddle_ext._paddle import any_optimizer, fleet, reads, sharding, sparse_embeddings
-from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle import (
+    any_optimizer,
+    fleet,
+    gradients,
+    owners,
+    reads,
+    sharding,
+    sparse_embeddings,
+)
+from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed._attach.lazy_rows import LazyRows
 from paddle_ext.distributed._attach.passes import Passes
 from paddle_ext.distributed._exchange.into_gradients import Average
 from paddle_ext.distributed._exchange.job import Source
 from paddle_ext.distributed._exchange.precision import Precision
 from paddle_ext.distributed._ranks.agreement import checksum
+from paddle_ext.distributed._wire import fingerprints
 from paddle_ext.distributed._wire.codec import BINARY, BY_BITS, DENSE, FOUR_BIT, Encoding
 from paddle_ext.distributed._wire.ownership import matrix_columns
 
@@ -26,7 +35,9 @@ class Member:
         # The ids of the parameters that the job averages. None stands for all, until it has said.
         self.only: set[int] | None = set() if is_found else None
         self.stage_1: Any = None
-        self._slices: sharding.Slices | None = None
+        self._slices: sharding.Slices | owners.AllParts | None = None
+        # Where the sharding's own traffic is compressed.
+        self.all_parts: owners.AllParts | None = None
         self.is_linear = any_optimizer.is_linear(optimizer)
         self.lazy_rows = LazyRows() if sparse_embeddings.is_lazy(optimizer) else None
         self.choose_encoding()
@@ -47,7 +58,12 @@ class Member:
 
     def listed(self) -> list[Tensor]:
         """Those that this rank updates, but for experts. They may be slices."""
-        return [p for p in any_optimizer.params(self.optimizer) if not fleet.is_local(p)]
+        return self._taken(any_optimizer.params(self.optimizer))
+
+    def _taken(self, params: list[Tensor]) -> list[Tensor]:
+        if self.all_parts:
+            return [param for param in params if param.name in self.all_parts.parts()]
+        return [param for param in params if not fleet.is_local(param)]
 
     def params(self) -> list[Tensor]:
         """Those of them that the replicas share."""
@@ -58,21 +74,23 @@ class Member:
     def model_params(self) -> list[Tensor]:
         """All that the exchange knows. Under sharding, with those that other ranks update."""
         if self.stage_1:
-            return [
-                param for param in sharding.all_params(self.stage_1) if not fleet.is_local(param)
-            ]
+            return self._taken(sharding.all_params(self.stage_1))
         return self.params() if self.is_found else self.listed()
 
     @property
     def is_watched(self) -> bool:
         """Whether the script may see the gradients without a look that we hear of."""
+        if self.all_parts:
+            return True
         return self.passes.is_watched or not reads.are_heard(self.listed()[:1])
 
     def is_shared(self, param: Tensor) -> bool:
         return self.only is None or bool(self.stage_1) or id(param) in self.only
 
-    def follow_stage_1(self, stage_1: Any) -> None:
-        self.stage_1, self._slices = stage_1, sharding.slices_of(stage_1, matrix_columns)
+    def follow_stage_1(self, stage_1: Any, is_compressed: bool) -> None:
+        self.all_parts = owners.of(stage_1, matrix_columns) if is_compressed else None
+        self._slices = self.all_parts or sharding.slices_of(stage_1, matrix_columns)
+        self.stage_1 = stage_1
 
     def travellers(self) -> Iterator[tuple[Tensor, sharding.Part | None]]:
         """All that the exchange must know, each with the part of a slice that it stands for."""
@@ -94,6 +112,7 @@ class Member:
         lent = self._slices.lend_gradients(params)
         try:
             result = average(lent)
+            pooled = self._pooled(lent) if self.is_linear else None
         finally:
             # Fleet may free the gradients between steps.
             for part in lent:
@@ -104,14 +123,23 @@ class Member:
             if known := [result.norms[id(p.param)] for p in parts if id(p.param) in result.norms]:
                 true, decoded = zip(*known, strict=True)
                 norms[id(param)] = math.hypot(*true), math.hypot(*decoded)
-        return Average(params, result.skipped, result.care, norms)
+        return Average(
+            params, result.skipped, result.care, norms, {}, result.own_prints, pooled=pooled
+        )
+
+    def _pooled(self, lent: list[Tensor]) -> Array:
+        """The pooled sketch of the mean in this rank's parts."""
+        if everyones := self.all_parts:
+            own = {id(part.param) for part in everyones.all if part.owner == everyones.rank}
+            lent = [param for param in lent if id(param) in own]
+        return fingerprints.pooled(fingerprints.of(gradients.of(lent)))
 
 
 class Members(Source):
     watches_all_zeros = True
 
-    def __init__(self, members: list[Member]) -> None:
-        self.all = members
+    def __init__(self, members: list[Member], is_sharded: bool) -> None:
+        self.all, self._is_sharded = members, is_sharded
         # By a traveller's id.
         self._travellers: dict[int, tuple[Tensor, Member, sharding.Part | None]] = {}
         self.param_ids: set[int] = set()
@@ -143,8 +171,8 @@ class Members(Source):
     def optimizers(self) -> list[Any]:
         return [member.optimizer for member in self.all]
 
-    def check_job(self) -> None:
-        sharding.check()
+    def sharding_rank(self, param: Tensor) -> int:
+        return part.owner if (part := self._travellers[id(param)][2]) else 0
 
     def is_averaged(self, param: Tensor) -> bool:
         is_known = self.in_model is None or id(param) in self.in_model
@@ -152,6 +180,10 @@ class Members(Source):
 
     def kept_equal(self, shared: list[Tensor]) -> list[Tensor]:
         averaged = filter(self.is_averaged, shared)
+        if self._is_sharded:
+            # From the first step on, the owners' weights decide.
+            wholes = (p for p in averaged if not self._travellers[id(p)][2])
+            return [param for param in wholes if not self.owner(id(param)).has_stepped]
         return [param for param in averaged if not self.owner(id(param)).has_stepped_alone]
 
     def to_adopt(self, shared: list[Tensor]) -> list[Tensor]:
@@ -168,7 +200,7 @@ class Members(Source):
             shared = any_optimizer.shared_state(member.optimizer, member.params())
             state = [x for x in shared if math.prod(x.shape) > 1 and not member.has_stepped_alone]
             own = any_optimizer.options(member.optimizer)
-            own["checksum of the state"] = sum(map(checksum, state))
+            own["checksum of the state"] = 0 if self._is_sharded else sum(map(checksum, state))
             own["number of steps since the last load"] = member.precision.steps
             facts |= {f"the {name} of optimizer {i}": value for name, value in own.items()}
         return facts

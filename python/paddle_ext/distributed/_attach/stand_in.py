@@ -36,7 +36,7 @@ class StandIn(all_reduce.Client):
         self._counters.dense_bytes += sent
 
     def _dense_averager(self, params: list[Tensor]) -> Averager:
-        return Averager(_Listed(params), replace(self.options, ranks_per_node=1))
+        return Averager(_Listed(params), replace(self.options, ranks_per_node=1, is_sharded=False))
 
     def _run_densely(self, averager: Averager, found_inf: bool = False) -> Average:
         before, sink = averager.counters.bytes_across, IntoGradients(LARGEST_GRADIENT, Recipe())

@@ -27,7 +27,9 @@ class Audit:
         if self._exchanges % _EVERY != _FIRST or self._replicas.connect().voters is None:
             return
         weights = filter(storage.has_memory, self._source.kept_equal(self._replicas.shared))
-        ours, theirs = self._replicas.agreement.apart(_digest(results()), _digest(list(weights)))
+        # Under sharding, each rank gets another part of the mean.
+        means = () if self._replicas.route.owners else results()
+        ours, theirs = self._replicas.agreement.apart(_digest(means), _digest(list(weights)))
         if ours:
             raise RuntimeError(
                 f"The exchange has given {waiting.name_ranks(ours)} another mean gradient than the "

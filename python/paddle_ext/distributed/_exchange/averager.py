@@ -99,6 +99,7 @@ class Averager:
                         if flight.early and flight.feedback:
                             flight.feedback.apply(flight.grads)
                             flight.feedback = None
+                        Pipeline([run(flight) for run in flight.scatters], self.counters).finish()
                         stages = [deliver(transfer, flight) for transfer in flight.transfers]
                         Pipeline(stages, self.counters).finish()
                 if modes.is_dynamic():

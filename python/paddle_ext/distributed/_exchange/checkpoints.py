@@ -41,6 +41,9 @@ class Layout(NamedTuple):
     def of(cls, route: Route, placements: Iterable[Placement]) -> Layout:
         shards = np.array([placement.first_shard for placement in placements], "<i8")
         digest, own = zlib.crc32(shards.tobytes()) >> 8, Shards.owned(route).first
+        if owners := route.owners:
+            size, own = route.world_size * owners.all.size, own * owners.all.size + owners.all.rank
+            return cls(migrations.FORMAT, size, owners.route.ranks_per_node, own, digest)
         return cls(migrations.FORMAT, route.world_size, route.ranks_per_node, own, digest)
 
     @classmethod

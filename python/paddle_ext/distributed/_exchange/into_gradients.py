@@ -38,6 +38,8 @@ class Average:
     # the exchange count.
     own: dict[int, Tensor] = field(default_factory=dict)
     commit: Callable[[], None] | None = None
+    # Where the tensors that have travelled are parts of these: the pooled sketch of this rank's.
+    pooled: Array | None = None
 
 
 class IntoGradients(Sink):

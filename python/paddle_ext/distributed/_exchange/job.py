@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from paddle_ext import _arguments
+from paddle_ext._paddle import fleet, sharding
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext.distributed._ranks import topology
 from paddle_ext.distributed._wire.codec import DENSE, Encoding
@@ -21,6 +22,8 @@ class Options:
     seed: int
     # None leaves it to a trial.
     overlap: bool | None
+    # Whether the sharding group's traffic is compressed too.
+    is_sharded: bool = False
 
     @property
     def overlaps(self) -> bool:
@@ -34,6 +37,17 @@ class Options:
         bucket_numel = _arguments.integer("bucket_numel", bucket_numel, 1, 2**62)
         seed = _arguments.integer("seed", seed, 0, 2**63 - 1)
         return cls(group, ranks_per_node, bucket_numel, seed, overlap_setting())
+
+    def for_sharding(self) -> Options:
+        """Collective. Raises if the job's sharding can't be compressed."""
+        is_sharded = topology.compresses_sharding()
+        sharding.check(is_sharded)
+        if is_sharded and self.group and list(self.group.ranks) != fleet.data_parallel_ranks():
+            raise ValueError(
+                f"group has the ranks {self.group.ranks}, but a sharded job averages over Fleet's "
+                "own groups: leave it out."
+            )
+        return replace(self, is_sharded=is_sharded)
 
 
 def overlap_setting() -> bool | None:
@@ -54,6 +68,10 @@ class Source:
 
     def encoding(self, param: Tensor) -> Encoding:
         return Encoding(DENSE)
+
+    def sharding_rank(self, param: Tensor) -> int:
+        """Of its owner, where the sharding is compressed."""
+        return 0
 
     def optimizers(self) -> Sequence[Any]:
         return ()

@@ -92,7 +92,8 @@ class Planner:
                     encoding, route = encoding.dense(), Route()
                 kind = encoding.codec == DENSE, route
                 slot, shape = slots.get(kind, 0), tuple(member.shape)
-                placements[id(member)] = Placement(encoding, route, slot % route.world_size, shape)
+                first, owner = slot % route.world_size, self._source.sharding_rank(member)
+                placements[id(member)] = Placement(encoding, route, first, shape, owner)
                 slots[kind] = slot + blocks_of(math.prod(shape))
         return placements[id(param)]
 

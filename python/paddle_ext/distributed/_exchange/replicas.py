@@ -124,11 +124,14 @@ class Replicas:
         if self._peers is None:
             self._source.check_job()
             with modes.eagerly():
-                peers = topology.find_peers(self._options.group)
+                peers = topology.find_peers(self._options.group, self._options.is_sharded)
                 self.agreement = Agreement(peers, self.counters)
                 self._compare()
-                self.route = topology.find_route(
-                    peers.replicas, self._options.ranks_per_node, shared=not self._will_close
+                layout = self._options.ranks_per_node, not self._will_close
+                self.route = (
+                    topology.find_sharded_route(*layout)
+                    if self._options.is_sharded
+                    else topology.find_route(peers.replicas, *layout)
                 )
             self._peers = peers
             self._adopt()

@@ -79,12 +79,18 @@ class Residuals:
     def unscaled(self, param: Tensor) -> dict[str, Tensor]:
         scale = self._loss_scales.get(id(param), 1.0)
         return {
-            name: tensor / scale if name in RESIDUALS and scale != 1 else tensor
+            name: _unscaled(tensor, scale) if name in RESIDUALS else tensor
             for name, tensor in self.of(param).items()
         }
 
 
+def _unscaled(residual: Tensor, scale: float) -> Tensor:
+    residual = residual if residual.dtype == paddle.float32 else residual.astype("float32")
+    return residual / scale if scale != 1 else residual
+
+
 def state_shapes(placement: Placement) -> dict[str, tuple[tuple[int, ...], str]]:
     """With the types."""
-    residuals = {name: (placement.shape_of(name), "float32") for name in placement.residuals()}
+    dtype = placement.residual_type
+    residuals = {name: (placement.shape_of(name), dtype) for name in placement.residuals()}
     return {"step": ((1,), "int64"), **residuals}

@@ -7,7 +7,7 @@ The ranks tell each other of new marks, so nothing travels while the zeros stay 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 import numpy as np
 
@@ -141,6 +141,29 @@ class Zeros:
         if not matrix.any():
             return False
         return bool(np.count_nonzero(matrix) == matrix.any(0).sum() * matrix.any(1).sum())
+
+
+def lasting_zeros(
+    replicas: Replicas, weights: Sequence[Tensor], exact: Mapping[int, Tensor]
+) -> dict[int, Tensor]:
+    """Collective. Marks for those of a sharded job's weights whose zeros have stayed zeros in the
+    owners' `exact` ones, but for a few. Both go by their places among the weights."""
+    marks, news = {}, list[tuple[Array, Array] | None]()
+    for i in _counts(weights, None)[:, 1].nonzero()[0].tolist():
+        marks[i] = storage.scratch([words_of(weights[i])], "int32")
+        _counts([weights[i]], [marks[i]])
+        before = marks[i].numpy()
+        _counts([exact.get(i, weights[i])], [after := marks[i].clone()])
+        (changed,) = (added := after.numpy() ^ before).nonzero()
+        news.append((changed, added[changed]) if len(changed) <= len(before) // 64 else None)
+    by_rank = map(_unpacked, replicas.gather_bytes(_packed(news))) if marks else ()
+    for i, *all_news in zip(list(marks), *by_rank, strict=True):
+        words = marks.pop(i).numpy()
+        for changed, bits in filter(None, all_news):
+            words[changed] |= bits
+        if all(all_news):
+            marks[i] = storage.upload(words)
+    return marks
 
 
 class _Weights:

@@ -139,6 +139,18 @@ class Channel:
         """Joins the ranks' tensors along the first axis."""
         return self._on_device(self._all_gather, tensor)
 
+    def sum_at(self, root: int, tensor: Tensor) -> Pending:
+        """In place. What the other ranks' tensors then hold is not defined."""
+        return self._in_place("reduce", tensor, root, process_groups.SUM)
+
+    def spread_from(self, root: int, tensor: Tensor) -> Pending:
+        """In place."""
+        return self._in_place("broadcast", tensor, root)
+
+    def _in_place(self, method: str, tensor: Tensor, *arguments: Any) -> Pending:
+        task = process_groups.start(self.group, method, tensor, *arguments)
+        return _after(_held(task, tensor), tensor)
+
     def _on_device(self, start: Callable[[Tensor], Pending], tensor: Tensor) -> Pending:
         """The result comes back to where the tensor was."""
         pending, home = start(devices.moved(tensor, self._device)), tensor.place
@@ -230,6 +242,9 @@ class GlooChannel(Channel):
 
     def _run(self, method: str, *arguments: Any, interruptible: bool = False) -> None:
         self._start([(method, *arguments)], None, interruptible)()
+
+    def _in_place(self, method: str, tensor: Tensor, *arguments: Any) -> Pending:
+        return self._start([(method, tensor, *arguments)], tensor)
 
     def gather_bytes(self, message: Array, interruptible: bool = False) -> Array:
         if not self._is_small(message.nbytes):

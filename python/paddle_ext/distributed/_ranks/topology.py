@@ -24,6 +24,8 @@ class Route:
     within: Channel | None = None
     # Whether its groups were made for it alone.
     is_private: bool = False
+    # In a job that compresses its sharding: the way to the owners, which a gradient takes first.
+    owners: Owners | None = None
 
     @property
     def nodes(self) -> int:
@@ -45,6 +47,8 @@ class Route:
     def close(self) -> None:
         for channel in filter(None, (self.across, self.within)) if self.is_private else ():
             subgroups.close(channel)
+        if self.owners:
+            self.owners.route.close()
 
     def keep(self) -> None:
         """For a program, which names its groups by id and may outlive its optimizer."""
@@ -52,6 +56,25 @@ class Route:
 
 
 _in_programs: set[Route] = set()
+
+
+@dataclass(frozen=True)
+class Owners:
+    """A sharding group. An owner goes by its rank in it, and a node's owners are consecutive."""
+
+    all: Channel
+    route: Route
+
+    def node_of(self, owner: int) -> int:
+        return owner // self.route.ranks_per_node
+
+    def place_in_node(self, owner: int) -> int:
+        return owner % self.route.ranks_per_node
+
+    def is_counterpart(self, owner: int) -> bool:
+        """Whether this rank sends its node's packets to that owner, which is on another node."""
+        own = self.all.rank
+        return owner != own and self.place_in_node(owner) == self.place_in_node(own)
 
 
 @dataclass(frozen=True)
@@ -90,10 +113,27 @@ def batch_group(group: Any) -> Any:
     return group if group.nranks > 1 else None
 
 
-def find_peers(group: Any) -> Peers:
+def compresses_sharding() -> bool:
+    """Collective. A sharding group inside one of several nodes has a fast link, and stays dense."""
+    if not fleet.is_sharded():
+        return False
+    nodes = open_channel(process_groups.world()).gather_json(_node())
+    spans = (len({nodes[rank] for rank in ranks}) > 1 for ranks in fleet.sharding_groups())
+    return len(set(nodes)) == 1 or any(spans)
+
+
+def find_peers(group: Any, is_sharded: bool = False) -> Peers:
+    """Where the sharding is compressed, its ranks count among the replicas."""
     if dist.get_world_size() == 1:
         return Peers(None, None)
     world, hybrid = process_groups.world(), fleet.data_parallel_group()
+    if is_sharded:
+        voters, ranks = open_channel(world), fleet.replica_ranks()
+        if len(ranks) == world.nranks:
+            return Peers(voters, voters)
+        if hybrid.nranks == 1:
+            return Peers(open_channel(fleet.sharding_group()), voters)
+        return Peers(subgroups.join(voters, ranks, own_host(), shared=True), voters)
     if hybrid is not None and hybrid.nranks == world.nranks:
         hybrid = None
     group = group or hybrid or world
@@ -103,13 +143,19 @@ def find_peers(group: Any) -> Peers:
     )
 
 
+def find_sharded_route(ranks_per_node: int | None, shared: bool) -> Route:
+    """Collective. After the owners, a gradient goes among their replicas in one level."""
+    sharding, data = open_channel(fleet.sharding_group()), fleet.data_parallel_group()
+    owners = Owners(sharding, find_route(sharding, ranks_per_node, shared))
+    return Route(open_channel(data) if data.nranks > 1 else None, owners=owners)
+
+
 def find_route(replicas: Channel | None, ranks_per_node: int | None, shared: bool = True) -> Route:
     """Collective, and the replicas must already agree on `ranks_per_node`. Unless its groups are
     `shared`, the route must be closed."""
     if replicas is None:
         return Route()
-    host = _host()
-    node = f"{host} {dist.get_rank() - int(os.environ.get('PADDLE_LOCAL_RANK', dist.get_rank()))}"
+    host, node = own_host(), _node()
     if ranks_per_node is not None:
         if replicas.size % ranks_per_node:
             raise ValueError(
@@ -135,7 +181,12 @@ def find_route(replicas: Channel | None, ranks_per_node: int | None, shared: boo
     return Route(subgroups.join(replicas, counterparts, host, shared), within, not shared)
 
 
-def _host() -> str:
+def _node() -> str:
+    local_rank = int(os.environ.get("PADDLE_LOCAL_RANK", dist.get_rank()))
+    return f"{own_host()} {dist.get_rank() - local_rank}"
+
+
+def own_host() -> str:
     return dist.ParallelEnv().current_endpoint.rpartition(":")[0]
 
 
@@ -147,7 +198,7 @@ def apart(route: Route) -> Route:
     if route.is_private:
         return route
     across, within = (
-        channel and subgroups.join(channel, list(range(channel.size)), _host(), shared=False)
+        channel and subgroups.join(channel, list(range(channel.size)), own_host(), shared=False)
         for channel in (route.across, route.within)
     )
     return Route(across, within, is_private=True)

@@ -39,6 +39,7 @@ class Call(enum.IntEnum):
     LOSS = enum.auto()
     PROGRAM = enum.auto()
     AUDIT = enum.auto()
+    CLOSE = enum.auto()
 
     def describe(self) -> str:
         return {
@@ -53,6 +54,7 @@ class Call(enum.IntEnum):
             Call.LOSS: "contrastive_loss()",
             Call.PROGRAM: "a run of a static program",
             Call.AUDIT: "a training step's comparison of the replicas",
+            Call.CLOSE: "close(), or the end of the script",
         }[self]
 
 

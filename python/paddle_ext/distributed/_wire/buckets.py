@@ -81,6 +81,15 @@ def cuts(numels: Index, limit: int) -> Iterator[slice]:
         begin, before = end, int(ends[end - 1])
 
 
+def side_by_side(numels: Index, rows: Index) -> tuple[Index, int]:
+    """For tensors sorted by their rows of packets: their first slots, and a row's length."""
+    blocks = (numels + BLOCK - 1) // BLOCK
+    starts = blocks.cumsum() - blocks
+    starts -= starts[rows.searchsorted(rows)]
+    length = int((starts + blocks).max(initial=1))
+    return rows * length + starts, length
+
+
 def bucket_of(positions: Index, numels: Index, first_shards: Index, world_size: int) -> Bucket:
     """Each tensor starts in its own shard, so its blocks keep their owners in any bucket."""
     slots = blocks = (numels + BLOCK - 1) // BLOCK

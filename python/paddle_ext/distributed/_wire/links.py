@@ -26,12 +26,23 @@ class Link:
     def all_gather(self, tensor: Tensor, item_bytes: int = 1) -> Pending:
         return self._sending(math.prod(tensor.shape) * item_bytes).all_gather(tensor)
 
+    def sum_at(self, root: int, tensor: Tensor) -> Pending:
+        self._count(tensor.size * tensor.element_size() // self.size)
+        return self._channel.sum_at(root, tensor)
+
+    def spread_from(self, root: int, tensor: Tensor) -> Pending:
+        self._count(tensor.size * tensor.element_size() // self.size)
+        return self._channel.spread_from(root, tensor)
+
     def _sending(self, bytes_to_each: int) -> Channel | ProgramChannel:
+        self._count(bytes_to_each)
+        return self._channel if modes.is_dynamic() else ProgramChannel(self._channel)
+
+    def _count(self, bytes_to_each: int) -> None:
         if self._is_within:
             self._counters.bytes_within += (self.size - 1) * bytes_to_each
         else:
             self._counters.bytes_across += (self.size - 1) * bytes_to_each
-        return self._channel if modes.is_dynamic() else ProgramChannel(self._channel)
 
 
 class Links:

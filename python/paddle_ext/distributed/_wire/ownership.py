@@ -1,4 +1,7 @@
-"""Which rank owns which blocks of a tensor, and so which of its residuals it holds."""
+"""Which rank owns which blocks of a tensor, and so which of its residuals it holds.
+
+Among replicas, the blocks are dealt out in turn. Under sharding, Fleet gives a tensor one owner.
+"""
 
 from __future__ import annotations
 
@@ -72,6 +75,17 @@ class Placement:
     # Where the tensor's first block lies.
     first_shard: int
     shape: tuple[int, ...]
+    # The rank of its sharding group that updates it, if the route has owners.
+    owner: int = 0
+
+    @property
+    def is_sent_to_owner(self) -> bool:
+        return self.route.owners is not None and self.owner != self.route.owners.all.rank
+
+    @property
+    def residual_type(self) -> str:
+        """bfloat16 rounds far less than the codec, and a sharded job is short of memory."""
+        return "bfloat16" if self.is_sent_to_owner else "float32"
 
     @property
     def numel(self) -> int:
@@ -95,6 +109,8 @@ class Placement:
     def residuals(self) -> tuple[str, ...]:
         if self.encoding.codec == DENSE:
             return ()
+        if (owners := self.route.owners) and (self.is_sent_to_owner or not self.route.across):
+            return (UP,) if owners.is_counterpart(self.owner) else ()
         return RESIDUALS if self.route.has_down_leg or self.encoding.sends_direction else (UP,)
 
     def _shards(self, name: str) -> Shards | None:

@@ -5,6 +5,7 @@ That is one tensor of bytes: first the sketches, then each matrix's codes.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from paddle_ext.distributed._wire import buckets
 from paddle_ext.distributed._wire.buckets import Table
 from paddle_ext.distributed._wire.links import Link, Links
 from paddle_ext.distributed._wire.pipeline import Stages
+from paddle_ext.distributed._wire.scatter import Scatter
 from paddle_ext.distributed._wire.transfer import SKETCH_BYTES, Flight, Transfer
 
 # So that one bucket can be encoded while the last one travels.
@@ -45,32 +47,48 @@ class Plan:
         """For the table's rows at `index`, with the local tensors last. Without a `bucket_numel`,
         all that can share a bucket do."""
         route = table.placements[index[0]].route if len(index) else Route()
-        self._links, self._world_size = Links(route, counters), route.world_size
+        routes = [route.owners.route, route] if route.owners else [route]
+        self._levels = [link for one in routes for link in Links(one, counters).levels]
+        self._world_size = math.prod(link.size for link in self._levels)
         self._sketched = int(np.count_nonzero(table.is_shared[index])) if sketch else 0
         # The range is checked in the sketch's pass.
         self.checks = self._sketched == len(index) > 0
         ends = table.codes[index].cumsum() + self._sketched * SKETCH_BYTES
         offsets, size = ends - table.codes[index], int(ends[-1]) if len(ends) else 0
         # So that every rank's part is whole 16-bit words.
-        self._size = size + -size % (2 * route.world_size)
-        self.transfers: list[Transfer] = []
-        for positions in table.by_kind(index):
+        self._size = size + -size % (2 * self._world_size)
+
+        def transfer_of(positions: Index, route: Route | None = None) -> Transfer:
             rows = index[positions]
-            numels, world_size = table.numels[rows], table.placements[rows[0]].route.world_size
+            world_size = (route or table.placements[rows[0]].route).world_size
+            bucket = buckets.bucket_of(
+                positions, table.numels[rows], table.first_shards[rows], world_size
+            )
+            return Transfer(bucket, table, rows, self._sketched, offsets, seed, counters, route)
+
+        self.transfers: list[Transfer] = []
+        self._measured: list[Transfer] = []
+        self._scatters: list[Scatter] = []
+        for positions in table.by_kind(index):
+            route = table.placements[index[positions[0]]].route
+            if route.owners:
+                scatter = Scatter(table, index, positions, offsets, transfer_of, seed, counters)
+                self._scatters.append(scatter)
+                self.transfers += scatter.transfers
+                self._measured += scatter.measured
+                positions = scatter.own if route.across else positions[:0]
+            numels = table.numels[index[positions]]
             limit = int(numels.sum())
             if bucket_numel is not None:
-                limit = buckets.bucket_limit(limit, world_size, bucket_numel, _PARTS)
-            for cut in buckets.cuts(numels, limit):
-                shards = table.first_shards[rows[cut]]
-                bucket = buckets.bucket_of(positions[cut], numels[cut], shards, world_size)
-                self.transfers.append(
-                    Transfer(bucket, table, rows[cut], self._sketched, offsets, seed, counters)
-                )
+                limit = buckets.bucket_limit(limit, route.world_size, bucket_numel, _PARTS)
+            transfers = [transfer_of(positions[cut]) for cut in buckets.cuts(numels, limit)]
+            self.transfers += transfers
+            self._measured += transfers
 
     def measure(self, grads: TensorList, skip_update: Tensor = None, **check: Any) -> Measured:
         """`check` may be `found` and `limit`, to check the range in the same pass if `checks`."""
         side_info = storage.scratch([self._size], "uint8") if self._size else None
-        for transfer in self.transfers if self._size else ():
+        for transfer in self._measured if self._size else ():
             side_info = transfer.measure(grads, side_info, skip_update, **check)
         return Measured(self, side_info)
 
@@ -81,11 +99,13 @@ class Plan:
         side_info, true_norm = own.side_info, None
         if self._size:
             sketch_bytes = self._sketched * SKETCH_BYTES
-            side_info = yield from _all_reduce(side_info, sketch_bytes, self._links.levels)
+            side_info = yield from _all_reduce(side_info, sketch_bytes, self._levels)
         if self._sketched:
             room, ranks = storage.scratch([self._sketched], "float32"), self._world_size
             (true_norm,) = _ops.sketch_norm_(side_info=side_info, true_norm=room, ranks=ranks)
-        return Flight(params, grads, self.transfers, side_info, true_norm, skip_update)
+        return Flight(
+            params, grads, self.transfers, side_info, true_norm, skip_update, self._scatters
+        )
 
 
 def _all_reduce(side_info: Tensor, sketch_bytes: int, levels: list[Link]) -> Stages:

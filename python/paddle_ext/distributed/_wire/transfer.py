@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed._ranks.stats import Counters
+from paddle_ext.distributed._ranks.topology import Route
 from paddle_ext.distributed._wire.buckets import Bucket, Table
 from paddle_ext.distributed._wire.codec import CHUNK, DENSE, Codec
 from paddle_ext.distributed._wire.links import Links
@@ -57,9 +58,11 @@ class Flight:
     true_norm: Tensor | None
     # In a program, whether the step is skipped is known only when it runs.
     skip_update: Tensor | None
+    # In a sharded job, what takes the gradients to their owners before the transfers.
+    scatters: Sequence[Callable[[Flight], Stages]] = ()
     # What it owes its residuals, until it is known that its step is taken.
     feedback: Feedback | None = None
-    # What has arrived of a flight that left before the vote.
+    # What has arrived already: by a scatter, or of a flight that left before the vote.
     early: dict[Transfer, Tensor] = field(default_factory=dict)
 
     def arguments(self) -> dict[str, Any]:
@@ -85,14 +88,16 @@ class Transfer:
         code_offsets: Index,
         seed: int,
         counters: Counters,
+        route: Route | None = None,
     ) -> None:
-        """`rows` lead into the table, and the bucket's positions into its flight's own lists."""
+        """`rows` lead into the table, and the bucket's positions into its flight's own lists. A
+        `route` is taken in place of the tensors' own."""
         self.bucket, self._seed, first = bucket, seed, table.placements[rows[0]]
-        self.encoding, self._route = first.encoding, first.route
-        self._links, self._owned = Links(first.route, counters), Shards.owned(first.route)
+        self.encoding, self._route = first.encoding, (route := route or first.route)
+        self._links, self._owned = Links(route, counters), Shards.owned(route)
         self._sketched, self.is_sketched = sketched, bool(bucket.positions[0] < sketched)
         # What a ring all-reduce of float32 would send between the nodes.
-        self.dense_bytes = 2 * (first.route.nodes - 1) * 4 * bucket.numel // first.route.world_size
+        self.dense_bytes = 2 * (route.nodes - 1) * 4 * bucket.numel // route.world_size
         self._steps = table.state["step"].take(rows)
         self._up, self._down = (
             table.state[name].take(rows) if name in first.residuals() else None
@@ -237,7 +242,7 @@ class Transfer:
         if tokens := self._all_tokens + -self._all_tokens % self._route.world_size:
             given["token_squares"] = storage.scratch([tokens], "float32")
         given = flight.arguments() | self._places | self._by_tokens | given
-        sizes = {"numel": self.bucket.numels, "world_size": self._route.world_size}
+        sizes: dict[str, Any] = {"numel": self.bucket.numels, "world_size": self._route.world_size}
         return _ops.decode_(packets=packets, bits=self.encoding.codec.bits, **sizes | given)[2:4]
 
     def _sizes(self, flight: Flight, norms: Tensor, token_squares: Tensor) -> Sizes:

@@ -1,0 +1,115 @@
+"""What Fleet's jobs lack on CPU ranks."""
+
+import contextlib
+import functools
+import socket
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import paddle
+import paddle.distributed as dist
+from paddle.distributed import collective, fleet
+from paddle.distributed.fleet.utils import mix_precision_utils, tensor_fusion_helper
+
+from paddle_ext import _library
+from paddle_ext._paddle import views
+from paddle_ext.distributed._ranks.channel import TIMEOUT_SECONDS, GlooChannel
+
+_PIECE = 2**19
+
+
+@functools.cache
+def use_a_store_for_each_group() -> None:
+    """On Gloo, Paddle's groups read each other's addresses from the one store that they share."""
+    kept, make_group = [], collective._new_process_group_impl
+
+    def with_own_store(
+        backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **options: Any
+    ) -> Any:
+        if size < dist.get_world_size() or options.get("group_id"):
+            key, host = f"address of {name}", dist.ParallelEnv().current_endpoint.split(":")[0]
+            if rank == 0:
+                with socket.create_server((host, 0)) as probe:
+                    port = probe.getsockname()[1]
+                kept.append(paddle.base.core.TCPStore(host, port, True, 1, 60))
+                store.set(key, f"{host}:{port}")
+            else:
+                host, port = store.get(key).decode().split(":")
+                kept.append(paddle.base.core.TCPStore(host, int(port), False, 1, 60))
+            store = kept[-1]
+        return make_group(backend, store, rank, size, name, *args, **options)
+
+    collective._new_process_group_impl = with_own_store
+
+
+def join(**degrees: int) -> Any:
+    """Returns the topology."""
+    use_a_store_for_each_group()
+    # Otherwise Fleet keeps its first groups.
+    fleet.base.topology._HYBRID_PARALLEL_GROUP = None
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = degrees | {"pp_configs": {"use_batch_p2p_comm": False}}
+    strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 4}
+    dist.ParallelEnv.device_id = 0
+    fleet.init(is_collective=True, strategy=strategy)
+    return fleet.get_hybrid_communicate_group()
+
+
+def shard_over_all() -> None:
+    group = join(dp_degree=1, sharding_degree=dist.get_world_size()).get_sharding_parallel_group()
+    _library.set_gloo_timeout(group.id, TIMEOUT_SECONDS)
+
+
+def configure(part: str, **options: Any) -> None:
+    for name, setting in options.items():
+        setattr(fleet.fleet._user_defined_strategy.hybrid_configs[part], name, setting)
+
+
+def _reduce_scatter(out: Any, whole: Any, op: Any, group: Any, sync_op: bool) -> Any:
+    """Like NCCL's, it sends each element once, and takes little memory."""
+    size, channel = int(out.size), GlooChannel(group)
+    for start in range(0, size, _PIECE):
+        shape = [min(_PIECE, size - start)]
+        pieces = [views.elements(whole, rank * size + start, shape) for rank in range(group.nranks)]
+        received = channel.all_to_all(paddle.concat(pieces))()
+        parts = [views.elements(received, rank * shape[0], shape) for rank in range(group.nranks)]
+        paddle.assign(functools.reduce(paddle.add, parts), views.elements(out, start, shape))
+    return SimpleNamespace(wait=lambda: None)
+
+
+@contextlib.contextmanager
+def as_on_a_gpu() -> Iterator[None]:
+    """Fleet's flat buffers know no CPU, and Gloo has no reduce-scatter."""
+    with (
+        mock.patch.object(tensor_fusion_helper, "get_current_device_type", lambda: "cpu"),
+        mock.patch.dict(tensor_fusion_helper.alignment, cpu=256),
+        mock.patch.object(dist, "reduce_scatter", _reduce_scatter),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def split_params(model: Any, optimizer: Any) -> Iterator[Any]:
+    """The optimizer as PaddleFormers shards it by default."""
+    configure("sharding_configs", split_param=True)
+    mix_precision_utils.MixPrecisionLayer(model, "bfloat16")
+    with as_on_a_gpu():
+        yield fleet.distributed_optimizer(mix_precision_utils.MixPrecisionOptimizer(optimizer))
+
+
+class InBfloat16(paddle.nn.Layer):
+    """Stores a model's weights in bfloat16. A CPU computes in float32."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model.to(dtype="bfloat16")
+
+    def forward(self, inputs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for layer in self.model.sublayers(include_self=True):
+                own = layer._parameters.items()
+                wide = {name: x.astype("float32") for name, x in own if x is not None}
+                stack.enter_context(mock.patch.dict(layer._parameters, wide))
+            return self.model(inputs)

@@ -1,0 +1,41 @@
+"""Held-out losses, with paired seeds."""
+
+import numpy as np
+
+from benchmarks import fleet_on_cpu, ranks
+from benchmarks.convergence import pretrained, training
+from benchmarks.convergence.report import interval
+from benchmarks.convergence.tasks import IN_BFLOAT16, TASKS
+from benchmarks.convergence.training import UNTRAINED, Run
+
+SEEDS = {"words": 3, "llama300": 6} | dict.fromkeys(IN_BFLOAT16, 2)
+
+
+def _losses(pool: ranks.Ranks, task: str, method: str, seeds: int) -> np.ndarray:
+    runs = (Run(task, method, pool.size, seed) for seed in range(seeds))
+    by_run = (pool.run(training.train, run, timeout=3600) for run in runs)
+    return np.array([sum(part["loss"] for part in parts) for parts in by_run])
+
+
+def show_from_scratch() -> None:
+    # Beyond rounding, a dense job's result does not depend on the number of ranks.
+    dense = {}
+    for size in (2, 4, 8):
+        with ranks.start(size) as pool:
+            pool.run(fleet_on_cpu.shard_over_all)
+            for task in ("words", "llama300"):
+                if task not in dense:
+                    dense[task] = _losses(pool, task, "dense", SEEDS[task])
+                gaps = 100 * (_losses(pool, task, "1bit", SEEDS[task]) / dense[task] - 1)
+                title, mean = TASKS[task].title, dense[task].mean()
+                print(f"{title}, {size} ranks: dense {mean:.3f}, {interval(gaps)}%")
+
+
+def show_fine_tuned() -> None:
+    with pretrained.found_beforehand(), ranks.start(2) as pool:
+        pool.run(fleet_on_cpu.shard_over_all)
+        (start,) = _losses(pool, next(iter(IN_BFLOAT16)), UNTRAINED, 1)
+        for task in IN_BFLOAT16:
+            dense, own = (_losses(pool, task, way, SEEDS[task]) for way in ("dense", "1bit"))
+            kept = (100 * (start - own) / (start - dense)).round(1)
+            print(f"{TASKS[task].title}: {start:.3f} to {dense.mean():.3f}, and {kept}% of that")
