@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
+from paddle.distributed.fleet.utils import mix_precision_utils
 
 import paddle_ext
 from benchmarks import fleet_on_cpu, hosts, ranks
@@ -43,7 +44,10 @@ def prepare(name: str, way: str, is_half: bool = False, ranks_per_node: int | No
     # Stock's has no half types on a CPU.
     make = (paddle_ext if is_half else paddle).optimizer.AdamW
     optimizer = make(1e-5, parameters=model.parameters(), multi_precision=is_half)
-    if way != ALONE:
+    if way == ALONE:
+        mix_precision_utils.MixPrecisionLayer(model, "bfloat16")
+        optimizer = mix_precision_utils.MixPrecisionOptimizer(optimizer)
+    else:
         optimizer = _kept.enter_context(fleet_on_cpu.split_params(model, optimizer))
     if way == COMPRESSED:
         _kept.enter_context(compress(model, optimizer, ranks_per_node=ranks_per_node))

@@ -210,6 +210,18 @@ def test_one_rank_saves_the_masters_and_that_changes_nothing(two, flags):
     assert first[1] == second[1] == two.run(saves_on_one_rank, flags, False)[0][2]
 
 
+def stops_early():
+    with contextlib.suppress(InterruptedError), Training(COMPRESS) as training:
+        wanted = saved(training.run(range(4)).model)
+        raise InterruptedError
+    return wanted, flat(training.model)
+
+
+def test_an_error_on_all_ranks_leaves_the_exact_weights(two):
+    for wanted, left in two.run(stops_early):
+        np.testing.assert_array_equal(left, wanted)
+
+
 def changes(flags, how):
     """With a rate of 0, so that the saved weights show what the masters have become."""
     with Training(COMPRESS, flags, name="SGD") as training:

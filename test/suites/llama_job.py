@@ -1,8 +1,9 @@
-"""Trains a small Llama on bytes with a suite's Trainer. It knows nothing of paddle-ext.
+"""Trains a small Llama on bytes with a suite's Trainer. It does not ask for compression.
 
 Usage: llama_job.py paddleformers|paddlenlp TEXT [the Trainer's arguments]
 """
 
+import atexit
 import importlib
 import json
 import sys
@@ -18,6 +19,12 @@ paddle.device.synchronize = lambda *args: None
 paddle.Tensor.cuda = lambda self, *args, **kwargs: self
 
 suite, text = sys.argv[1:3]
+if "--sharding" in sys.argv:
+    sys.path.append(str(Path(__file__).parents[2]))
+    fleet_on_cpu = importlib.import_module("benchmarks.fleet_on_cpu")
+    fleet_on_cpu.use_a_store_for_each_group()
+    (stand_ins := fleet_on_cpu.as_on_a_gpu()).__enter__()
+    atexit.register(stand_ins.__exit__, None, None, None)
 training = importlib.import_module(f"{suite}.trainer")
 models = importlib.import_module(f"{suite}.transformers")
 

@@ -18,7 +18,8 @@ from paddle_ext.examples import data
 
 HERE = Path(__file__).parent
 ENVIRONMENTS = HERE.parents[1] / "build/suites"
-SUITES = ["paddleformers", "paddlenlp", "paddleclas"]
+# A suite's name, and perhaps a variant of its job.
+SUITES = ["paddleformers", "paddlenlp", "paddleclas", "paddleformers-sharded", "paddlenlp-sharded"]
 SEEDS = (1, 2, 3)
 STEPS = 300
 TRAINER = (
@@ -26,10 +27,13 @@ TRAINER = (
     "--learning_rate 1e-3 --warmup_ratio 0.1 --per_device_train_batch_size 4 "
     "--gradient_accumulation_steps 2 --logging_steps 50 --disable_tqdm true"
 )
+RECOMPUTE = "--recompute_granularity full --recompute_method uniform --recompute_num_layers 1"
 OWN_OPTIONS = {
-    "paddleformers": "--sharding_parallel_size 1 --amp_master_grad false "
-    "--recompute_granularity full --recompute_method uniform --recompute_num_layers 1",
+    "paddleformers": f"--sharding_parallel_size 1 --amp_master_grad false {RECOMPUTE}",
+    # Its defaults, which need AMP to be on. A CPU then still computes in float32.
+    "paddleformers-sharded": f"--sharding stage1 --bf16 true {RECOMPUTE}",
     "paddlenlp": "--recompute true",
+    "paddlenlp-sharded": "--sharding stage1 --recompute true",
 }
 
 
@@ -60,6 +64,10 @@ def folder(tmp_path_factory):
     return folder
 
 
+def programs(suite):
+    return ENVIRONMENTS / suite.partition("-")[0] / "bin"
+
+
 def script(suite, output, seed, checkpoint):
     if suite == "paddleclas":
         options = [f"Global.output_dir={output}", f"Global.seed={seed}"]
@@ -67,7 +75,7 @@ def script(suite, output, seed, checkpoint):
         return [HERE / "resnet_job.py", "-c", HERE / "resnet.yaml", *(f"-o{o}" for o in options)]
     options = [*f"{TRAINER} {OWN_OPTIONS[suite]} --seed {seed}".split(), "--output_dir", output]
     options += ["--resume_from_checkpoint", checkpoint] * bool(checkpoint)
-    return [HERE / "llama_job.py", suite, "text", *options]
+    return [HERE / "llama_job.py", suite.partition("-")[0], "text", *options]
 
 
 def launch_on_two_hosts(suite, output, command):
@@ -76,7 +84,7 @@ def launch_on_two_hosts(suite, output, command):
         launchers = []
         for node, host in enumerate(pair):
             launcher = launch.command(1, output / f"node{node}", host.address)
-            launcher[launcher.index(sys.executable)] = ENVIRONMENTS / suite / "bin/python"
+            launcher[launcher.index(sys.executable)] = programs(suite) / "python"
             job = ["--nnodes", "2", "--rank", node, "--master", f"{pair[0].address}:29400"]
             arguments = [*host.prefix, *launcher, *job]
             log = output / f"launcher{node}.log"
@@ -94,7 +102,7 @@ def train(folder):
         checkpoint = saved_by and train(suite, saved_by, seed).checkpoint
         output = folder / f"{suite}-{way}-{seed}-{saved_by}"
         output.mkdir()
-        run = [ENVIRONMENTS / suite / "bin/paddle-ext", "run"] * (way == "compressed")
+        run = [programs(suite) / "paddle-ext", "run"] * (way == "compressed")
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             sent = launch_on_two_hosts(suite, output, run + script(suite, output, seed, checkpoint))

@@ -65,12 +65,12 @@ def hear_of_weights(patches: Patches, tell: Callable[[Sequence[Any]], None]) -> 
         patches.wrap(EagerParamBase, name, of_param)
 
 
-def hear_of_training(patches: Patches, tell: Callable[[], None]) -> None:
-    """Before a forward pass that a backward pass may follow."""
+def hear_of_forward(patches: Patches, tell: Callable[[], None]) -> None:
+    """Before a layer computes, unless it is being exported."""
 
     @modes.untraced
     def call(method: Any, *args: Any, **kwargs: Any) -> Any:
-        if modes.is_dynamic() and paddle.is_grad_enabled():
+        if modes.is_dynamic():
             tell()
         return method(*args, **kwargs)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import paddle
@@ -34,7 +35,7 @@ class ShardedStep:
         self._places: dict[int, list[int]] = {}
         for i, part in enumerate(parts.all):
             self._places.setdefault(id(part.whole), []).append(i)
-        self._patches, self._until_training = Patches(), Patches()
+        self._patches, self._until_forward = Patches(), Patches()
         self._is_in_step = False
         parts.stand_in(self._patches, self._reduce, self._updating)
         reads.hear_of_weights(self._patches, self._show)
@@ -72,7 +73,7 @@ class ShardedStep:
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:
         counters, replicas = self._averager.counters, self._averager.replicas
-        self._until_training.remove()
+        self._until_forward.remove()
         with (
             paddle.no_grad(),
             modes.without_autocast(),
@@ -86,29 +87,45 @@ class ShardedStep:
         places = (i for param in params for i in self._places.get(id(param), ()))
         if self._is_in_step or not (hidden := self._weights.hidden(places)):
             return
-        if not self._until_training:
-            reads.hear_of_training(self._until_training, self._put_back)
+        if not self._until_forward:
+            reads.hear_of_forward(self._until_forward, self._put_back)
         with modes.eagerly(), paddle.no_grad(), modes.without_autocast():
             self._parts.point_at_weights(hidden)
             self._weights.show(hidden)
 
     @paddle.no_grad()
     def _put_back(self) -> None:
-        self._until_training.remove()
+        self._until_forward.remove()
         self._parts.point_at_weights(range(len(self._parts.all)))
         self._weights.put_back()
 
     def close(self) -> None:
-        """Collective, since another rank may yet save. A rank that has failed waits for none."""
+        """Collective, since another rank may yet save."""
+        # When the script has ended, nothing needs the exact weights.
+        goes_on = threading.main_thread().is_alive()
         try:
-            if not (waiting.is_out_of_step() or sys.exc_info()[0] or hasattr(sys, "last_value")):
-                self._averager.replicas.agreement.has_same(Call.CLOSE, 0)
-                # When the script has ended, nothing needs the weights.
-                if threading.main_thread().is_alive():
-                    self._put_back()
-                    with self._exchanging():
-                        self._weights.settle()
+            if self._all_close(goes_on) and goes_on:
+                self._put_back()
+                with self._exchanging():
+                    self._weights.settle()
+            elif goes_on:
+                warnings.warn(
+                    "The exchange is closed after an error on only some ranks, so this rank is "
+                    "left with an approximation of the weights.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         finally:
-            self._until_training.remove()
+            self._until_forward.remove()
             self._patches.remove()
             self._weights.close()
+
+    def _all_close(self, goes_on: bool) -> bool:
+        """A rank that has failed waits only briefly, as the others may be waiting for its end."""
+        replicas = self._averager.replicas
+        if waiting.is_out_of_step() or (not goes_on and hasattr(sys, "last_value")):
+            return False
+        if sys.exc_info()[0]:
+            everyone = range(paddle.distributed.get_world_size())
+            return waiting.all_come(f"{replicas.agreement.owner}/close", everyone)
+        return replicas.agreement.has_same(Call.CLOSE, 0)

@@ -155,7 +155,7 @@ class ExactWeights:
             self._aside[i] = replica, self._prints([i])[i]
 
     def put_back(self) -> None:
-        """Before training goes on, since other ranks may not have looked."""
+        """Before this rank computes again, since other ranks may not have looked."""
         for i, found in self._prints(list(self._aside)).items():
             replica, shown = self._aside.pop(i)
             if found == shown:
