@@ -112,9 +112,10 @@ def show_memory() -> None:
 def show_time() -> None:
     times: dict[str, list[float]] = {way: [] for way in (ALONE, DENSE, COMPRESSED)}
     with hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
-        pool.run(fleet_on_cpu.shard_over_all)
+        # A connection keeps the frame size that it began with.
         for host in pair:
             host.use_large_frames()
+        pool.run(fleet_on_cpu.shard_over_all)
         for way in times:
             pool.run(prepare, "Transformer", way)
         for host in pair:
