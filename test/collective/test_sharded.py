@@ -25,6 +25,7 @@ from benchmarks.fleet_on_cpu import as_on_a_gpu, configure
 from benchmarks.scripts import habits
 from benchmarks.scripts.job import COMPRESS, DENSE, RUN, job
 from paddle_ext.distributed import compress
+from paddle_ext.distributed._exchange.checkpoints import LAYOUT
 from paddle_ext.distributed._ranks import serving
 from paddle_ext.distributed._ranks.channel import open_channel
 from paddle_ext.monitor import GradientMonitor
@@ -269,6 +270,8 @@ def resumed(first, second, flags):
         training.model.set_state_dict(states[0])
         training.optimizer.set_state_dict(states[1])
         if own:
+            with pytest.warns(UserWarning, match="residuals start from zero"):
+                training.exchange.set_state_dict(own | {LAYOUT: np.int32([3, 4, 1, 0, 0])})
             training.exchange.set_state_dict(own)
             np.testing.assert_equal(
                 *(

@@ -108,7 +108,10 @@ class GradientExchange:
         params = self._params()
         theirs, states = Layout.read(state_dict, LAYOUT), {}
         is_whole = theirs.loads_whole_in(planner.layout())
-        for number in {str(key).partition(".")[0] for key in state_dict} - {LAYOUT, memory.KEY}:
+        # Under sharding, another job has cut the parameters into other parts.
+        is_ours = theirs.matches(planner.layout()) or not self._averager.options.is_sharded
+        keys = state_dict if is_ours else ()
+        for number in {str(key).partition(".")[0] for key in keys} - {LAYOUT, memory.KEY}:
             if number not in params:
                 raise ValueError(
                     f"The checkpoint has state for parameter {number!r}, but this exchange has "
@@ -131,7 +134,7 @@ class GradientExchange:
             number: _read(state_dict, number, "marks", (words_of(params[number]),), "int32")
             for number in states.keys() & watched
         }
-        if states and not is_whole:
+        if (states and not is_whole) or not is_ours:
             checkpoints.warn_of_other_ranks()
         self._averager.forget(list(params.values()))
         residuals.create(map(params.__getitem__, states), planner.placement)
