@@ -96,5 +96,6 @@ file(WRITE ${generated}/paddle_ext/_built_against.py
      "PADDLE_VERSION = \"${paddle_version}\"\nCUDA = \"${cuda}\"\n")
 
 install(TARGETS paddle_ext DESTINATION paddle_ext)
+install(FILES python/paddle_ext.pth DESTINATION .)
 install(FILES ${generated}/paddle_ext/_ops.py ${generated}/paddle_ext/_built_against.py
         DESTINATION paddle_ext)

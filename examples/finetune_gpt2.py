@@ -1,7 +1,7 @@
 """Fine-tunes a pretrained GPT-2 on a text file. It is a plain Paddle job, with no paddle-ext in it.
 
 dense:       python -m paddle.distributed.launch finetune_gpt2.py book.txt
-compressed:  python -m paddle.distributed.launch $(which paddle-ext) run finetune_gpt2.py book.txt
+compressed:  paddle-ext run python -m paddle.distributed.launch finetune_gpt2.py book.txt
 """
 
 import argparse

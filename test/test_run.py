@@ -11,12 +11,14 @@ import pytest
 COMMAND = [str(Path(sys.executable).with_name("paddle-ext")), "run"]
 MODULE = [sys.executable, "-m", "paddle_ext", "run"]
 TWO_RANKS = {"PADDLE_TRAINERS_NUM": "2", "PADDLE_TRAINER_ID": "0"}
+TWO_RANKS["PADDLE_CURRENT_ENDPOINT"] = "127.0.0.1:1"
 WHAT_IT_SEES = """
 import atexit, os, pickle, sys, zlib
 import neighbour
 class Own: pass
+print(own)
 print(__name__, __file__, __spec__, __package__, sys.argv, sys.path, "paddle" in sys.modules)
-print(zlib.crc32(repr(sorted(os.environ.items())).encode()))
+print(zlib.crc32(repr(sorted(x for x in os.environ.items() if x[0] != "PADDLE_EXT_RUN")).encode()))
 atexit.register(lambda: print(pickle.dumps(Own())))
 """
 
@@ -49,17 +51,26 @@ def outcome(process):
     return (process.returncode, out, [line for line in lines if line not in ours]), ours
 
 
-@pytest.mark.parametrize("command", [COMMAND, [*MODULE, "--bits", "2"]])
-@pytest.mark.parametrize(
-    ("environment", "why"), [(TWO_RANKS, "did not import Paddle"), ({}, "the only rank")]
-)
-def test_the_script_sees_what_it_sees_under_python(start, command, environment, why):
+@pytest.mark.parametrize("command", [COMMAND, [*MODULE, "--bits", "2"], [*COMMAND, sys.executable]])
+@pytest.mark.parametrize("environment", [TWO_RANKS, {}])
+def test_the_script_sees_what_it_sees_under_python(start, command, environment, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.own = 7")
+    environment = environment | {"PYTHONPATH": str(tmp_path)}
     arguments = WHAT_IT_SEES, "--bits", "7", "-h", "--", "$HOME; x"
-    expected, _ = outcome(start([sys.executable], *arguments, environment=environment))
-    seen, (line,) = outcome(start(command, *arguments, environment=environment))
-    assert seen == expected
-    assert seen[0] == 0
-    assert why in line
+    (_, expected, _), _ = outcome(start([sys.executable], *arguments, environment=environment))
+    seen, lines = outcome(start(command, *arguments, environment=environment))
+    assert seen == (0, expected, [])
+    assert ["started no job" in line for line in lines] == [True] * (len(environment) == 1)
+
+
+def test_a_python_that_is_no_rank_imports_next_to_nothing(start):
+    text = "import sys; print(*sys.modules); import paddle; print('paddle_ext' in sys.modules)"
+    (_, plain, _), _ = outcome(start([sys.executable], text.partition("; import p")[0]))
+    (_, seen, _), _ = outcome(start(COMMAND, text, environment={}))
+    assert "_paddle_ext_command" not in plain
+    added = {name.partition(".")[0] for name in {*seen.split()} - {*plain.split()}}
+    assert added - sys.stdlib_module_names == {"_paddle_ext_command", "False"}
+    assert added.isdisjoint({"argparse", "json", "typing"})
 
 
 @pytest.mark.parametrize(
@@ -71,18 +82,21 @@ def test_the_script_sees_what_it_sees_under_python(start, command, environment, 
         "def (",
         "import sys; sys.excepthook = lambda *e: print('own hook'); 1 / 0",
         "raise KeyboardInterrupt",
+        "import os; os.kill(os.getpid(), 9)",
     ],
 )
-def test_tracebacks_and_the_exit_status_pass_through(start, text):
+@pytest.mark.parametrize("environment", [TWO_RANKS, {}])
+def test_tracebacks_and_the_exit_status_pass_through(start, text, environment):
     expected, _ = outcome(start([sys.executable], text))
-    assert outcome(start(COMMAND, text))[0] == expected
+    assert outcome(start(COMMAND, text, environment=environment))[0] == expected
     assert expected[0] != 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_output_is_unbuffered_and_signals_reach_the_script(start, number):
-    process = start(COMMAND, "import os, time\nprint(os.getpid())\ntime.sleep(100)")
-    assert int(process.stdout.readline()) == process.pid
+@pytest.mark.parametrize("environment", [TWO_RANKS, {}])
+def test_output_is_unbuffered_and_signals_reach_the_script(start, number, environment):
+    process = start(COMMAND, "import time\nprint(1)\ntime.sleep(200)", environment=environment)
+    assert process.stdout.readline() == "1\n"
     process.send_signal(number)
     assert outcome(process)[0][0] == -number
 
@@ -101,13 +115,13 @@ print(paddle.get_flags("FLAGS_check_nan_inf_level"))
 
 
 def test_only_rank_0_prints(start):
-    _, ours = outcome(start(COMMAND, "", environment=TWO_RANKS | {"PADDLE_TRAINER_ID": "1"}))
-    assert ours == []
+    second = TWO_RANKS | {"PADDLE_TRAINER_ID": "1"}
+    assert outcome(start(COMMAND, "import paddle", environment=second))[1] == []
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "give the training script"), (["no.py"], "no file 'no.py'"), (["--bits", "3"], "--bits")],
+    [([], "give the command"), (["no.py"], "no file 'no.py'"), (["--bits", "3"], "--bits")],
 )
 def test_bad_arguments(arguments, message):
     done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, check=False)

@@ -108,7 +108,9 @@ def job(way: str, seed: int = 0, **options: Any) -> Iterator[Job]:
     paddle.seed(seed)
     with contextlib.ExitStack() as cleanup:
         if way == RUN:
-            cleanup.callback(Automatic(options.get("bits"), lambda _: None).close)
+            cleanup.callback(
+                Automatic(options.get("bits"), lambda _: None, options.get("dense", ())).close
+            )
         yield Job(way, seed, options, cleanup)
 
 

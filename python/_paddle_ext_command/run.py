@@ -1,44 +1,90 @@
-"""Run an unchanged training script under Paddle's launcher, with its gradients compressed."""
+"""Run any command or script, and compress the gradients of every Paddle job that it starts."""
 
 import argparse
+import json
 import os
+import shutil
+import signal
 import sys
+import tempfile
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from _paddle_ext_command import VARIABLE, is_rank, report
+
+_PASSED_ON = {
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--bits",
-        type=int,
-        choices=(1, 2, 4),
-        help="for each gradient element (default: 1 for SGD, Momentum, Adam and AdamW, else 4)",
+        type=str.lower,
+        choices=("1", "2", "4", "32", "auto"),
+        help="for each gradient element (default: 1 for SGD, Momentum, Adam and AdamW, else 4); "
+        "auto takes the most exact setting that is about as fast as the fastest",
     )
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENT ...]")
+    parser.add_argument(
+        "--dense",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="send the parameters with such a name exactly, as in 'head.*'; may be repeated",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARGUMENT ...]")
     parser.set_defaults(run=lambda args: _start(parser, args))
 
 
 def main(argv: list[str]) -> NoReturn:
-    usage = "%(prog)s [--bits {1,2,4}] SCRIPT [ARGUMENT ...]"
+    usage = "%(prog)s [--bits {1,2,4,32,auto}] [--dense PATTERN] COMMAND [ARGUMENT ...]"
     parser = argparse.ArgumentParser("paddle-ext run", usage, __doc__)
     configure(parser)
     _start(parser, parser.parse_args(argv))
 
 
 def _start(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoReturn:
-    """A new Python takes this process's place, so signals and the exit status are the script's."""
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
-        parser.error("give the training script, and then its arguments.")
-    if not Path(command[0]).is_file():
-        parser.error(f"SCRIPT must be a Python file, but there is no file {command[0]!r}.")
-    if int(os.environ.get("PADDLE_TRAINERS_NUM", "1")) > 1:
-        command = [str(Path(__file__).with_name("script.py")), str(args.bits or 0), *command]
-    else:
-        print(
-            "paddle-ext: nothing is compressed, since this is the only rank. Start several with "
-            "python -m paddle.distributed.launch.",
-            file=sys.stderr,
-            flush=True,
+        parser.error("give the command or the training script, and then its arguments.")
+    is_program = shutil.which(command[0]) and not command[0].endswith(".py")
+    if not is_program and not Path(command[0]).is_file():
+        parser.error(f"there is no program and no file {command[0]!r}.")
+    if not is_program:
+        command = (
+            ["bash", *command]
+            if command[0].endswith(".sh")
+            else [sys.executable, "-u", "--", *command]
         )
-    os.execv(sys.executable, [sys.executable, "-u", "--", *command])
+    options = {"bits": args.bits, "dense": sorted(args.dense)}
+    # Python ignores these, which its children would inherit.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    if is_rank():
+        # A launcher has started this process as a rank, which prints its own last line.
+        os.execvpe(command[0], command, os.environ | {VARIABLE: json.dumps(options)})
+    with tempfile.TemporaryDirectory(prefix="paddle-ext-") as folder:
+        status = _wait_for(command, options | {"reports": folder})
+        report.say(report.last_line(report.read_all(Path(folder))))
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        signal.raise_signal(-status)
+    sys.exit(status)
+
+
+def _wait_for(command: list[str], options: dict[str, Any]) -> int:
+    """Returns its exit status, or minus the signal that has ended it."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited := {*_PASSED_ON, signal.SIGCHLD})
+    environment = os.environ | {VARIABLE: json.dumps(options)}
+    child = os.posix_spawnp(command[0], command, environment, setsigmask=mask)
+    while True:
+        found = signal.sigwaitinfo(awaited)
+        # A terminal's signals have no sender, and have reached the command too.
+        if found.si_signo in _PASSED_ON and found.si_pid not in (0, child):
+            os.kill(child, found.si_signo)
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)

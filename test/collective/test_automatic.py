@@ -21,6 +21,7 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 from test_compress_wrappers import STEPS, adamw, loss_of, no_dense_all_reduce, values
 from test_wrappers import start_weights
 
+from _paddle_ext_command import report
 from benchmarks import ranks as rank_pool
 from flows import in_mode, mlp
 from paddle_ext.distributed._attach.automatic import Automatic
@@ -61,7 +62,7 @@ def never_averaged():
         model = paddle.DataParallel(start_weights(mlp()))
         with model.no_sync():
             train(model, [adamw(model.parameters())])
-        return values(model), said, started[0].summary()
+        return values(model), said, report.last_line([started[0].report()])
 
 
 def test_a_script_that_averages_nothing_is_left_alone_and_told_why(two):

@@ -319,6 +319,24 @@ def test_a_hook_that_would_not_be_called_is_refused(ranks):
     ranks(2).run(hooks_a_sparse_embedding)
 
 
+def sends_some_exactly(way, name):
+    with job(way, dense=["4", "*.bias"]) as own:
+        model, optimizer = own.start(name, 0.01)
+        own_grads = {}
+        for i, param in enumerate(model.parameters()):
+            param.register_hook(lambda grad, i=i: own_grads.update({i: grad.numpy()}))
+        train(own, model, optimizer, range(7))
+        own.loss(model, 7).backward()
+        return own_grads, [param.grad.numpy() for param in model.parameters()]
+
+
+@pytest.mark.parametrize(("way", "name"), [(COMPRESS, "Momentum"), (RUN, "AdamW")])
+def test_the_parameters_that_dense_names_travel_exactly(ranks, way, name):
+    (first, means), (second, _) = ranks(2).run(sends_some_exactly, way, name)
+    is_exact = [np.array_equal(mean, (first[i] + second[i]) / 2) for i, mean in enumerate(means)]
+    assert is_exact == [False, True, False, True, True, True]
+
+
 def restarts_adam(make, way):
     with job(DENSE) as own:
         optimizer = make(0.01, parameters=(model := own.mlp()).parameters())

@@ -25,7 +25,9 @@ def test_one_process_trains_as_it_would_without(dynamic):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda _: {"bits": 3}, ValueError, "bits must be 1, 2, 4 or None, but is 3"),
+        (lambda _: {"bits": 3}, ValueError, "bits must be 1, 2, 4, 32, 'auto' or None, but is 3"),
+        (lambda _: {"dense": "0.wieght"}, ValueError, r"'0.wieght', which matches no.* 0\.weight"),
+        (lambda _: {"dense": [0]}, TypeError, r"dense must be.*\[0\]"),
         (lambda _: {"bits": True}, ValueError, "bits.*True"),
         (lambda _: {"bits": "1"}, ValueError, "bits.*'1'"),
         (lambda _: {"seed": -1}, ValueError, "seed.*-1"),

@@ -78,13 +78,14 @@ def script(suite, output, seed, checkpoint):
     return [HERE / "llama_job.py", suite.partition("-")[0], "text", *options]
 
 
-def launch_on_two_hosts(suite, output, command):
+def launch_on_two_hosts(suite, output, run, command):
     """The bytes that the two interfaces sent."""
     with hosts.two_hosts() as pair, contextlib.ExitStack() as stack:
         launchers = []
         for node, host in enumerate(pair):
             launcher = launch.command(1, output / f"node{node}", host.address)
-            launcher[launcher.index(sys.executable)] = programs(suite) / "python"
+            place = launcher.index(sys.executable)
+            launcher[place : place + 1] = [*run, programs(suite) / "python"]
             job = ["--nnodes", "2", "--rank", node, "--master", f"{pair[0].address}:29400"]
             arguments = [*host.prefix, *launcher, *job]
             log = output / f"launcher{node}.log"
@@ -105,14 +106,14 @@ def train(folder):
         run = [programs(suite) / "paddle-ext", "run"] * (way == "compressed")
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
-            sent = launch_on_two_hosts(suite, output, run + script(suite, output, seed, checkpoint))
+            sent = launch_on_two_hosts(suite, output, run, script(suite, output, seed, checkpoint))
         # Not the exit status: a dense rank too sometimes aborts as Python exits.
         paths = sorted(output.glob("result*.json"))
         assert len(paths) == 2, (output / "launcher0.log").read_text()[-4000:]
         first, second = (json.loads(path.read_text()) for path in paths)
         assert first["weights"] == second["weights"]
         saved = "ResNet8/epoch_1" if suite == "paddleclas" else f"checkpoint-{STEPS // 2}"
-        log = (output / "node0/workerlog.0").read_text()
+        log = (output / "launcher0.log").read_text()
         loss = (first["loss"] + second["loss"]) / 2
         print(f"\n{output.name}: held-out loss {loss:.4f}, {sent:,} bytes", end=" ")
         return Outcome(loss, first["steps"], sent, output / saved, log)

@@ -15,9 +15,10 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_ext.distributed import compress
+from paddle_ext.distributed._exchange.link_model import LinkModel
 from paddle_ext.distributed._ranks import topology
 from paddle_ext.distributed._ranks.channel import Channel
-from paddle_ext.distributed._wire.codec import BY_BITS, DENSE
+from paddle_ext.distributed._wire.codec import BY_BITS
 
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "g": 1e9, "billion": 1e9}
 _TIMES = {"": 1, "s": 1, "sec": 1, "ms": 1e-3, "min": 60}
@@ -124,6 +125,7 @@ def _seconds_a_parameter(ranks: Channel, args: argparse.Namespace, dense: bool) 
 
 def report(args: argparse.Namespace, dense: float, compressed: float, overlaps: bool) -> list[str]:
     """`dense` and `compressed` are the seconds that each way adds for one parameter."""
+    on_link = LinkModel(dense).seconds(BY_BITS[args.bits], args.parameters)
     dense, compressed = dense * args.parameters, compressed * args.parameters
     lines = [
         f"For {args.parameters:,.0f} parameters, the dense all-reduce takes {dense:.3f} s a step, "
@@ -132,9 +134,8 @@ def report(args: argparse.Namespace, dense: float, compressed: float, overlaps: 
     if args.step_time is None:
         return [*lines, "Give --parameters and --step-time for a verdict on your job."]
     hidden = min(dense, _BACKWARD_SHARE * args.step_time) if overlaps else 0.0
-    # The link's part of the exchange follows from the bytes, and the rest is the codec's.
-    on_link = min(compressed, dense * BY_BITS[args.bits].packet_bytes / DENSE.packet_bytes)
-    compressed -= min(_EARLY_SHARE * on_link, _BACKWARD_SHARE * args.step_time)
+    # Only the link's part of the exchange hides, and not the codec's.
+    compressed -= min(_EARLY_SHARE * min(compressed, on_link), _BACKWARD_SHARE * args.step_time)
     dense, compressed = args.step_time + dense - hidden, args.step_time + compressed
     lines.append(f"Predicted step time: {dense:.3f} s dense, and {compressed:.3f} s compressed.")
     if dense >= _WORTH_IT * compressed:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import paddle.distributed as dist
 from paddle.base import core
-from paddle.distributed import collective
+from paddle.distributed import collective, parallel
 from paddle.distributed.communication.group import Group, _GroupManager
 
 __all__ = ["SUM", "Group"]
@@ -18,6 +19,17 @@ def world() -> Any:
     if not dist.is_initialized():
         dist.init_parallel_env()
     return collective._get_default_group()
+
+
+def after_joining(tell: Callable[[Any], None]) -> None:
+    """`init_parallel_env` calls it with the job's store."""
+    set_store = parallel._set_default_store
+
+    def set_and_tell(store: Any) -> None:
+        set_store(store)
+        tell(store)
+
+    parallel._set_default_store = set_and_tell
 
 
 def by_id(group_id: int) -> Any:

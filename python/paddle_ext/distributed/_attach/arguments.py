@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +10,15 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_ext._paddle import any_optimizer, fleet, modes, sharding
+from paddle_ext.distributed._attach import patterns
 from paddle_ext.distributed._attach.attachment import Attachment, open_attachments
+from paddle_ext.distributed._attach.choice import AUTO, fixed_bits
 from paddle_ext.distributed._attach.claim import compresses_itself
 from paddle_ext.distributed._attach.handle import GradientExchange, handle_of
 from paddle_ext.distributed._attach.members import Member
 from paddle_ext.distributed._exchange.job import Options
 from paddle_ext.distributed._ranks.channel import open_channel
+from paddle_ext.distributed._wire.codec import BY_BITS
 
 BUCKET_NUMEL = 2**24
 _UNDER_SHARDING = " Under sharding, pass what fleet.distributed_optimizer has returned."
@@ -24,7 +28,8 @@ def compress(
     model: Any,
     optimizer: Any,
     *,
-    bits: int | None = None,
+    bits: int | str | None = None,
+    dense: str | Sequence[str] | None = None,
     group: Any = None,
     ranks_per_node: int | None = None,
     bucket_numel: int = BUCKET_NUMEL,
@@ -41,6 +46,11 @@ def compress(
         optimizer: Any Paddle optimizer, bare or wrapped, or a list of them.
         bits: 1, 2 or 4 bits for each element. By default 1 for ``SGD``, ``Momentum``, ``Adam``,
             ``AdamW`` and the subclasses that keep their moments, and 4 for other optimizers.
+            32 sends the gradients exactly. ``"auto"`` times the first 26 steps, and then keeps
+            the most exact setting whose step is within 5% of the fastest one.
+        dense: One or more patterns, such as ``"head.*"``, of the names in the model's
+            ``state_dict``. Those parameters' gradients travel exactly. A layer's name stands for
+            all its parameters. A pattern that matches nothing is an error.
         group: The ranks to average over. By default those of the ``DataParallel`` model, or
             Fleet's data-parallel and sharding groups, or else all.
         ranks_per_node: How many consecutive ranks share a node. They average densely, and only
@@ -67,14 +77,16 @@ def compress(
             "compress works in dynamic mode, but Paddle is in static mode. In a static program, "
             "use BinarySGD, TernarySGD, BinaryAdamW or TernaryAdamW."
         )
-    if bits is not None and (isinstance(bits, bool | float) or bits not in (1, 2, 4)):
-        raise ValueError(f"bits must be 1, 2, 4 or None, but is {bits!r}.")
+    if isinstance(bits, bool | float) or bits not in (*BY_BITS, AUTO, None):
+        raise ValueError(f"bits must be 1, 2, 4, 32, 'auto' or None, but is {bits!r}.")
     options = Options.checked(group, ranks_per_node, bucket_numel, seed)
     network = fleet.network_of(model)
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    members = [Member(any_optimizer.unwrapped(one), bits and int(bits)) for one in given]
+    members = [Member(any_optimizer.unwrapped(one), fixed_bits(bits)) for one in given]
+    dense_ids = patterns.matching(patterns.checked(dense), [network])
     options = options.for_sharding()
     for member, stage_1 in zip(members, map(sharding.stage_1_of, given), strict=True):
+        member.dense_ids = dense_ids
         if stage_1:
             member.follow_stage_1(stage_1, options.is_sharded)
     _check_members(network, members)
@@ -89,7 +101,7 @@ def compress(
     attachment.members.in_model = {id(p) for one in wrappers or [network] for p in one.parameters()}
     for member in members if wrappers else ():
         member.only = set(attachment.members.in_model)
-    attachment.open(ranks := attachment.averager.replicas.connect().replica_ranks)
+    attachment.open(ranks := attachment.averager.replicas.connect().replica_ranks, bits == AUTO)
     for member in members if ranks else ():
         member.optimizer.__deepcopy__ = _refuse_copy
         attachment.cleanup.callback(delattr, member.optimizer, "__deepcopy__")

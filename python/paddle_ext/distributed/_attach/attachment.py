@@ -19,6 +19,7 @@ from paddle_ext._paddle.all_reduce import Backward
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import Patches
 from paddle_ext.distributed._attach import claim, recipes
+from paddle_ext.distributed._attach.choice import Choice
 from paddle_ext.distributed._attach.cycle import Cycle
 from paddle_ext.distributed._attach.members import Member, Members
 from paddle_ext.distributed._attach.passes import Passes
@@ -61,7 +62,7 @@ class Attachment(StandIn):
     def ranks(self) -> list[int]:
         return self._ranks
 
-    def open(self, ranks: list[int] | None) -> None:
+    def open(self, ranks: list[int] | None, chooses_bits: bool) -> None:
         """Hooks in until it is closed, unless there are no other ranks."""
         open_attachments.append(self)
         self.cleanup.callback(open_attachments.remove, self)
@@ -85,6 +86,10 @@ class Attachment(StandIn):
         self._find_new_params()
         for cycle in self.cycles.values():
             self._stand_in_for_sharding(cycle)
+        if chooses_bits:
+            self.cycles[self.members.all[0]].after_step = Choice(
+                self.members, self.averager
+            ).end_step
 
     def _stand_in_for_sharding(self, cycle: Cycle) -> None:
         if parts := cycle.member.all_parts:

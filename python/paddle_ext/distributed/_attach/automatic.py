@@ -9,36 +9,39 @@ import itertools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
 
+from _paddle_ext_command.report import Report
 from paddle_ext._paddle import all_reduce, any_optimizer, fleet, modes, sharding
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import STEP_ENTRIES, Patches
+from paddle_ext.distributed._attach import patterns
 from paddle_ext.distributed._attach.arguments import BUCKET_NUMEL
 from paddle_ext.distributed._attach.attachment import Attachment
+from paddle_ext.distributed._attach.choice import AUTO, fixed_bits
 from paddle_ext.distributed._attach.claim import compresses_itself
 from paddle_ext.distributed._attach.members import Member
 from paddle_ext.distributed._exchange.job import Options
-from paddle_ext.distributed._exchange.precision import NOT_FINITE, SPIKE, START, UNSTABLE
 from paddle_ext.distributed._ranks.stats import Stats
 
-_REASONS = {
-    START: "at the start",
-    SPIKE: "for an unusual norm",
-    UNSTABLE: "for a rate at which SGD would magnify the noise",
-    NOT_FINITE: "for values that were not finite",
-}
+_TOTALS = (
+    *("steps", "skipped_steps", "edited_tensors"),
+    *("bytes_sent", "dense_bytes", "wait_seconds", "codec_seconds"),
+)
 
 
 class Automatic:
     """One `Attachment` for each optimizer, from the first all-reduce of any of its gradients."""
 
-    def __init__(self, bits: int | None, say: Callable[[str], None]) -> None:
-        self._bits, self._say = bits, say
+    def __init__(
+        self, bits: int | str | None, say: Callable[[str], None], dense: Sequence[str] = ()
+    ) -> None:
+        self._bits, self._say, self._dense = bits, say, dense
+        self._layers: weakref.WeakSet[Any] = weakref.WeakSet()
         # The optimizers that have no attachment, oldest first.
         self._waiting: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
@@ -52,6 +55,8 @@ class Automatic:
         self._why_not = "no optimizer took a step"
         self._has_warned = False
         self._patches = Patches()
+        if dense:
+            self._patches.wrap(paddle.nn.Layer, "__init__", self._note_layer)
         _note_new_optimizers(self._note_new)
         all_reduce.watch(self)
         atexit.register(self.close)
@@ -62,6 +67,14 @@ class Automatic:
             for name in STEP_ENTRIES:
                 self._patches.wrap(cls, name, functools.partial(self._step, name))
         self._waiting[next(self._numbers)] = optimizer
+
+    def _note_layer(self, init: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+        init(layer, *args, **kwargs)
+        self._layers.add(layer)
+
+    def _models(self) -> set[Any]:
+        """The layers that are part of no other."""
+        return set(self._layers).difference(*(layer.children() for layer in self._layers))
 
     def _candidates(self) -> list[Any]:
         """Newest first."""
@@ -103,10 +116,11 @@ class Automatic:
         ranks = fleet.ranks_of(group)
         group = None if ranks == fleet.data_parallel_ranks() else group
         options = Options.checked(group, None, BUCKET_NUMEL, 0).for_sharding()
-        member = Member(optimizer, self._bits, is_found=True)
+        member = Member(optimizer, fixed_bits(self._bits), is_found=True)
         member.only, member.has_stepped_alone = ids, optimizer in self._stepped_alone
+        member.dense_ids = patterns.matching(self._dense, self._models())
         attachment = Attachment(None, [member], options)
-        attachment.open(ranks)
+        attachment.open(ranks, self._bits == AUTO)
         self._open[attachment] = alive
         self._unannounced.append(attachment)
         del self._waiting[next(key for key, one in self._waiting.items() if one is optimizer)]
@@ -205,26 +219,11 @@ class Automatic:
             f"ranks, in {'2 levels' if is_two_level else '1 level'}."
         )
 
-    def summary(self) -> str:
+    def report(self) -> Report:
         stats = self._closed + [attachment.averager.counters.stats() for attachment in self._open]
-        if not (sent := sum(one.bytes_sent for one in stats)):
-            return f"nothing was compressed: {self._why_not}."
-        steps = sum(one.steps for one in stats)
-        skipped = sum(one.skipped_steps for one in stats)
-        ratio = sum(one.dense_bytes for one in stats) / sent
+        totals = {name: sum(getattr(one, name) for one in stats) for name in _TOTALS}
         careful = sum((Counter(one.careful_steps) for one in stats), Counter[str]())
-        reasons = ", ".join(f"{count:,} {_REASONS[reason]}" for reason, count in careful.items())
-        edited = sum(one.edited_tensors for one in stats)
-        return (
-            f"rank {dist.get_rank()} sent {sent:,} bytes in {steps:,} "
-            f"exchange{'s' * (steps != 1)}, {ratio:.1f} times fewer than dense. "
-            f"It waited {sum(one.wait_seconds for one in stats):.1f} s, and spent "
-            f"{sum(one.codec_seconds for one in stats):.1f} s in the codec."
-            + f" Exchanges at 4 bits or more: {reasons}." * bool(careful)
-            + f" Tensors at 4 bits, because the script edits their gradients: {edited}."
-            * bool(edited)
-            + f" Steps skipped for bad gradients: {skipped}." * bool(skipped)
-        )
+        return Report(dist.get_rank(), self._why_not, totals, dict(careful))
 
 
 def _note_new_optimizers(note: Callable[[Any], None]) -> None:

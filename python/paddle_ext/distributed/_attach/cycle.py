@@ -36,6 +36,8 @@ class Cycle:
         self.show_after_step: Callable[[], None] | None = None
         # Whether the script has repaired gradients that a scaler would have skipped.
         self.repairs = False
+        # Collective, after each step that was averaged.
+        self.after_step: Callable[[], None] | None = None
 
     @property
     def found_inf(self) -> Any:
@@ -93,7 +95,7 @@ class Cycle:
             self._listen_in_parts(average.own_prints.values(), average.pooled)
         elif is_noisy and member.is_linear:
             ratio = self._listen_for_echo(average, params, prints := fingerprints.of(grads))
-            is_exact = np.isin(params.addresses, list(member.precision.edited))
+            is_exact = np.isin(params.addresses, [*member.precision.edited, *member.dense_ids])
             ratios = ratios if average.norms else np.where(is_exact, 1, ratio)
             self._averager.counters.guessed_norms.append(ratios * fingerprints.norms(prints))
         self.shown, self.is_owed = Shown(average, params, ratios, prints), False
@@ -160,7 +162,7 @@ class Cycle:
         if edited and shown.average.care in (None, START):
             member = self.member
             member.passes.note_blind_spot()
-            fresh = member.traveller_ids(edited) - member.precision.edited
+            fresh = member.traveller_ids(edited) - member.precision.edited - member.dense_ids
             if fresh and member.encoding.codec.needs_correction:
                 member.precision.noticed |= fresh
                 self._drop_residuals(edited)

@@ -18,6 +18,7 @@ from paddle_ext.distributed._exchange.averager import Averager
 from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED, LAYOUT, Layout
 from paddle_ext.distributed._exchange.zeros import words_of
 from paddle_ext.distributed._ranks.stats import Stats
+from paddle_ext.distributed._wire.codec import DENSE
 from paddle_ext.distributed._wire.ownership import DOWN
 
 
@@ -63,7 +64,7 @@ class GradientExchange:
         """This rank's residuals. A job that does not save them loses about one step's gradient."""
         result = {LAYOUT: self._averager.planner.layout().stored()}
         for number, param in self._params().items():
-            state = self._averager.residuals.unscaled(param)
+            state = self._state_of(param)
             result |= {f"{number}.{name}": tensor for name, tensor in state.items()}
         return result | self._memory()
 
@@ -76,7 +77,7 @@ class GradientExchange:
                 "state_dict(), as it does the optimizer's."
             )
         for number, param in self._params().items():
-            if state := averager.residuals.unscaled(param):
+            if state := self._state_of(param):
                 placement = averager.planner.placement(param)
                 wholes = checkpoints.consolidated(
                     averager.replicas, placement, state, placement.residuals()
@@ -84,6 +85,11 @@ class GradientExchange:
                 result[f"{number}.step"] = state["step"].clone()
                 result |= {f"{number}.{k}": storage.from_host(whole) for k, whole in wholes.items()}
         return result | self._memory()
+
+    def _state_of(self, param: Tensor) -> dict[str, Tensor]:
+        """A job that has chosen to go on densely has nothing, and may resume with fewer bits."""
+        is_dense = self._attachment.members.owner(id(param)).encoding.codec == DENSE
+        return {} if is_dense else self._averager.residuals.unscaled(param)
 
     def _memory(self) -> dict[str, Any]:
         params, marks = self._params(), self._averager.zeros.agreed

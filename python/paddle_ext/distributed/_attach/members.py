@@ -31,9 +31,11 @@ from paddle_ext.distributed._wire.ownership import matrix_columns
 class Member:
     def __init__(self, optimizer: Any, bits: int | None, is_found: bool = False) -> None:
         """One that `paddle-ext run` has found gets nothing that the dense job would not do."""
-        self.optimizer, self._bits, self.is_found = optimizer, bits, is_found
+        self.optimizer, self.bits, self.is_found = optimizer, bits, is_found
         # The ids of the parameters that the job averages. None stands for all, until it has said.
         self.only: set[int] | None = set() if is_found else None
+        # The ids of those that travel exactly.
+        self.dense_ids: set[int] = set()
         self.stage_1: Any = None
         self._slices: sharding.Slices | owners.AllParts | None = None
         # Where the sharding's own traffic is compressed.
@@ -51,7 +53,7 @@ class Member:
         """Again before the first step, since `amp.decorate` may change the moments' type."""
         is_adam = any_optimizer.keeps_adams_moments(self.optimizer)
         codec = (
-            BY_BITS[self._bits] if self._bits else BINARY if is_adam or self.is_linear else FOUR_BIT
+            BY_BITS[self.bits] if self.bits else BINARY if is_adam or self.is_linear else FOUR_BIT
         )
         self.corrects_v = is_adam and codec.needs_correction
         self.encoding = Encoding(codec, units=not self.is_linear, by_tokens=self.corrects_v)
@@ -163,6 +165,8 @@ class Members(Source):
 
     def encoding(self, param: Tensor) -> Encoding:
         _, member, part = self._travellers[id(param)]
+        if id(part.whole if part else param) in member.dense_ids:
+            return Encoding(DENSE)
         # Each stage cuts its copy in other places, and the copies must stay equal.
         if part and sharding.is_tied_across_stages(part.whole):
             return Encoding(DENSE)

@@ -60,7 +60,10 @@ class StockStep:
                     self._begin(call.pairs)
                 if cycle.shown is None:
                     return call.proceed()
-                return None if cycle.skipped else self._update(call, cycle.shown)
+                result = None if cycle.skipped else self._update(call, cycle.shown)
+                if call.ends and cycle.after_step:
+                    cycle.after_step()
+                return result
             except ClipFailedError:
                 # The rank that raised makes no calls for its other groups.
                 cycle.skipped = True

@@ -72,11 +72,16 @@ class _Pass:
 class Overlap:
     def __init__(self, replicas: Replicas, planner: Planner, is_forced: bool) -> None:
         self._replicas, self._planner = replicas, planner
-        self._trial = None if is_forced else Trial()
+        self._is_forced = is_forced
+        self.set_forced(False)
         self._habits: dict[int, _Habit] = {}
         self._pass: _Pass | None = None
         # In groups of its own, from the first pass that sends anything.
         self.route: Route | None = None
+
+    def set_forced(self, for_now: bool) -> None:
+        """Otherwise a new trial decides."""
+        self._trial = None if for_now or self._is_forced else Trial()
 
     @property
     def has_sent(self) -> bool:
