@@ -12,12 +12,12 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+import test_scripts
 import test_sharding
 from jobs import assert_replicas
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import DygraphShardingOptimizer
 from paddle.distributed.fleet.utils import mix_precision_utils
-from test_scripts import assert_like_dense
 
 import paddle_ext
 from benchmarks import ranks as rank_pool
@@ -312,6 +312,39 @@ def test_a_bad_step_is_skipped(two, is_scaled):
         assert skipped == 1
 
 
+def drops_a_reduced_gradient(flags):
+    with Training(COMPRESS, flags, name="SGD") as training:
+        optimizer = training.run(range(5)).optimizer
+        (3 * training.model(99)).backward()
+        optimizer._inner_opt.reduce_gradients(optimizer._parameter_list, optimizer._hcg)
+        optimizer.clear_grad(set_to_zero=not flags)
+        return saved(training.run(range(5, STEPS)).model)
+
+
+@pytest.mark.parametrize("flags", [(), ("split_param", "release_gradients")], ids=str)
+def test_a_gradient_that_is_dropped_after_the_reduce_leaves_nothing(two, flags):
+    (wanted, *_), _ = two.run(trained, DENSE, flags, "float32", "SGD")
+    assert_moved_alike(two.run(drops_a_reduced_gradient, flags)[0], wanted)
+
+
+def exports(folder):
+    configure("sharding_configs", **dict.fromkeys(FLAGS, False))
+    with job(COMPRESS) as own:
+        model = own.wrap(network := own.mlp())
+        test_scripts.train(own, model, own.optimizer(model), range(4))
+        x, exported = paddle.ones([1, 64]), None
+        if dist.get_rank() == 0:
+            paddle.jit.save(copy.deepcopy(network), str(folder / "copy"), [x])
+            paddle.jit.save(network, str(folder / "itself"), [x])
+            exported = [paddle.jit.load(str(folder / one))(x).numpy() for one in ("copy", "itself")]
+    return exported, network(x).numpy()
+
+
+def test_an_exported_model_has_the_exact_weights(two, tmp_path):
+    (exported, _), (_, wanted) = two.run(exports, tmp_path)
+    assert_replicas([[one] for one in exported], [wanted], 1e-6)
+
+
 def freezes(folder):
     with Training(COMPRESS, ("split_param",)) as training:
         monitor = GradientMonitor(training.model, folder).attach(training.optimizer)
@@ -342,7 +375,7 @@ def counts_live_zeros(own):
 )
 def test_an_unchanged_script(two, script):
     two.run(functools.partial(configure, "sharding_configs", **dict.fromkeys(FLAGS, False)))
-    assert_like_dense(two, script, RUN)
+    test_scripts.assert_like_dense(two, script, RUN)
 
 
 class Another(DygraphShardingOptimizer):

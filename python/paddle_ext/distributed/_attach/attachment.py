@@ -93,7 +93,10 @@ class Attachment(StandIn):
 
     def _stand_in_for_sharding(self, cycle: Cycle) -> None:
         if parts := cycle.member.all_parts:
-            average = functools.partial(self._average_early, [cycle], 1.0, listens=False)
+
+            def average() -> None:
+                self._average([cycle], cycle.member.params(), 1.0, True, False)
+
             self.cleanup.callback(ShardedStep(cycle, parts, self.averager, average).close)
 
     def close(self) -> None:

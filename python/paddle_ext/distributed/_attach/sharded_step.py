@@ -43,7 +43,6 @@ class ShardedStep:
     def _reduce(self) -> None:
         if self._cycle.shown is None:
             self._parts.point_at_weights(range(len(self._parts.all)))
-            self._cycle.ask()
             self._average()
 
     @contextlib.contextmanager
