@@ -12,6 +12,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import paddle_ext.optimizer
+from paddle_ext.distributed._attach.attachment import open_attachments
 
 RESNET, TRANSFORMER = "ResNet-18", "Transformer"
 # Small, so that the noise of computing stays below the cost of communicating.
@@ -44,7 +45,10 @@ def _paddle_step(network: str, name: str) -> Callable[[], None]:
     else:
         optimizer = getattr(paddle_ext.optimizer, name)(1e-5, parameters=model.parameters())
     if name.startswith("compress"):
-        paddle_ext.distributed.compress(model, optimizer)
+        bits = name.partition(", ")[2] or "1"
+        paddle_ext.distributed.compress(
+            model, optimizer, bits=int(bits) if bits.isdigit() else bits
+        )
 
     def step() -> None:
         (model(inputs) - targets).square().mean().backward()
@@ -125,6 +129,11 @@ def prepare(network: str, names: list[str], first_address: str) -> None:
         _steps[name] = (_torch_step if name.startswith("PyTorch") else _paddle_step)(network, name)
         for _ in range(0 if is_ours(name) else 4):
             _steps[name]()
+
+
+def chosen_bits() -> int:
+    """Of the exchange that was made last."""
+    return open_attachments[-1].members.all[0].encoding.codec.bits
 
 
 def time_steps(name: str, count: int) -> float:
