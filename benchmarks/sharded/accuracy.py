@@ -8,7 +8,7 @@ from benchmarks.convergence.report import interval
 from benchmarks.convergence.tasks import IN_BFLOAT16, TASKS
 from benchmarks.convergence.training import UNTRAINED, Run
 
-SEEDS = {"words": 3, "llama300": 4} | dict(zip(IN_BFLOAT16, (2, 1), strict=True))
+SEEDS = {"words": 3, "llama300": 4} | dict.fromkeys(IN_BFLOAT16, 2)
 
 
 def _losses(pool: ranks.Ranks, task: str, method: str, seeds: int) -> np.ndarray:
