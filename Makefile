@@ -30,7 +30,7 @@ test: lint
 	paddle-ext kpi
 
 test-long: build $(VENV)/.dev
-	OPENBLAS_NUM_THREADS=1 pytest -n 2 -m 'long and not nccl' $(ARGS)
+	OPENBLAS_NUM_THREADS=1 pytest -n 2 --dist loadgroup -m 'long and not nccl' $(ARGS)
 
 test-nccl: build $(VENV)/.dev
 	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive pytest -m nccl test/collective $(ARGS)

@@ -167,6 +167,7 @@ def test_the_demo_uses_gpus_only_where_there_are_enough(monkeypatch, gpus, build
         main(["train", *(["--device", asked] if asked else [])])
 
 
+@pytest.mark.long
 def test_the_two_tower_example_retrieves_far_above_chance():
     arguments = [sys.executable, "-m", "paddle_ext.examples.two_towers", "--steps", "100"]
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=240, check=False)

@@ -65,7 +65,11 @@ def test_a_script_forks_its_ranks(folder):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ([sys.executable], "Only 1 of the job's 2 ranks were started under paddle-ext run"),
+        pytest.param(
+            [sys.executable],
+            "Only 1 of the job's 2 ranks were started under paddle-ext run",
+            marks=pytest.mark.long,
+        ),
         ([*RUN, "--bits", "4"], "this one's options of paddle-ext run (none)"),
     ],
 )

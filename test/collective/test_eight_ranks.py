@@ -93,6 +93,7 @@ def eight_ranks(kept_eight_ranks, on_backend):
     return on_backend(kept_eight_ranks)
 
 
+@pytest.mark.long
 def test_four_nodes_of_two_have_both_levels_and_a_down_leg(eight_ranks):
     options = test_compress.ADAM
     arguments = paddle.optimizer.AdamW, options, 3, jobs.grads, {"ranks_per_node": 2}

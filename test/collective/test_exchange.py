@@ -238,6 +238,7 @@ def two_hosts():
     context.__exit__(None, None, None)
 
 
+@pytest.mark.long
 def test_two_nodes_of_two_send_one_packed_model_across(two_hosts):
     with rank_pool.start(2, two_hosts) as pool:
         before_stats = pool.run(begin_big_job)

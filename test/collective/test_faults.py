@@ -196,6 +196,7 @@ def own_groups():
     return jobs.train("binary", {"group": alone if dist.get_rank() == 2 else pair})[0]
 
 
+@pytest.mark.long
 def test_a_group_exchanges_only_among_its_ranks(new_ranks):
     pool = new_ranks(3)
     pool.run(fleet_on_cpu.use_a_store_for_each_group)

@@ -109,6 +109,7 @@ def many_two_level_optimizers():
         return trained(2).values()
 
 
+@pytest.mark.long
 def test_two_level_optimizers_share_their_groups_free_them_and_hold_their_ports():
     with rank_pool.start(4) as pool:
         results = pool.run(many_two_level_optimizers)

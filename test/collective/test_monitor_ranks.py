@@ -54,6 +54,7 @@ def hybrid(folder):
     return [str(warning.message) for warning in caught if "param_list" in str(warning.message)]
 
 
+@pytest.mark.long
 def test_each_stage_writes_only_its_own_gradients_and_they_match_one_process(tmp_path):
     with rank_pool.start(4) as pool:
         reports = pool.run(hybrid, tmp_path / "hybrid")

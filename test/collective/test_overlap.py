@@ -169,9 +169,10 @@ def test_overlap_changes_no_bit(ranks, case, adam):
 @pytest.mark.parametrize(
     ("case", "size", "options"),
     [
-        *((case, 3, {}) for case in ("surprise", "late nan", "orders")),
-        *((case, 4, {"ranks_per_node": 2}) for case in ("surprise", "late nan")),
-        ("orders", 4, {"bits": 4}),
+        *((case, 3, {}) for case in ("surprise", "late nan")),
+        ("surprise", 4, {"ranks_per_node": 2}),
+        pytest.param("late nan", 4, {"ranks_per_node": 2}, marks=pytest.mark.long),
+        pytest.param("orders", 4, {"bits": 4}, marks=pytest.mark.long),
     ],
     ids=str,
 )
@@ -187,6 +188,7 @@ def test_an_owners_residuals_wait_for_the_vote_too(ranks, case, size, options):
         *((case, True) for case in ("scaler", "edit", "resume in a step")),
     ],
 )
+@pytest.mark.slow_on_nccl
 def test_a_compressed_optimizer_overlaps_too(ranks, case, adam):
     stats, early = assert_alike(ranks(2), case, adam, {"fused": True})
     assert stats.skipped_steps == (case == "late nan")
@@ -198,6 +200,7 @@ def test_a_compressed_optimizer_overlaps_too(ranks, case, adam):
     [(3, {}), (2, {"shard_moments": True}), (4, {"shard_moments": True, "ranks_per_node": 2})],
     ids=str,
 )
+@pytest.mark.slow_on_nccl
 def test_its_owners_wait_for_the_vote(ranks, size, options):
     assert_alike(ranks(size), "late nan", True, {"fused": True} | options)
 

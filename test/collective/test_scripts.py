@@ -25,6 +25,9 @@ WORST = habits.meets_a_spike, habits.diverges_and_reloads
 # These edit all six gradients. The others only measure or scale them.
 EDITING = habits.clips_by_value, habits.adds_a_penalty, habits.combines_two_passes
 OVERLAP = {"bucket_numel": 9000}
+LONG = pytest.mark.long
+# Other tests cover what these do.
+AGAIN = habits.clips_by_hand, habits.adds_a_penalty, habits.drops_batches, habits.trains_a_gan
 
 
 def assert_like_dense(pool, script, way, options=()):
@@ -36,7 +39,11 @@ def assert_like_dense(pool, script, way, options=()):
     return results[0].stats
 
 
-@pytest.mark.parametrize("script", habits.ALL[1:], ids=lambda script: script.__name__)
+@pytest.mark.parametrize(
+    "script",
+    [pytest.param(one, marks=[LONG] * (one in AGAIN)) for one in habits.ALL[1:]],
+    ids=lambda script: script.__name__,
+)
 def test_under_compress(ranks, script):
     stats = assert_like_dense(ranks(2), script, COMPRESS, OVERLAP)
     assert stats.edited_tensors == 6 * (script in EDITING)
@@ -139,7 +146,7 @@ def act(own, seed):
     return looks, np.concatenate(moved, None)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=LONG) for n in range(8, 16))])
 def test_a_drawn_script(ranks, seed):
     pool, script = ranks(2 + (seed % 4 == 3)), functools.partial(act, seed=seed)
     dense, found = (

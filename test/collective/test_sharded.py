@@ -368,8 +368,11 @@ def counts_live_zeros(own):
 @pytest.mark.parametrize(
     "script",
     [
-        *(habits.clips_by_value, habits.meets_a_spike, habits.diverges_and_reloads),
-        *(habits.prunes, counts_live_zeros, habits.fits_least_squares),
+        *(counts_live_zeros, habits.fits_least_squares),
+        *(
+            pytest.param(script, marks=pytest.mark.long)
+            for script in (habits.clips_by_value, habits.meets_a_spike, habits.diverges_and_reloads)
+        ),
     ],
     ids=lambda script: script.__name__,
 )

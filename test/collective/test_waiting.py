@@ -39,7 +39,12 @@ def late(mode, seconds, report_seconds=None):
     ("arguments", "said"),
     [
         # Longer than Gloo's own time-out, too.
-        (("dynamic", 40), "30 s in a training step (backward() or step()) for rank 1. "),
+        pytest.param(
+            ("dynamic", 40),
+            "30 s in a training step (backward() or step()) for rank 1. ",
+            marks=pytest.mark.long,
+        ),
+        (("dynamic", 6, 3), "3 s in a training step (backward() or step()) for rank 1. "),
         (("pir", 6, 3), "3 s in a run of a static program for rank 1. "),
     ],
 )

@@ -279,7 +279,9 @@ def fleet_with(degrees):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("option", ["sharding_degree", "sep_degree"])
+@pytest.mark.parametrize(
+    "option", ["sharding_degree", pytest.param("sep_degree", marks=pytest.mark.long)]
+)
 def test_fleets_own_reductions_are_refused(new_ranks, option):
     pool = new_ranks(2)
     assert all(

@@ -37,6 +37,7 @@ def outcomes(dynamic, monkeypatch):
     return run
 
 
+@pytest.mark.long
 def test_it_runs_every_op_and_fails_where_one_is_skipped(outcomes):
     called = set()
     assert all(dict(outcomes(lambda op, _, run: (called.add(op), run()), "")).values())

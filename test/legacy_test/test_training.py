@@ -377,7 +377,7 @@ def test_to_static_models(kind):
     assert_close(*results)
 
 
-@pytest.mark.parametrize("way", ["step", "minimize"])
+@pytest.mark.parametrize("way", ["step", pytest.param("minimize", marks=pytest.mark.long)])
 @needs_paddle_3
 def test_a_whole_step_inside_to_static(kind, way):
     def train(wrap):

@@ -187,7 +187,7 @@ class Automatic:
         if any(map(all_reduce.is_averaged, any_optimizer.params(optimizer))):
             self._why_not = "the script calls compress itself"
             return
-        if fleet.is_sharded() and not (self._open or self._closed):
+        if fleet.is_sharded() and not any(one.members.all[0].stage_1 for one in self._open):
             sharding.refuse_unknown(optimizer)
         self._why_not = (
             "Fleet's dp_degree is 1, so no other rank has the same parameters"
