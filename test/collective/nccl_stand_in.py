@@ -179,7 +179,10 @@ def in_use():
 
     def open_on_the_cpu(self, group):
         opened(self, group)
-        self._device, group.process_group.ranks = paddle.CPUPlace(), frozenset(group.ranks)
+        self._device = paddle.CPUPlace()
+        # A dense job's reduce-scatter stays on Gloo.
+        if isinstance(group.process_group, ProcessGroupNCCL):
+            group.process_group.ranks = frozenset(group.ranks)
 
     _issued.clear()
     faults.clear()
