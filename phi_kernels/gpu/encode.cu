@@ -56,8 +56,8 @@ PADDLE_EXT_INLINE int64_t Units(const EncodeTensor& t, const EncodeOptions&) {
 
 PADDLE_EXT_DEVICE void Process(const EncodeTensor& t, const EncodeOptions& options, int64_t block) {
   const Window window = WindowOf(block, t.span.numel);
-  Floats residual = t.residual.data ? window.Load<float>(t.residual) : Floats{};
   const Floats grad = window.Load<float>(t.grad);
+  Floats residual = t.residual.data ? window.Load<float>(t.residual) : Floats{};
   const SlotCursor slot(t.span.first_slot + block, options.packets.shards);
   Send(grad, residual, options.packets.codec, RotationKey(options.seed, *t.span.step, Leg::kUp),
        t.span, block, UnitsOf(t.span, block), options.packets.At(slot.shard, slot.position), false,
