@@ -2,25 +2,18 @@
 
 import argparse
 
-from benchmarks import hosts, network, network_jobs, ranks
-from benchmarks.network import CONTENDERS, DENSE, LINKS, UNSHAPED
+from benchmarks import network, network_jobs
+from benchmarks.network import CONTENDERS, DENSE, LINKS
 from benchmarks.network_jobs import PADDLE_ALONE
 
 _FIXED, _AUTO = [DENSE, "compress, 1", "compress, 2", "compress, 4"], "compress, auto"
 # The choice, and then the trial of overlap.
-_STEPS_TO_SETTLE = {_AUTO: 40} | dict.fromkeys(_FIXED[1:], 15)
+_STEPS_TO_SETTLE = {_AUTO: 40} | dict.fromkeys(_FIXED[1:], network.STEPS_TO_SETTLE)
 
 
 def show(model: str, link: str, rounds: int) -> None:
     names = [PADDLE_ALONE, *_FIXED, _AUTO]
-    with hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
-        for host in pair:
-            host.use_large_frames()
-        pool.run(network_jobs.prepare, model, names, pair[0].address, timeout=300)
-        for host in pair if link != UNSHAPED else ():
-            host.limit(link)
-        for name, steps in _STEPS_TO_SETTLE.items():
-            pool.run(network_jobs.time_steps, name, steps, timeout=600)
+    with network.settled_job(model, names, link, _STEPS_TO_SETTLE, timeout=600) as pool:
         times = {name: took for name, (took, _) in network.measure(pool, names, rounds).items()}
         bits, _ = pool.run(network_jobs.chosen_bits)
     cells = " | ".join(f"{times[name]:,.0f}" for name in names[1:])

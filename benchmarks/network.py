@@ -1,10 +1,12 @@
 """Step times between two hosts on links of three speeds, beside Paddle's and PyTorch's ways."""
 
 import argparse
+import contextlib
 import itertools
 import statistics
+from collections.abc import Iterator
 
-from benchmarks import figures, hosts, network_jobs, ranks
+from benchmarks import figures, hosts, network_jobs, rank_steps, ranks
 from benchmarks.network_jobs import PADDLE_ALONE, RESNET, TORCH_ALONE, TRANSFORMER
 
 DENSE = "Paddle DataParallel"
@@ -16,7 +18,7 @@ CONTENDERS = {
     RESNET: [[*PADDLE, "BinarySGD", "TernarySGD", *TORCH]],
     TRANSFORMER: [[*PADDLE, "BinaryAdamW"], TORCH],
 }
-_STEPS_TO_SETTLE = 15
+STEPS_TO_SETTLE = 15
 UNSHAPED = "unshaped"
 LINKS = {UNSHAPED: "unshaped link", "1gbit": "1 Gbit/s", "100mbit": "100 Mbit/s"}
 # Each step's time, and its time beyond the same framework's one-rank step of that round.
@@ -30,7 +32,7 @@ def measure(pool: ranks.Ranks, names: list[str], rounds: int) -> Times:
             # A step that takes many seconds is bound by the link, and hardly varies.
             if not taken or taken[0] < 3000 or len(taken) < 2:
                 steps = 3 if taken and taken[0] < 600 else 1
-                taken.append(max(pool.run(network_jobs.time_steps, name, steps)))
+                taken.append(max(pool.run(rank_steps.time_steps, name, steps)))
     results = {}
     for name, taken in times.items():
         alone = times[TORCH_ALONE if name.startswith("PyTorch") else PADDLE_ALONE]
@@ -39,18 +41,28 @@ def measure(pool: ranks.Ranks, names: list[str], rounds: int) -> Times:
     return results
 
 
+@contextlib.contextmanager
+def settled_job(
+    network: str, names: list[str], link: str, steps_to_settle: dict[str, int], timeout: int = 300
+) -> Iterator[ranks.Ranks]:
+    """A rank on each of two hosts, ready to be measured."""
+    with hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
+        for host in pair:
+            host.use_large_frames()
+        pool.run(network_jobs.prepare, network, names, pair[0].address, timeout=300)
+        for host in pair if link != UNSHAPED else ():
+            host.limit(link)
+        for name, steps in steps_to_settle.items():
+            pool.run(rank_steps.time_steps, name, steps, timeout=timeout)
+        yield pool
+
+
 def on_each_link(network: str, links: list[str], rounds: int) -> dict[str, Times]:
     results: dict[str, Times] = {link: {} for link in LINKS if link in links}
     # Each link gets a new job, which finds out for itself whether overlap pays.
     for names, (link, times) in itertools.product(CONTENDERS[network], results.items()):
-        with hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
-            for host in pair:
-                host.use_large_frames()
-            pool.run(network_jobs.prepare, network, names, pair[0].address, timeout=300)
-            for host in pair if link != UNSHAPED else ():
-                host.limit(link)
-            for name in filter(network_jobs.is_ours, names):
-                pool.run(network_jobs.time_steps, name, _STEPS_TO_SETTLE, timeout=300)
+        to_settle = dict.fromkeys(filter(network_jobs.is_ours, names), STEPS_TO_SETTLE)
+        with settled_job(network, names, link, to_settle) as pool:
             times |= measure(pool, names, rounds)
     return results
 

@@ -2,8 +2,6 @@
 
 import functools
 import os
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import paddle_ext.optimizer
+from benchmarks import rank_steps
 from paddle_ext.distributed._attach.attachment import open_attachments
 
 RESNET, TRANSFORMER = "ResNet-18", "Transformer"
@@ -20,7 +19,6 @@ INPUTS = {RESNET: (2, 3, 32, 32), TRANSFORMER: (1, 64, 512)}
 # Width, heads, hidden width and dropout, which in 16 layers make 50.4M parameters.
 _LAYER, _LAYERS = (512, 8, 2048, 0.0), 16
 PADDLE_ALONE, TORCH_ALONE = "Paddle, one rank", "PyTorch, one rank"
-_steps: dict[str, Callable[[], None]] = {}
 
 
 def is_ours(name: str) -> bool:
@@ -126,22 +124,13 @@ def prepare(network: str, names: list[str], first_address: str) -> None:
         "gloo", f"tcp://{first_address}:29500", rank=rank, world_size=2
     )
     for name in names:
-        _steps[name] = (_torch_step if name.startswith("PyTorch") else _paddle_step)(network, name)
+        rank_steps.by_name[name] = (_torch_step if name.startswith("PyTorch") else _paddle_step)(
+            network, name
+        )
         for _ in range(0 if is_ours(name) else 4):
-            _steps[name]()
+            rank_steps.by_name[name]()
 
 
 def chosen_bits() -> int:
     """Of the exchange that was made last."""
     return open_attachments[-1].members.all[0].encoding.codec.bits
-
-
-def time_steps(name: str, count: int) -> float:
-    """The median, in milliseconds."""
-    times = []
-    for _ in range(count):
-        paddle.distributed.barrier()
-        start = time.perf_counter()
-        _steps[name]()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3

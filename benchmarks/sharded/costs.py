@@ -3,20 +3,17 @@
 import contextlib
 import resource
 import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.distributed.fleet.utils import mix_precision_utils
 
 import paddle_ext
-from benchmarks import fleet_on_cpu, hosts, ranks
+from benchmarks import fleet_on_cpu, hosts, rank_steps, ranks
 from paddle_ext.distributed import compress
 
 ALONE, DENSE, COMPRESSED = "one rank", "dense", "compressed"
 _LARGE = 2048, 12
-_steps: dict[str, Callable[[], None]] = {}
 _kept = contextlib.ExitStack()
 
 
@@ -57,20 +54,9 @@ def prepare(name: str, way: str, is_half: bool = False, ranks_per_node: int | No
         optimizer.step()
         optimizer.clear_grad()
 
-    _steps[way] = step
+    rank_steps.by_name[way] = step
     # The first two are careful.
-    time_steps(way, 3)
-
-
-def time_steps(way: str, count: int) -> float:
-    """The median, in milliseconds."""
-    times = []
-    for _ in range(count):
-        paddle.distributed.barrier()
-        start = time.perf_counter()
-        _steps[way]()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
+    rank_steps.time_steps(way, 3)
 
 
 def peak_bytes() -> int:
@@ -89,7 +75,7 @@ def show_bytes() -> None:
                 for way in (DENSE, COMPRESSED):
                     pool.run(prepare, "width 768", way, is_half)
                     before = host.bytes_sent("lo")
-                    pool.run(time_steps, way, 4)
+                    pool.run(rank_steps.time_steps, way, 4)
                     sent.append(host.bytes_sent("lo") - before)
                 dtype = "bfloat16" if is_half else "float32"
                 print(f"{size} ranks, {dtype} weights: {sent[0] / sent[1]:.1f}× fewer bytes")
@@ -122,7 +108,7 @@ def show_time() -> None:
             host.limit("1gbit")
         for _ in range(7):
             for way, taken in times.items():
-                taken.append(max(pool.run(time_steps, way, 1)))
+                taken.append(max(pool.run(rank_steps.time_steps, way, 1)))
     for way, taken in times.items():
         beyond = statistics.median(a - b for a, b in zip(taken, times[ALONE], strict=True))
         print(f"{way:12}{statistics.median(taken):6.0f} ms, {beyond:5.0f} ms beyond one rank")
