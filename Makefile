@@ -135,4 +135,5 @@ build/suites/%/.installed: test/suites/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet paddlepaddle==$(PADDLE) -r $<
 	$(if $(filter paddleclas,$*),$(@D)/bin/pip install --quiet --no-deps paddleclas==2.4.2)
+	$(if $(filter paddleseg,$*),$(@D)/bin/pip install --quiet --no-deps paddleseg==2.8.0)
 	touch $@

@@ -101,12 +101,13 @@
 # A vocabulary matrix has a `first_token`, its place in the tables by token. Other tensors have -1.
 
 # Writes each tensor's sketch, if `index` is given, and the codes of each matrix's units and tokens.
+# `sketch_ends` says at which sum each of side_info's sketches ends. Without it, each has 64.
 - op: measure_
   args: (Tensor[] grad, Tensor[] up_residual, Tensor[] down_residual, Tensor[] step,
     Tensor side_info, Tensor workspace, Tensor found, Tensor skip_update, int64_t[] first_slot,
     int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t[] first_token={},
-    int64_t own_shard=0, int64_t node_shards=0, int64_t world_size=1, int64_t seed=0,
-    double limit=0.0)
+    int64_t[] sketch_ends={}, int64_t own_shard=0, int64_t node_shards=0, int64_t world_size=1,
+    int64_t seed=0, double limit=0.0)
   output: Tensor(side_info_out), Tensor(workspace_out), Tensor(found_out)
   infer_meta:
     func: MeasureInferMeta
@@ -160,7 +161,7 @@
 
 # Estimates the norm of each tensor's mean gradient over `ranks`.
 - op: sketch_norm_
-  args: (Tensor side_info, Tensor true_norm, int64_t ranks)
+  args: (Tensor side_info, Tensor true_norm, int64_t ranks, int64_t[] sketch_ends={})
   output: Tensor(true_norm_out)
   infer_meta:
     func: SketchNormInferMeta

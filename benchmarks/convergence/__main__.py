@@ -18,6 +18,8 @@ from benchmarks.convergence.training import Run
 # Each table is printed once all of its runs are there.
 _REPORTS = {
     report.show_fine_tuned: studies.FINE_TUNED_RUNS,
+    report.show_lora: studies.LORA_RUNS,
+    report.show_resuming: studies.RESUMING_RUNS,
     report.show_resnet: studies.RESNET_RUNS,
     report.show_rates: studies.RATE_RUNS,
     report.show_from_scratch: studies.FROM_SCRATCH_RUNS,

@@ -29,6 +29,41 @@ def gpt2() -> paddle.nn.Layer:
     return GPT2(folder("GPT2_WEIGHTS"))
 
 
+class _Adapted(paddle.nn.Layer):
+    """A frozen layer, and a change of low rank that starts as zero (LoRA; Hu et al., 2021)."""
+
+    def __init__(self, frozen: Any, rank: int) -> None:
+        super().__init__()
+        (inputs, outputs), zeros = frozen.weight.shape, paddle.nn.initializer.Constant()
+        self.frozen, self.down = frozen, paddle.nn.Linear(inputs, rank, bias_attr=False)
+        self.up = paddle.nn.Linear(rank, outputs, zeros, False)
+
+    def forward(self, x: Any) -> Any:
+        return self.frozen(x) + 2 * self.up(self.down(x))
+
+
+def _normalise_and_scale(layer: Any, x: Any) -> Any:
+    """Paddle's CPU kernel leaves a frozen weight out of the input's gradient."""
+    return paddle.nn.functional.layer_norm(x, x.shape[-1:]) * layer.weight + layer.bias
+
+
+def gpt2_with_lora(rank: int, tokens: Any) -> paddle.nn.Layer:
+    """It knows only these tokens, which shortens a step's time."""
+    model = gpt2()
+    rows = model.wte.weight.numpy()[tokens]
+    model.wte = paddle.nn.Embedding(*rows.shape)
+    model.wte.weight.set_value(rows)
+    for param in model.parameters():
+        param.stop_gradient = True
+    for layer in model.sublayers():
+        if isinstance(layer, paddle.nn.LayerNorm):
+            layer.forward = functools.partial(_normalise_and_scale, layer)
+    for layers in (part for block in model.h for part in (block.attn, block.mlp)):
+        for name, layer in list(layers.items()):
+            layers[name] = _Adapted(layer, rank)
+    return model
+
+
 def resnet18() -> paddle.nn.Layer:
     saved = load_file(folder("RESNET_WEIGHTS") / "model.safetensors")
     saved["fc.weight"] = saved["fc.weight"].T.copy()

@@ -99,14 +99,32 @@ def _draw(results: Results) -> None:
 
 
 def show_fine_tuned(results: Results) -> None:
-    start = results[studies.BEFORE_FINE_TUNING]["loss"]
+    _show_gains(results, studies.BEFORE_FINE_TUNING, studies.FINE_TUNED)
+
+
+def show_lora(results: Results) -> None:
+    _show_gains(results, studies.BEFORE_LORA, [studies.LORA])
+
+
+def show_resuming(results: Results) -> None:
+    print("\n| job | seeds | uninterrupted | resumed, % above that |\n|---|--:|--:|--:|")
+    for study in studies.RESUMING:
+        resumed, whole = (
+            _values(results, one.runs(), "loss") for one in (study, study._replace(method="1bit"))
+        )
+        gaps = interval(100 * (resumed / whole - 1))
+        _print(TASKS[study.task].title, len(study.seeds), f"{whole.mean():.3f}", gaps)
+
+
+def _show_gains(results: Results, before: Run, pooled: Sequence[Study]) -> None:
+    start = results[before]["loss"]
     print(f"\nBefore fine-tuning, the held-out loss is {start:.3f}.\n")
     print(
         "| job | dense | compressed | % of dense's gain | each seed | saving |\n|---"
         + "|--:" * 5
         + "|"
     )
-    for study in studies.FINE_TUNED:
+    for study in pooled:
         own, dense = (_values(results, runs, "loss") for runs in (study.runs(), study.dense_runs()))
         kept = 100 * (start - own) / (start - dense)
         losses, each = (

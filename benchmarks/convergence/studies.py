@@ -5,7 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from benchmarks.convergence.tasks import FINE_TUNING, RATES, TASKS
-from benchmarks.convergence.training import UNTRAINED, Run
+from benchmarks.convergence.training import RESUMED, UNTRAINED, Run
 
 RANKS = (2, 3, 4)
 
@@ -55,6 +55,9 @@ OTHER_METHODS = [
 ] + [Study("vit_skewed", method, 4, range(3)) for method in ("1bit", "local_moments")]
 FINE_TUNED = [Study(task, "1bit", 2, range(3)) for task in FINE_TUNING]
 BEFORE_FINE_TUNING = Run(FINE_TUNED[0].task, UNTRAINED, 2, 0)
+LORA = Study("lora", "1bit", 2, range(4))
+BEFORE_LORA = Run(LORA.task, UNTRAINED, 2, 0)
+RESUMING = [Study("llama300", RESUMED, 2, range(12)), Study("words", RESUMED, 2, range(4))]
 PRETRAINED_RESNET = Study("resnet18", "1bit", 2, range(4))
 # PowerSGD is linear, so like a dense job it gives the same result at any number of ranks.
 SWEPT = {("1bit", 2): 3, ("1bit", 4): 3, ("1bit", 8): 2, ("powersgd", 2): 3}
@@ -69,5 +72,12 @@ def runs_of(studies: Iterable[Study]) -> list[Run]:
 
 FROM_SCRATCH_RUNS = runs_of([*chain(*BY_RANKS.values()), *OTHER_METHODS])
 FINE_TUNED_RUNS = [BEFORE_FINE_TUNING, *runs_of(FINE_TUNED)]
+LORA_RUNS = [BEFORE_LORA, *runs_of([LORA])]
+RESUMING_RUNS = [
+    run._replace(method=method)
+    for study in RESUMING
+    for run in study.runs()
+    for method in ("1bit", RESUMED)
+]
 RESNET_RUNS = runs_of([PRETRAINED_RESNET])
 RATE_RUNS = runs_of(chain(*BY_RATE.values()))

@@ -60,9 +60,17 @@ def _bytes() -> tuple[Examples, Examples]:
 
 
 @functools.cache
-def _tokens() -> tuple[Examples, Examples]:
+def _token_ids() -> Any:
     tokenizer = Tokenizer.from_file(str(pretrained.folder("GPT2_WEIGHTS") / "tokenizer.json"))
-    return _windows(np.array(tokenizer.encode(_bible()).ids), BYTE_CONTEXT, 4096)
+    return np.array(tokenizer.encode(_bible()).ids)
+
+
+def _tokens() -> tuple[Examples, Examples]:
+    return _windows(_token_ids(), BYTE_CONTEXT, 4096)
+
+
+def _renumbered_tokens() -> tuple[Examples, Examples]:
+    return _windows(np.unique(_token_ids(), return_inverse=True)[1], BYTE_CONTEXT, 4096)
 
 
 @dataclass(frozen=True)
@@ -188,6 +196,13 @@ IN_BFLOAT16 = {
     for name, task in FINE_TUNING.items()
 }
 TASKS |= FINE_TUNING | IN_BFLOAT16 | RATES
+TASKS["lora"] = replace(
+    TASKS["gpt2_1e-4"],
+    title="distilgpt2, LoRA of rank 8",
+    load=_renumbered_tokens,
+    build=lambda: pretrained.gpt2_with_lora(8, np.unique(_token_ids())),
+    peak_rate=0.002,
+)
 TASKS["resnet18"] = replace(
     TASKS["resnet"],
     title="ResNet-18, pretrained",

@@ -26,7 +26,9 @@ FASTER = {
     "OPENBLAS_NUM_THREADS": "1",
     "FLAGS_use_stride_kernel": "0",
 }
-_BITS = {"1bit": 1, "2bit": 2, "4bit": 4}
+# At 1 bit, and loads its own checkpoint so often, which drops the residuals as a restart does.
+RESUMED, _RESUMES_EVERY = "resumed", 50
+_BITS = {RESUMED: 1, "1bit": 1, "2bit": 2, "4bit": 4}
 _BASELINES = {
     "sign": baselines.SignFeedback,
     "onebit_adam": baselines.OneBitAdam,
@@ -137,6 +139,8 @@ def train(run: Run, every: int = 0) -> dict[str, Any]:
             schedule.step()
             losses.append(loss.item())
             seconds += time.perf_counter() - start
+            if run.method == RESUMED and len(losses) % _RESUMES_EVERY == 0:
+                optimizer.set_state_dict(optimizer.state_dict())
             if every and len(losses) % every == 0:
                 timeline.append((seconds, _evaluate(model, test)["loss"]))
                 dist.barrier()

@@ -97,6 +97,7 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
                 **_all("grad up_residual", _ARRAY),
                 **_all("down_residual sketch workspace token_codes token_sums", _POINTER),
                 is_fingerprint=np.bool_,
+                folds=_ENUM,
             ),
             _struct(
                 skip_update=_POINTER,
@@ -110,7 +111,7 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
             _struct(skip_update=_POINTER, sources=_INT, sketch_words=_INT),
         ),
         "sketch_norm": (
-            _struct(sketches=_POINTER, norms=_POINTER, count=_INT),
+            _struct(sketch=_POINTER, norm=_POINTER, sums=_INT),
             _struct(skip_update=_POINTER, ranks=_INT),
         ),
         "token_rho": (

@@ -8,12 +8,15 @@ from benchmarks import fleet_on_cpu, ranks
 from benchmarks.scripts import habits, job, reader
 from benchmarks.scripts.report import paired
 
-SCRIPTS = {script.__name__: script for script in (*habits.ALL, reader.leaves_the_plateau)}
+_READERS = reader.leaves_the_plateau, reader.crnn_leaves_the_plateau
+SCRIPTS = {script.__name__: script for script in (*habits.ALL, *_READERS)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SCRIPTS, default=list(SCRIPTS)[:-1])
+    parser.add_argument(
+        "--only", nargs="+", choices=SCRIPTS, default=list(SCRIPTS)[: -len(_READERS)]
+    )
     parser.add_argument("--way", choices=(job.RUN, job.COMPRESS, job.CLASS), default=job.RUN)
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--ranks", type=int, default=2)

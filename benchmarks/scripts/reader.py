@@ -1,4 +1,4 @@
-"""A small CTC text reader, trained from scratch with Adam and no warm-up. Its loss first stays on a
+"""Small CTC text readers, trained from scratch with Adam and no warm-up. The loss first stays on a
 plateau, and noise in the first steps makes it stay there longer."""
 
 from __future__ import annotations
@@ -74,9 +74,38 @@ class _Reader(nn.Layer):
         return self.head(self.stages(features).mean(axis=1)).transpose([1, 0, 2])
 
 
+class _Crnn(nn.Layer):
+    """Convolutions, and then two LSTM layers in both directions: 150k parameters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential()
+        for inputs, outputs, stride in (
+            (1, 16, 2),
+            (16, 32, 2),
+            (32, 64, (2, 1)),
+            (64, 56, (2, 1)),
+        ):
+            convolution = nn.Conv2D(inputs, outputs, 3, stride, 1, bias_attr=False)
+            self.stem.extend([convolution, nn.BatchNorm2D(outputs), nn.ReLU()])
+        self.lstm, self.head = nn.LSTM(56, 48, 2, "bidirect", True), nn.Linear(96, 11)
+
+    def forward(self, images: Any) -> Any:
+        return self.head(self.lstm(self.stem(images).squeeze(2).transpose([2, 0, 1]))[0])
+
+
 def leaves_the_plateau(job: Job) -> int:
-    """trains a small CTC text reader from scratch: steps to leave the plateau"""
-    model, (images, labels), losses = job.wrap(_Reader()), _words(), []
+    """trains a small Transformer to read: steps to leave the plateau"""
+    return _steps_on_the_plateau(job, _Reader())
+
+
+def crnn_leaves_the_plateau(job: Job) -> int:
+    """trains a CRNN to read: steps to leave the plateau"""
+    return _steps_on_the_plateau(job, _Crnn())
+
+
+def _steps_on_the_plateau(job: Job, network: nn.Layer) -> int:
+    model, (images, labels), losses = job.wrap(network), _words(), []
     optimizer = job.optimizer(model, "AdamW", 0.007, weight_decay=0.0)
     for step in range(MOST_STEPS):
         chosen = job.random(step).integers(len(labels), size=_BATCH)

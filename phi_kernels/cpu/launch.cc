@@ -184,7 +184,7 @@ void LaunchMeasure(Cpu, const std::vector<MeasureTensor>& tensors, const Measure
                      cpu::ActiveLoops().MeasurePieces(tensors[i], options, begin, end);
                    });
   for (const MeasureTensor& t : tensors) {
-    for (int sum = 0; t.sketch && sum < kSketchSums; ++sum) EndSketchSum(t, sum);
+    for (int sum = 0; sum < t.Sums(); ++sum) EndSketchSum(t, sum);
     for (int64_t column = 0; column < t.span.units.columns; ++column) EndColumn(t, column);
     EndTokens(t);
   }
@@ -197,9 +197,7 @@ static void Run(const std::vector<CombineTensor>& tensors, const CombineOptions&
 }
 
 static void Run(const std::vector<SketchTensor>& tensors, const SketchOptions& options) {
-  for (const SketchTensor& t : tensors) {
-    for (int64_t i = 0; i < t.count; ++i) NormOfSketch(t, options, i);
-  }
+  for (const SketchTensor& t : tensors) NormOfSketch(t, options);
 }
 
 // Each piece gets a row of its own, and these are merged in order, whatever the threads.

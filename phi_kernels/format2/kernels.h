@@ -8,7 +8,7 @@ namespace paddle_ext {
 template <typename Args, typename Absent>
 struct WithAdditions : Args {
   Absent token_squares{}, token_roots{};
-  std::vector<int64_t> first_token{};
+  std::vector<int64_t> first_token{}, sketch_ends{};
   int64_t uncorrected_steps = 0;
   double keep = 0;
 };
@@ -24,6 +24,7 @@ struct WithAdditions : Args {
     Name<Param...>(dev_ctx, WithAdditions<Args, paddle::optional<phi::DenseTensor>>{a}); \
   }
 PADDLE_EXT_FORMAT2_OP(Measure)
+PADDLE_EXT_FORMAT2_OP(SketchNorm)
 PADDLE_EXT_FORMAT2_OP(Decode)
 PADDLE_EXT_FORMAT2_OP(DecodeAdamw)
 PADDLE_EXT_FORMAT2_OP(ReduceAdam)

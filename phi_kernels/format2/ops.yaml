@@ -13,6 +13,15 @@
   optional: up_residual, down_residual, found, skip_update, found_out
   inplace: (side_info -> side_info_out), (workspace -> workspace_out), (found -> found_out)
 
+- op: sketch_norm_
+  args: (Tensor side_info, Tensor true_norm, int64_t ranks)
+  output: Tensor(true_norm_out)
+  infer_meta:
+    func: Format2SketchNormInferMeta
+  kernel:
+    func: sketch_norm
+  inplace: (true_norm -> true_norm_out)
+
 - op: decode_
   args: (Tensor packets, Tensor[] grad, Tensor[] step, Tensor decoded_norm, Tensor workspace,
     Tensor side_info, Tensor skip_update, int64_t bits, int64_t[] first_slot, int64_t[] numel,

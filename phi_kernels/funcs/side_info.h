@@ -7,8 +7,8 @@
 
 namespace paddle_ext {
 
-// Each sum travels as bfloat16.
-inline constexpr int kSketchSums = 64, kSketchBytes = 2 * kSketchSums;
+// Each sum travels as bfloat16. A small tensor's are folded into fewer, which is a sketch too.
+inline constexpr int kSketchSums = 64, kFewestSums = 16;
 
 PADDLE_EXT_INLINE uint32_t SketchKey(int64_t seed, int64_t step) {
   return RotationKey(~seed, step, Leg::kUp);
@@ -53,7 +53,10 @@ struct MeasureTensor {
   float* token_sums;
   // A fingerprint is a sketch that stays in float32.
   bool is_fingerprint;
+  // How often its sums are folded in half.
+  uint8_t folds;
 
+  PADDLE_EXT_INLINE int Sums() const { return sketch ? kSketchSums >> folds : 0; }
   PADDLE_EXT_INLINE void SetSum(int sum, float total) const {
     if (is_fingerprint) {
       static_cast<float*>(sketch)[sum] = total;
@@ -138,7 +141,9 @@ PADDLE_EXT_INLINE void EndColumn(const MeasureTensor& t, int64_t column) {
 
 PADDLE_EXT_INLINE void EndSketchSum(const MeasureTensor& t, int sum) {
   float total = 0;
-  for (int64_t chunk = 0; chunk < Chunks(t.span.numel); ++chunk) total += t.ChunkSums(chunk)[sum];
+  const float* parts = t.ChunkSums(0);
+  for (int64_t at = sum; at < Chunks(t.span.numel) * kSketchSums; at += t.Sums())
+    total += parts[at];
   t.SetSum(sum, total);
 }
 
@@ -174,9 +179,9 @@ PADDLE_EXT_INLINE void CombineWord(const CombineTensor& t, const CombineOptions&
 }
 
 struct SketchTensor {
-  const uint16_t* sketches;
-  float* norms;
-  int64_t count;
+  const uint16_t* sketch;
+  float* norm;
+  int64_t sums;
 };
 
 struct SketchOptions {
@@ -184,14 +189,13 @@ struct SketchOptions {
   int64_t ranks;
 };
 
-PADDLE_EXT_INLINE void NormOfSketch(const SketchTensor& t, const SketchOptions& options,
-                                    int64_t i) {
+PADDLE_EXT_INLINE void NormOfSketch(const SketchTensor& t, const SketchOptions& options) {
   double total = 0;
-  for (int sum = 0; sum < kSketchSums; ++sum) {
-    const double x = FromSketch(t.sketches[i * kSketchSums + sum]);
+  for (int sum = 0; sum < t.sums; ++sum) {
+    const double x = FromSketch(t.sketch[sum]);
     total += x * x;
   }
-  t.norms[i] = static_cast<float>(Sqrt(total) / static_cast<double>(options.ranks));
+  *t.norm = static_cast<float>(Sqrt(total) / static_cast<double>(options.ranks));
 }
 
 }  // namespace paddle_ext

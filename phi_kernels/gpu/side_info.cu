@@ -176,19 +176,19 @@ struct TotalPass : MeasurePass {};
 constexpr int kTotalled = 8;
 
 PADDLE_EXT_INLINE int64_t Units(const MeasureTensor& t, const TotalPass&) {
-  return CeilDiv((t.sketch ? kSketchSums : 0) + t.span.units.columns, kTotalled) * kWarps;
+  return CeilDiv(t.Sums() + t.span.units.columns, kTotalled) * kWarps;
 }
 
 PADDLE_EXT_DEVICE void Process(const MeasureTensor& t, const TotalPass&, int64_t unit) {
   const int64_t index = unit / kWarps * kTotalled + threadIdx.x % kTotalled;
-  const int64_t column = index - (t.sketch ? kSketchSums : 0), columns = t.span.units.columns;
+  const int64_t column = index - t.Sums(), columns = t.span.units.columns;
   const auto add_up = [](const float* parts, int64_t count, int64_t width) {
     return StridedSum(parts, threadIdx.x / kTotalled * width, kThreads / kTotalled * width,
                       count * width);
   };
   float total = 0;
   if (column < 0) {
-    total = add_up(t.ChunkSums(0) + index, Chunks(t.span.numel), kSketchSums);
+    total = add_up(t.ChunkSums(0) + index, Chunks(t.span.numel) << t.folds, t.Sums());
   } else if (column < columns) {
     total = add_up(t.PieceSums(0) + column, t.RowPieces().Count(), columns);
   }
@@ -218,12 +218,10 @@ PADDLE_EXT_DEVICE void Process(const CombineTensor& t, const CombineOptions& opt
   if (const int64_t i = unit * kWarp + Lane(); i < t.words) CombineWord(t, options, i);
 }
 
-PADDLE_EXT_INLINE int64_t Units(const SketchTensor& t, const SketchOptions&) {
-  return CeilDiv(t.count, kWarp);
-}
+PADDLE_EXT_INLINE int64_t Units(const SketchTensor&, const SketchOptions&) { return 1; }
 
-PADDLE_EXT_DEVICE void Process(const SketchTensor& t, const SketchOptions& options, int64_t unit) {
-  if (const int64_t i = unit * kWarp + Lane(); i < t.count) NormOfSketch(t, options, i);
+PADDLE_EXT_DEVICE void Process(const SketchTensor& t, const SketchOptions& options, int64_t) {
+  if (Lane() == 0) NormOfSketch(t, options);
 }
 
 template void Launch(Gpu, const std::vector<CombineTensor>&, const CombineOptions&);

@@ -69,13 +69,17 @@ template <typename Context, typename Args>
 void Measure(const Context& dev_ctx, const Args& a) {
   float* workspace = Data<float>(a.workspace);
   const auto tensors = Table(a.grad.size(), [&](size_t i) {
-    MeasureTensor t{
-        SpanOf(a, i, a.grad[i]->numel()),
-        ArrayOf(*a.grad[i]),
-        a.up_residual ? ArrayOf(*(*a.up_residual)[i]) : Array{},
-        a.down_residual ? Data<float>(*(*a.down_residual)[i]) : nullptr,
-        a.index.empty() ? nullptr : Data<uint16_t>(a.side_info) + a.index[i] * kSketchSums,
-        workspace};
+    MeasureTensor t{SpanOf(a, i, a.grad[i]->numel()),
+                    ArrayOf(*a.grad[i]),
+                    a.up_residual ? ArrayOf(*(*a.up_residual)[i]) : Array{},
+                    a.down_residual ? Data<float>(*(*a.down_residual)[i]) : nullptr,
+                    nullptr,
+                    workspace};
+    if (!a.index.empty()) {
+      const auto [first, sums] = SketchAt(a, a.index[i]);
+      t.sketch = Data<uint16_t>(a.side_info) + first;
+      t.folds = __builtin_ctzll(kSketchSums / sums);
+    }
     workspace += MeasureWorkspace(t.span.numel, t.span.units.columns);
     if (HasTokens(a, i)) {
       t.token_codes = TokenCodes(t.span), t.token_sums = workspace;
@@ -111,8 +115,11 @@ void Combine(const Context& dev_ctx, const Args& a) {
 
 template <typename Context, typename Args>
 void SketchNorm(const Context& dev_ctx, const Args& a) {
-  const SketchTensor t{Data<uint16_t>(a.side_info), Data<float>(a.true_norm), a.true_norm.numel()};
-  Launch(DeviceOf(dev_ctx), std::vector{t}, SketchOptions{nullptr, a.ranks});
+  const auto tensors = Table(a.true_norm.numel(), [&](size_t i) {
+    const auto [first, sums] = SketchAt(a, i);
+    return SketchTensor{Data<uint16_t>(a.side_info) + first, Data<float>(a.true_norm) + i, sums};
+  });
+  Launch(DeviceOf(dev_ctx), tensors, SketchOptions{nullptr, a.ranks});
 }
 
 template <typename Context, typename Args>

@@ -162,13 +162,42 @@ inline void CheckWholeResidual(const Meta& residual, int64_t numel) {
   residual.Is({DataType::FLOAT32, DataType::BFLOAT16}).Holds(numel);
 }
 
+struct SumRange {
+  int64_t first;
+  int64_t count;
+};
+
+// Without `sketch_ends`, no sketch is folded.
+template <typename Args>
+SumRange SketchAt(const Args& a, int64_t index) {
+  if (a.sketch_ends.empty()) return {index * kSketchSums, kSketchSums};
+  const int64_t first = index ? a.sketch_ends[index - 1] : 0;
+  return {first, a.sketch_ends[index] - first};
+}
+
+// Returns how many sketches side_info has.
+template <typename Args>
+int64_t CheckSketches(const Args& a) {
+  const int64_t sums = a.side_info.Is({DataType::UINT8}).numel() / 2;
+  int64_t first = 0;
+  for (const int64_t end : a.sketch_ends) {
+    const int64_t count = first < end && end <= sums ? end - first : 0;
+    PADDLE_EXT_REQUIRE(count >= kFewestSums && kSketchSums % count == 0,
+                       "%s: sketch_ends goes from %d to %d, but a sketch has 16, 32 or 64 of "
+                       "side_info's %d sums.",
+                       a.side_info.op, first, end, sums);
+    first = end;
+  }
+  return a.sketch_ends.empty() ? sums / kSketchSums : a.sketch_ends.size();
+}
+
 template <typename Args>
 void MeasureInferMeta(const Args& a) {
   CheckTensors(a, [&](size_t i) { return a.grad[i].numel(); });
   CheckShardRange(a.step.op, a.own_shard, 1, a.world_size);
   CheckShardRange(a.step.op, 0, a.node_shards, a.world_size);
-  const int64_t size = a.side_info.Is({DataType::UINT8}).numel();
-  if (!a.index.empty()) CheckIndices(a, "side_info", size / kSketchBytes);
+  const int64_t sketches = CheckSketches(a);
+  if (!a.index.empty()) CheckIndices(a, "side_info", sketches);
   a.found.IsScalar(DataType::BOOL);
   PADDLE_EXT_REQUIRE(!a.found || !a.index.empty(), "%s: found needs an index.", a.step.op);
   int64_t workspace = CheckTokens(a, nullptr, [&](size_t i) { return a.grad[i].numel(); });
@@ -208,8 +237,9 @@ void CombineInferMeta(const Args& a) {
 
 template <typename Args>
 void SketchNormInferMeta(const Args& a) {
-  CheckRoom(a.side_info, DataType::UINT8,
-            a.true_norm.Is({DataType::FLOAT32}).numel() * kSketchBytes);
+  const int64_t sketches = CheckSketches(a), norms = a.true_norm.Is({DataType::FLOAT32}).numel();
+  PADDLE_EXT_REQUIRE(norms <= sketches, "%s has %d elements, but side_info has only %d sketches.",
+                     a.true_norm.Label(), norms, sketches);
   PADDLE_EXT_REQUIRE(a.ranks > 0, "%s: ranks must be positive, but is %d.", a.side_info.op,
                      a.ranks);
 }

@@ -126,7 +126,8 @@ def other_optimizer(name):
     """What it gives, and what it makes of the reference's decoded means with no exchange."""
     make = getattr(paddle.optimizer, name)
     compressed = train(make, {}, 4)
-    exchanges = jobs.placed([reference.Exchange(s, "4-bit", units=True) for s in SHAPES])
+    exchanges = [reference.Exchange(s, "4-bit", units=True).under_compress() for s in SHAPES]
+    jobs.placed(exchanges)
 
     def decoded(step, *_):
         grads = zip(*(jobs.grads(step, rank, SHAPES) for rank in range(2)), strict=True)

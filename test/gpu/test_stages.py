@@ -81,6 +81,7 @@ class Job:
                     "up_residual": up,
                     "down_residual": owned["residual"] if self.rule == "adamw" else None,
                     "sketch": device.put(np.zeros(64), "uint16"),
+                    "folds": [64, 32, 16].index(reference.sums_for(grad)),
                     "workspace": device.zeros(grad.size + 64),
                 }
             )
@@ -106,8 +107,8 @@ class Job:
             }
             device.run("combine", [both | {"words": size}], sources=self.world, sketch_words=64)
             corrections["true_norm"] = device.zeros(1)
-            sketches = {"sketches": both["combined"], "norms": corrections["true_norm"], "count": 1}
-            device.run("sketch_norm", [sketches], ranks=self.world)
+            sketch = {"sketch": both["combined"], "norm": corrections["true_norm"], "sums": 64}
+            device.run("sketch_norm", [sketch], ranks=self.world)
             if "codes" in span:
                 codes = device.get(both["combined"])[64:].view("u1")
                 span["codes"] = device.put(codes[: len(device.get(span["codes"]))], "uint8")
@@ -256,7 +257,7 @@ def test_units_and_sketches(device, shape):
     job.up[2][0], job.owned[2][0]["residual"] = device.put(up), device.put(held)
     (words,) = job.measure([grad], 2)
 
-    sums = (words[:64].astype(np.uint32) << 16).view(np.float32)
+    sums = (words[: reference.sums_for(grad)].astype(np.uint32) << 16).view(np.float32)
     assert_close([sums], [reference.sketch(grad, SEED, 0)], 2**-7)
     codes = words[64:].view("u1").astype(np.uint32)[: sum(shape)]
     units = np.where(codes, ((codes << 22) + (63 << 23)).view(np.float32), 0)

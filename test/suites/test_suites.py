@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -119,6 +120,42 @@ def train(folder):
         return Outcome(loss, first["steps"], sent, output / saved, log)
 
     return train
+
+
+def saving_in(log, steps):
+    """From the last line of `run`."""
+    return float(re.search(rf"in {steps} exchanges, ([\d.]+) times fewer than dense", log)[1])
+
+
+def test_paddleseg_learns(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    (output := folder / "paddleseg").mkdir()
+    run = [programs("paddleseg") / "paddle-ext", "run"]
+    launch_on_two_hosts("paddleseg", output, run, [HERE / "seg_job.py", output, STEPS])
+    first, second = (json.loads((output / f"result{rank}.json").read_text()) for rank in (0, 1))
+    assert first["weights"] == second["weights"]
+    assert first["loss"] < first["before"] / 4
+    assert saving_in((output / "launcher0.log").read_text(), STEPS) >= 20
+
+
+def test_paddleformers_cli_starts_ranks_that_are_compressed(folder, monkeypatch):
+    (output := folder / "cli").mkdir()
+    monkeypatch.chdir(output)
+    monkeypatch.setenv("PATH", str(programs("paddleformers")), prepend=":")
+    subprocess.check_call(["python", HERE / "cli/prepare.py", folder / "text", str(STEPS)])
+    variables = [f"PYTHONPATH={HERE / 'cli'}", "CUDA_VISIBLE_DEVICES=0,1"]
+    variables += ["PADDLE_DISTRI_BACKEND=gloo", "POD_IP=127.0.0.1"]
+    command = ["env", *variables, "paddle-ext", "run", "paddleformers-cli", "train", "train.yaml"]
+    # Its launcher listens at a fixed port.
+    with (
+        hosts.two_hosts() as (host, _),
+        launch.started([*host.prefix, *command], output / "log") as cli,
+    ):
+        cli.wait(1800)
+    history = json.loads((output / "out/trainer_state.json").read_text())["log_history"]
+    losses = [entry["loss"] for entry in history if "loss" in entry]
+    assert losses[-1] < 0.8 * losses[0]
+    assert saving_in((output / "log").read_text(), STEPS) >= 20
 
 
 @pytest.mark.parametrize("suite", SUITES)

@@ -88,8 +88,12 @@ class GradientExchange:
 
     def _state_of(self, param: Tensor) -> dict[str, Tensor]:
         """A job that has chosen to go on densely has nothing, and may resume with fewer bits."""
-        is_dense = self._attachment.members.owner(id(param)).encoding.codec == DENSE
-        return {} if is_dense else self._averager.residuals.unscaled(param)
+        residuals = self._averager.residuals
+        if self._attachment.members.owner(id(param)).encoding.codec == DENSE:
+            return {}
+        # A careful exchange may have freed some.
+        residuals.fit(filter(residuals.of, [param]), self._averager.planner.placement)
+        return residuals.unscaled(param)
 
     def _memory(self) -> dict[str, Any]:
         params, marks = self._params(), self._averager.zeros.agreed
@@ -143,7 +147,7 @@ class GradientExchange:
         if (states and not is_whole) or not is_ours:
             checkpoints.warn_of_other_ranks()
         self._averager.forget(list(params.values()))
-        residuals.create(map(params.__getitem__, states), planner.placement)
+        residuals.fit(map(params.__getitem__, states), planner.placement)
         for number, state in states.items():
             for name, value in state.items():
                 held = residuals.of(params[number])[name]

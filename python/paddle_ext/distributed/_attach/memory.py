@@ -11,6 +11,7 @@ import numpy as np
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed._attach.members import Member
 from paddle_ext.distributed._attach.passes import Passes
+from paddle_ext.distributed._exchange.evenness import Evenness
 from paddle_ext.distributed._exchange.precision import FIRST_STEPS, Echo, Level, Precision
 
 KEY = "paddle_ext_memory"
@@ -28,6 +29,8 @@ def stored(members: list[Member], params: Mapping[str, Tensor], watched: list[st
             "unstable_until": member.precision.unstable_until,
             "edited": sorted(numbers[key] for key in member.precision.edited),
             "noticed": sorted(numbers[key] for key in member.precision.noticed),
+            "even": sorted(numbers[key] for key in member.precision.evenness.even),
+            "uneven": sorted(numbers[key] for key in member.precision.evenness.uneven),
             "passes": asdict(member.passes),
         }
         for member in members
@@ -38,6 +41,10 @@ def stored(members: list[Member], params: Mapping[str, Tensor], watched: list[st
 
 def read(array: Array, count: int, params: Mapping[str, Tensor]) -> tuple[Learnt, list[str]]:
     """For so many optimizers."""
+
+    def ids(numbers: list[str]) -> set[int]:
+        return {id(params[number]) for number in numbers}
+
     try:
         memory = json.loads(np.asarray(array).tobytes())
         learnt = [
@@ -47,8 +54,9 @@ def read(array: Array, count: int, params: Mapping[str, Tensor]) -> tuple[Learnt
                     Level(**one["level"]),
                     Echo(**one["echo"]),
                     one["unstable_until"],
-                    {id(params[number]) for number in one["edited"]},
-                    {id(params[number]) for number in one["noticed"]},
+                    ids(one["edited"]),
+                    ids(one["noticed"]),
+                    Evenness(ids(one["even"]), ids(one["uneven"])),
                 ),
                 Passes(**one["passes"]),
             )

@@ -21,6 +21,7 @@ def expected(members: Sequence[Member], is_hybrid: bool) -> Recipe:
         sketch=is_hybrid or any(map(_needs_each_norm, members)),
         care=any(member.precision.expects_care for member in members),
         edited=frozenset().union(*(member.precision.edited for member in members)),
+        even=frozenset().union(*(member.precision.even for member in members)),
     )
 
 

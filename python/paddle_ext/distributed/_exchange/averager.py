@@ -191,7 +191,7 @@ class Averager:
             yield
 
     def _sent(self, step: Step) -> list[Sent]:
-        self.residuals.create(step.params, self.planner.placement)
+        self.residuals.fit(step.params, self.planner.placement)
         return [
             Sent(param, None if self.replicas.route.within else grad, self.residuals.of(param)[UP])
             for param, grad in zip(step.params, step.grads, strict=True)

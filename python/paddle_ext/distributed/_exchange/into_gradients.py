@@ -10,6 +10,7 @@ import paddle
 
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.tensor_list import TensorList
+from paddle_ext.distributed._exchange import evenness
 from paddle_ext.distributed._exchange.planner import Recipe
 from paddle_ext.distributed._exchange.precision import NOT_FINITE, Precision
 from paddle_ext.distributed._exchange.replicas import Ballot, Step
@@ -82,6 +83,9 @@ class IntoGradients(Sink):
         for key in step.remarks.edited if self._precision_of else ():
             assert self._precision_of
             self._precision_of(key).edited.add(key)
+        for key in step.remarks.pruned if self._precision_of else ():
+            assert self._precision_of
+            self._precision_of(key).evenness.keep_units(key)
         care = None
         for precision in self._precisions:
             precision.noticed -= step.remarks.edited
@@ -89,11 +93,13 @@ class IntoGradients(Sink):
             care = care or reason
         edited = frozenset().union(*(precision.edited for precision in self._precisions))
         unfit = frozenset(step.remarks.unfit)
-        self.recipe = replace(self.recipe, care=bool(care), edited=edited, unfit=unfit)
+        even = self.recipe.even - step.remarks.pruned
+        self.recipe = replace(self.recipe, care=bool(care), edited=edited, unfit=unfit, even=even)
         return replace(step, care=care)
 
     def clip(self, step: Step, flights: Iterable[Flight]) -> Iterator[Flight]:
         for flight in flights:
+            self._judge_units(flight)
             if self._is_provisional:
                 own = TensorList(map(paddle.assign, flight.grads))
                 self._own.update(zip(map(id, flight.params), own, strict=True))
@@ -101,6 +107,15 @@ class IntoGradients(Sink):
                 flight.feedback = Feedback()
                 self._put_off.append((flight.feedback, own))
             yield flight
+
+    def _judge_units(self, flight: Flight) -> None:
+        side_info = None
+        for key, codes, columns in evenness.thin_matrices(flight) if self._precision_of else ():
+            assert self._precision_of and flight.side_info is not None
+            precision = self._precision_of(key)
+            if precision.evenness.wants(key, precision.steps):
+                side_info = flight.side_info.numpy() if side_info is None else side_info
+                precision.evenness.judge(key, side_info[codes], columns)
 
     def receive(self, transfer: Transfer, packets: Tensor, flight: Flight) -> None:
         sizes = transfer.decode(packets, flight, into_gradients=True)

@@ -38,15 +38,21 @@ class Recipe:
     # The ids of the tensors that always go at 4 bits, and of those that go as float32 now.
     edited: frozenset[int] = frozenset()
     unfit: frozenset[int] = frozenset()
+    # The ids of the matrices that go without units.
+    even: frozenset[int] = frozenset()
 
     def encoding(self, key: int, usual: Encoding) -> Encoding:
         if key in self.unfit:
             return usual.dense()
         return usual.four_bit() if self.care or key in self.edited else usual
 
+    def placement(self, key: int, usual: Placement) -> Placement:
+        encoding = self.encoding(key, usual.encoding)
+        return replace(usual, encoding=encoding, is_careful=self.care, is_even=key in self.even)
+
     @property
     def codecs(self) -> object:
-        return self.care, self.edited, self.unfit
+        return self.care, self.edited, self.unfit, self.even
 
 
 @dataclass
@@ -114,8 +120,11 @@ class Planner:
         if not modes.is_dynamic():
             return self._plan(self._table(params, recipe), np.arange(len(params)), recipe)
         if not kept.table or kept.table[2] != recipe.codecs or kept.table[0].find(params) is None:
-            self._residuals.create(params, self.placement)
+            self._residuals.fit(params, self.placement)
             members = TensorList(filter(self._residuals.of, self._source.params()))
+            self._residuals.fit(
+                members, lambda p: replace(self.placement(p), is_careful=recipe.care)
+            )
             kept.table = members, self._table(members, recipe), recipe.codecs
         index = kept.table[0].find(params)
         assert index is not None
@@ -134,7 +143,7 @@ class Planner:
     ) -> Sequence[tuple[TensorList, Plan]]:
         """One for each of those runs."""
         if self._kept.early_plans[0] != (params.words, recipe):
-            self._residuals.create(params, self.placement)
+            self._residuals.fit(params, self.placement)
             table, rows = self._table(params, recipe, route=route), np.arange(len(params))
             cuts = [rows[cut] for cut in self.early_cuts(params)]
             plans = [(params.take(cut), self._plan(table, cut, recipe, True)) for cut in cuts]
@@ -143,8 +152,7 @@ class Planner:
 
     def _table(self, params: Sequence[Tensor], recipe: Recipe, **changes: Any) -> Table:
         placements = [
-            replace(usual, encoding=recipe.encoding(id(param), usual.encoding), **changes)
-            for param, usual in zip(params, map(self.placement, params), strict=True)
+            replace(recipe.placement(id(p), self.placement(p)), **changes) for p in params
         ]
         is_shared = [not fleet.is_local(param) for param in params]
         return Table(placements, list(map(self._residuals.of, params)), is_shared)

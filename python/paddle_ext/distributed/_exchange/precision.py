@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from paddle_ext._paddle.modes import Array
+from paddle_ext.distributed._exchange.evenness import Evenness
 
 # Why an exchange was careful, as `Stats.careful_steps` names it.
 START, SPIKE, UNSTABLE, NOT_FINITE = "start", "spike", "unstable", "not finite"
@@ -83,6 +84,7 @@ class Precision:
     # The ids of the tensors that the script edits: as the ranks have agreed, and as seen since.
     edited: set[int] = field(default_factory=set)
     noticed: set[int] = field(default_factory=set)
+    evenness: Evenness = field(default_factory=Evenness)
 
     @property
     def is_starting(self) -> bool:
@@ -91,6 +93,10 @@ class Precision:
     @property
     def expects_care(self) -> bool:
         return self.is_starting or self.steps < self.unstable_until
+
+    @property
+    def even(self) -> set[int]:
+        return self.evenness.without_units(self.steps)
 
     def judge(self, norm: float, echoes: bool) -> str | None:
         """Why an exchange is careful, if it is. The ranks have agreed on both arguments."""

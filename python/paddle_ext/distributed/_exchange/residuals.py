@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -48,10 +47,14 @@ class Residuals:
     def of(self, param: Tensor) -> dict[str, Tensor]:
         return self._kept_by(param) if self._kept_by else self._states.get(id(param), {})
 
-    def create(self, params: Iterable[Tensor], placement_of: Callable[[Tensor], Placement]) -> None:
-        for param in () if self._kept_by else itertools.filterfalse(self.of, params):
-            shapes = state_shapes(placement_of(param))
-            self._states[id(param)] = {name: paddle.zeros(*like) for name, like in shapes.items()}
+    def fit(self, params: Iterable[Tensor], placement_of: Callable[[Tensor], Placement]) -> None:
+        """Makes the state that these placements need, and frees what they don't."""
+        for param in () if self._kept_by else params:
+            held = self.of(param)
+            self._states[id(param)] = {
+                name: held[name] if name in held else paddle.zeros(*like)
+                for name, like in state_shapes(placement_of(param)).items()
+            }
 
     def clear(self) -> None:
         self._states, self._loss_scales = {}, {}

@@ -77,6 +77,10 @@ class Placement:
     shape: tuple[int, ...]
     # The rank of its sharding group that updates it, if the route has owners.
     owner: int = 0
+    # Whether it is for a careful exchange, which leaves no residual.
+    is_careful: bool = False
+    # Whether it is a matrix that goes without its encoding's units.
+    is_even: bool = False
 
     @property
     def is_sent_to_owner(self) -> bool:
@@ -94,7 +98,7 @@ class Placement:
     @property
     def unit_columns(self) -> int:
         """0 if the tensor has no units."""
-        wanted = self.encoding.units and self.encoding.codec != DENSE
+        wanted = self.encoding.units and self.encoding.codec != DENSE and not self.is_even
         return matrix_columns(self.shape) if wanted else 0
 
     @property
@@ -107,7 +111,8 @@ class Placement:
         return tokens if width >= BLOCK and tokens >= _FEWEST_TOKENS else 0
 
     def residuals(self) -> tuple[str, ...]:
-        if self.encoding.codec == DENSE:
+        # A sharded job needs that memory for a careful exchange's larger packets.
+        if self.encoding.codec == DENSE or (self.is_careful and self.is_sent_to_owner):
             return ()
         if (owners := self.route.owners) and (self.is_sent_to_owner or not self.route.across):
             return (UP,) if owners.is_counterpart(self.owner) else ()

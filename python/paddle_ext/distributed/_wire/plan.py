@@ -21,7 +21,7 @@ from paddle_ext.distributed._wire.buckets import Table
 from paddle_ext.distributed._wire.links import Link, Links
 from paddle_ext.distributed._wire.pipeline import Stages
 from paddle_ext.distributed._wire.scatter import Scatter
-from paddle_ext.distributed._wire.transfer import SKETCH_BYTES, Flight, Transfer
+from paddle_ext.distributed._wire.transfer import Flight, Transfer
 
 # So that one bucket can be encoded while the last one travels.
 _PARTS = 4
@@ -53,8 +53,11 @@ class Plan:
         self._sketched = int(np.count_nonzero(table.is_shared[index])) if sketch else 0
         # The range is checked in the sketch's pass.
         self.checks = self._sketched == len(index) > 0
-        ends = table.codes[index].cumsum() + self._sketched * SKETCH_BYTES
+        self._sketch_ends = table.sums[index[: self._sketched]].cumsum()
+        self._sketch_bytes = 2 * int(self._sketch_ends.max(initial=0))
+        ends = table.codes[index].cumsum() + self._sketch_bytes
         offsets, size = ends - table.codes[index], int(ends[-1]) if len(ends) else 0
+        self._matrices = table.numels[index], table.columns[index], offsets
         # So that every rank's part is whole 16-bit words.
         self._size = size + -size % (2 * self._world_size)
 
@@ -64,7 +67,7 @@ class Plan:
             bucket = buckets.bucket_of(
                 positions, table.numels[rows], table.first_shards[rows], world_size
             )
-            return Transfer(bucket, table, rows, self._sketched, offsets, seed, counters, route)
+            return Transfer(bucket, table, rows, self._sketch_ends, offsets, seed, counters, route)
 
         self.transfers: list[Transfer] = []
         self._measured: list[Transfer] = []
@@ -98,14 +101,16 @@ class Plan:
         """Returns the `Flight`, whose side information is the same on every rank."""
         side_info, true_norm = own.side_info, None
         if self._size:
-            sketch_bytes = self._sketched * SKETCH_BYTES
-            side_info = yield from _all_reduce(side_info, sketch_bytes, self._levels)
+            side_info = yield from _all_reduce(side_info, self._sketch_bytes, self._levels)
         if self._sketched:
-            room, ranks = storage.scratch([self._sketched], "float32"), self._world_size
-            (true_norm,) = _ops.sketch_norm_(side_info=side_info, true_norm=room, ranks=ranks)
-        return Flight(
-            params, grads, self.transfers, side_info, true_norm, skip_update, self._scatters
-        )
+            (true_norm,) = _ops.sketch_norm_(
+                side_info=side_info,
+                true_norm=storage.scratch([self._sketched], "float32"),
+                ranks=self._world_size,
+                sketch_ends=self._sketch_ends,
+            )
+        shared = side_info, true_norm, skip_update
+        return Flight(params, grads, self.transfers, *shared, self._matrices, self._scatters)
 
 
 def _all_reduce(side_info: Tensor, sketch_bytes: int, levels: list[Link]) -> Stages:

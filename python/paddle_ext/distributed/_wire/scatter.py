@@ -72,12 +72,12 @@ class Scatter:
         # The rows are those of this rank and its counterparts.
         order = (is_own | is_sent).nonzero()[0]
         order = order[self._roots[order].argsort(kind="stable")]
-        rows = self._roots[order] // route.owners.route.ranks_per_node
+        rows = np.array(list(map(route.owners.node_of, self._roots[order])), np.int64)
         slots, self._length = buckets.side_by_side(table.numels[index[positions[order]]], rows)
         self._sent = positions[order[is_sent[order]]]
         sent = index[self._sent]
         self._arguments: dict[str, Any] = {
-            "residual": table.state[UP].take(sent),
+            "residual": None if placements[0].is_careful else table.state[UP].take(sent),
             "step": table.state["step"].take(sent),
             "first_slot": slots[is_sent[order]],
             "columns": table.columns[sent],

@@ -22,8 +22,6 @@ from paddle_ext.distributed._wire.links import Links
 from paddle_ext.distributed._wire.ownership import RESIDUALS, Shards
 from paddle_ext.distributed._wire.pipeline import Stages
 
-SKETCH_BYTES = 128
-
 
 class Feedback:
     """Changes to residuals, put off until it is known that the step is taken."""
@@ -58,6 +56,8 @@ class Flight:
     true_norm: Tensor | None
     # In a program, whether the step is skipped is known only when it runs.
     skip_update: Tensor | None
+    # For each tensor: its size, its columns if it has units, and where their codes begin.
+    matrices: tuple[Index, Index, Index]
     # In a sharded job, what takes the gradients to their owners before the transfers.
     scatters: Sequence[Callable[[Flight], Stages]] = ()
     # What it owes its residuals, until it is known that its step is taken.
@@ -84,7 +84,7 @@ class Transfer:
         bucket: Bucket,
         table: Table,
         rows: Index,
-        sketched: int,
+        sketch_ends: Index,
         code_offsets: Index,
         seed: int,
         counters: Counters,
@@ -95,7 +95,8 @@ class Transfer:
         self.bucket, self._seed, first = bucket, seed, table.placements[rows[0]]
         self.encoding, self._route = first.encoding, (route := route or first.route)
         self._links, self._owned = Links(route, counters), Shards.owned(route)
-        self._sketched, self.is_sketched = sketched, bool(bucket.positions[0] < sketched)
+        self._sketch_ends, self._sketched = sketch_ends, len(sketch_ends)
+        self.is_sketched = bool(bucket.positions[0] < self._sketched)
         # What a ring all-reduce of float32 would send between the nodes.
         self.dense_bytes = 2 * (route.nodes - 1) * 4 * bucket.numel // route.world_size
         self._steps = table.state["step"].take(rows)
@@ -146,6 +147,7 @@ class Transfer:
             workspace=storage.scratch([room + self._token_room], "float32"),
             skip_update=skip,
             index=self.bucket.positions if self.is_sketched else (),
+            sketch_ends=self._sketch_ends,
             own_shard=self._owned.first,
             node_shards=self._route.nodes if self._route.within else 0,
             world_size=self._route.world_size,
