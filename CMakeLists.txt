@@ -8,17 +8,12 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 find_package(OpenMP REQUIRED)
 include_directories(${PROJECT_SOURCE_DIR})
 
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import paddle as p; print(p.__path__[0], p.__version__, p.is_compiled_with_cuda(), sep=';')"
-  OUTPUT_VARIABLE paddle_facts OUTPUT_STRIP_TRAILING_WHITESPACE
-  ERROR_VARIABLE paddle_error RESULT_VARIABLE paddle_missing)
-if(paddle_missing)
-  message(FATAL_ERROR "paddle-ext builds against Paddle: pip install paddlepaddle\n${paddle_error}")
+execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/survey.py
+                OUTPUT_VARIABLE surveyed ERROR_VARIABLE fault RESULT_VARIABLE has_failed)
+if(has_failed)
+  message(FATAL_ERROR "${fault}")
 endif()
-list(GET paddle_facts 0 paddle_dir)
-list(GET paddle_facts 1 paddle_version)
-list(GET paddle_facts 2 paddle_has_cuda)
+cmake_language(EVAL CODE "${surveyed}")
 message(STATUS "Building against Paddle ${paddle_version} in ${paddle_dir}")
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
@@ -77,19 +72,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_loops(Avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -Wno-uninitialized)
 endif()
 
-include(CheckLanguage)
-set(cuda "off, since this Paddle has no CUDA")
-if(DEFINED ENV{PADDLE_EXT_CUDA} AND NOT "$ENV{PADDLE_EXT_CUDA}")
-  set(cuda "off, as PADDLE_EXT_CUDA asked")
-elseif(paddle_has_cuda OR "$ENV{PADDLE_EXT_CUDA}")
-  check_language(CUDA)
-  if(CMAKE_CUDA_COMPILER)
-    include(cmake/cuda.cmake)
-    set(cuda "on, ${CUDAToolkit_VERSION}, for the architectures ${CMAKE_CUDA_ARCHITECTURES}")
-  else()
-    set(cuda "off, since no nvcc was found")
-    message(WARNING "This Paddle has CUDA, but no nvcc was found: there will be no GPU kernels.")
-  endif()
+if(nvcc)
+  include(cmake/cuda.cmake)
+  set(cuda "on, ${CUDAToolkit_VERSION}, for the architectures ${architectures}")
 endif()
 message(STATUS "CUDA is ${cuda}")
 file(WRITE ${generated}/paddle_ext/_built_against.py

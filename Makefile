@@ -12,7 +12,7 @@ export PATH := $(BIN):$(PATH)
 PIP := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 CXX_SOURCES := $(shell find phi_kernels test benchmarks -name '*.h*' -o -name '*.cc' -o -name '*.cu*')
 SUITES := $(patsubst test/suites/%.txt,build/suites/%,$(wildcard test/suites/*.txt))
-BUILD_SOURCES := ops.yaml $(wildcard phi_kernels/format*/ops.yaml) CMakeLists.txt pyproject.toml python/paddle_ext.pth $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
+BUILD_SOURCES := ops.yaml $(wildcard phi_kernels/format*/ops.yaml) CMakeLists.txt $(wildcard cmake/*.*) pyproject.toml python/paddle_ext.pth $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
 	$(shell find codegen -name '*.py' -o -path '*/templates/*')
 
 BENCHMARKS := $(addprefix bench-,choice contrastive convergence memory network probe projection scripts sharded traffic)

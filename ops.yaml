@@ -130,13 +130,13 @@
 # Marks the elements that are not zero; funcs/marks.h has the layout. To a tensor's row of `counts`
 # it adds how many have got their mark, and how many have none. Without `marks`, it counts a sample.
 - op: mark_nonzero_
-  args: (Tensor[] x, Tensor[] marks, Tensor counts)
+  args: (Tensor[] x, Tensor[] marks, Tensor counts, Tensor skip_update)
   output: Tensor[](marks_out){x.size()}, Tensor(counts_out)
   infer_meta:
     func: MarkNonzeroInferMeta
   kernel:
     func: mark_nonzero
-  optional: marks, marks_out
+  optional: marks, skip_update, marks_out
   inplace: (marks -> marks_out), (counts -> counts_out)
 
 # Sets the elements that have no mark to zero.
@@ -226,16 +226,18 @@
   optional: skip_update
   inplace: (token_squares -> token_roots)
 
-# x[i] *= factor[i], and then moment2[i] -= excess[i] * x[i]^2. With `by_tokens`, excess has a number
-# for each token of each matrix in turn.
+# Multiplies x by its `factor`. Adam will add the square of x + weight_decay * param to moment2, so
+# `gain` times the noise in that is taken off moment2: all but x times its `root` of rho is noise.
+# `index` is each tensor's place in both tables, and `first_token` that of a root for each token.
 - op: rescale_
-  args: (Tensor[] x, Tensor[] moment2, Tensor factor, Tensor excess, bool by_tokens=false)
+  args: (Tensor[] x, Tensor[] moment2, Tensor[] param, Tensor factor, Tensor root,
+    int64_t[] index={}, int64_t[] first_token={}, double gain=0.0, double weight_decay=0.0)
   output: Tensor[](x_out){x.size()}, Tensor[](moment2_out){x.size()}
   infer_meta:
     func: RescaleInferMeta
   kernel:
     func: rescale
-  optional: moment2, excess, moment2_out
+  optional: moment2, param, root, moment2_out
   inplace: (x -> x_out), (moment2 -> moment2_out)
 
 # gap[i] = x[i] - y[i], in float32. Each may be of any floating type.

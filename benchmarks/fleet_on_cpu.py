@@ -15,7 +15,9 @@ from paddle.distributed.fleet.utils import mix_precision_utils, tensor_fusion_he
 
 from paddle_ext import _library
 from paddle_ext._paddle import views
-from paddle_ext.distributed._ranks.channel import TIMEOUT_SECONDS, GlooChannel
+from paddle_ext.distributed._ranks.gloo import GlooChannel
+from paddle_ext.distributed._ranks.groups import own_host
+from paddle_ext.distributed._ranks.waiting import TIMEOUT_SECONDS
 
 _PIECE = 2**19
 
@@ -29,7 +31,7 @@ def use_a_store_for_each_group() -> None:
         backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **options: Any
     ) -> Any:
         if size < dist.get_world_size() or options.get("group_id"):
-            key, host = f"address of {name}", dist.ParallelEnv().current_endpoint.split(":")[0]
+            key, host = f"address of {name}", own_host()
             if rank == 0:
                 with socket.create_server((host, 0)) as probe:
                     port = probe.getsockname()[1]

@@ -342,6 +342,12 @@ class CompressedMomentum(Compressed):
         return grad + self.momentum * self.velocity if self.use_nesterov else self.velocity
 
 
+def noise_in_square(u, root_of_rho, term=0.0):
+    """What Adam's v must not get of (u + term)²."""
+    seen, wanted = u + term, np.clip(root_of_rho, 20**-0.5, 1) * u + term
+    return seen**2 - np.maximum(wanted**2, seen**2 / 20)
+
+
 class CompressedAdamW(Compressed):
     def __init__(
         self,

@@ -115,7 +115,8 @@ def test_doctor_shows_what_is_in_use():
     [
         ("sys.modules['paddle'] = None", {}, "needs PaddlePaddle: pip install paddlepaddle=="),
         ("import paddle; paddle.__version__ = '2.6.2'", {}, "can't run on Paddle 2.6.2: install"),
-        ("import paddle; paddle.__version__ = '3.4.0'", {}, "3.3, but this is Paddle 3.4.0"),
+        ("import paddle; paddle.__version__ = '3.4.0'", {}, "can't run on Paddle 3.4.0: install"),
+        ("import paddle; paddle.__version__ = '4.0.0'", {}, "3.x, but this is Paddle 4.0.0"),
         (
             "import paddle; paddle.Tensor.data_ptr = lambda _: 64",
             {},
@@ -143,7 +144,7 @@ def test_a_command_prints_no_warning():
         (1, "on", None, "cpu"),
         (2, "off", None, "cpu"),
         (1, "on", "gpu", "--ranks 2 needs as many GPUs, and Paddle sees 1"),
-        (2, "off, since no nvcc was found", "gpu", "no nvcc was found"),
+        (2, "off, as PADDLE_EXT_CUDA asked", "gpu", "as PADDLE_EXT_CUDA asked"),
     ],
 )
 def test_the_demo_uses_gpus_only_where_there_are_enough(monkeypatch, gpus, build, asked, expected):

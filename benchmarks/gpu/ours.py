@@ -106,7 +106,7 @@ class Model:
             x=self._random(self._dtype),
             moment2=self._zeros(),
             factor=self._scalars(-1),
-            excess=self._scalars(1e-3),
+            root=self._scalars(0.5),
             numel=sizes,
         )
         gap = self._zeros(dtype=torch.bfloat16)
@@ -115,7 +115,7 @@ class Model:
             "check_range_": ("check", _table(grad=self._grads, numel=sizes), found, read),
             "summarise_": ("summary", rows, bounds, read),
             "measure_": ("measure", measured, {"world_size": 1}, read + 4),
-            "rescale_": ("rescale", rescaled, {}, 2 * read + 8),
+            "rescale_": ("rescale", rescaled, {"gain": 1e-3}, 2 * read + 8),
             "difference_": ("difference", gaps, {}, 2 * read + 2),
         }
         return {

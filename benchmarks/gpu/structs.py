@@ -147,12 +147,11 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
         ),
         "rescale": (
             _struct(
-                x=_ARRAY,
-                moment2=_ARRAY,
-                **_all("factor excess", _POINTER),
+                **_all("x moment2 param", _ARRAY),
+                **_all("factor root", _POINTER),
                 **_all("numel columns", _INT),
             ),
-            _struct(skip_update=_POINTER),
+            _struct(skip_update=_POINTER, **_all("gain weight_decay", np.float64)),
         ),
         "difference": (
             _struct(**_all("x y out", _ARRAY), numel=_INT),

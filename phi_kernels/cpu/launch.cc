@@ -169,8 +169,8 @@ static void RunOnMarks(cpu::Loop<MarkTensor, Options> loop,
                    [&](size_t i, int64_t begin, int64_t end) { loop(tensors[i], {}, begin, end); });
 }
 
-static void Run(const std::vector<MarkTensor>& tensors, const MarkOptions&) {
-  RunOnMarks(cpu::ActiveLoops().MarkBlocks, tensors);
+static void Run(const std::vector<MarkTensor>& tensors, const MarkOptions& options) {
+  if (!Skips(options)) RunOnMarks(cpu::ActiveLoops().MarkBlocks, tensors);
 }
 
 static void Run(const std::vector<MarkTensor>& tensors, const KeepOptions&) {

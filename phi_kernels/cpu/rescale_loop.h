@@ -10,13 +10,14 @@ namespace paddle_ext::cpu {
 namespace {
 
 template <typename T>
-void RescaleChunksAs(const RescaleTensor t, int64_t begin, int64_t end) {
+void RescaleChunksAs(const RescaleTensor t, const RescaleOptions options, int64_t begin,
+                     int64_t end) {
   using V = Register<T>;
-  const T factor = *t.factor;
-  alignas(64) T scratch[2][kAdamChunk], excess[kAdamChunk];
-  const bool corrects = t.moment2.data && (t.columns || *t.excess != 0);
+  const T factor = *t.factor, gain = options.gain, decay = options.weight_decay;
+  alignas(64) T scratch[3][kAdamChunk], roots[kAdamChunk];
+  const bool corrects = t.Corrects();
   if (factor == 1 && !corrects) return;
-  for (int i = 0; corrects && i < Min(t.numel, kAdamChunk); ++i) excess[i] = *t.excess;
+  for (int i = 0; corrects && i < Min(t.numel, kAdamChunk); ++i) roots[i] = *t.root;
   for (int64_t offset = begin * kAdamChunk; offset < end * kAdamChunk; offset += kAdamChunk) {
     const int size = static_cast<int>(Min(t.numel - offset, kAdamChunk));
     T* x = Widen(t.x, offset, size, scratch[0]);
@@ -30,18 +31,21 @@ void RescaleChunksAs(const RescaleTensor t, int64_t begin, int64_t end) {
     }
     if (!corrects) continue;
     T* second = Widen(t.moment2, offset, size, scratch[1]);
-    if (t.columns) SpreadTokens(Vocabulary(t.numel, t.columns), t.excess, offset, size, excess);
+    const T* weight = t.param.data ? Widen(t.param, offset, size, scratch[2]) : nullptr;
+    if (t.columns) SpreadTokens(Vocabulary(t.numel, t.columns), t.root, offset, size, roots);
     ForEachRegister<T>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
+      const V term = weight ? decay * Load<V>(weight + i, count) : V{};
       const V value = Load<V>(x + i, count), v = Load<V>(second + i, count);
-      Store(second + i, WithoutExcess(v, value, Load<V>(excess + i, count)), count);
+      Store(second + i, WithoutNoise(v, value, term, Load<V>(roots + i, count), gain), count);
     });
     WriteBack(second, size, t.moment2, offset);
   }
 }
 
-PADDLE_EXT_LOOP void RescaleChunks(const RescaleTensor& t, const RescaleOptions&, int64_t begin,
-                                   int64_t end) {
-  (t.x.dtype == DType::kFloat64 ? RescaleChunksAs<double> : RescaleChunksAs<float>)(t, begin, end);
+PADDLE_EXT_LOOP void RescaleChunks(const RescaleTensor& t, const RescaleOptions& options,
+                                   int64_t begin, int64_t end) {
+  const bool is_double = t.x.dtype == DType::kFloat64;
+  (is_double ? RescaleChunksAs<double> : RescaleChunksAs<float>)(t, options, begin, end);
 }
 
 PADDLE_EXT_LOOP void DifferenceChunks(const DifferenceTensor& t, const DifferenceOptions&,

@@ -131,26 +131,34 @@ struct DescentOptions : ApplyOptions<T> {
   T weight_decay;
 };
 
-// Another optimizer will update: x *= factor, and then moment2 -= excess * x^2.
+// Another optimizer will update: x *= factor, and then moment2 loses the noise that it will get.
 
 struct RescaleTensor {
   Array x;
   Array moment2;  // may be null
+  Array param;    // null without L2 decay
   const float* factor;
-  const float* excess;
+  const float* root;  // of rho, not yet clamped
   int64_t numel;
-  int64_t columns;  // with these, each token has its own excess; otherwise 0
+  int64_t columns;  // with these, each token has its own root; otherwise 0
+
+  PADDLE_EXT_INLINE bool Corrects() const { return moment2.data && (columns || *root < 1); }
 };
 
 struct RescaleOptions {
   const bool* skip_update;
+  double gain;
+  double weight_decay;
 };
 
-// Near the denormals, rounding could leave v below zero after the optimizer has added its square.
-template <typename V>
-PADDLE_EXT_INLINE V WithoutExcess(V v, V x, V excess) {
-  const V taken = excess * x * x;
-  return taken > 0x1p-120f ? v - taken : v;
+// `decay` is the regularizer's term, which has no noise.
+template <typename V, typename T>
+PADDLE_EXT_INLINE V WithoutNoise(V v, V x, V decay, V root, T gain) {
+  const V seen = x + decay, wanted = Clamped<V, T>(root, Sqrt(kSmallestRho), 1) * x + decay;
+  const V square = seen * seen, least = square * T{kSmallestRho};
+  const V taken = gain * (square - (wanted * wanted > least ? wanted * wanted : least));
+  // Near the denormals, rounding could leave v below zero after the optimizer has added its square.
+  return (taken > T{0x1p-120}) | (taken < 0) ? v - taken : v;
 }
 
 }  // namespace paddle_ext

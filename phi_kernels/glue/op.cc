@@ -42,9 +42,8 @@ const phi::Kernel& SelectKernel(const Op& op, const Call& call, const phi::Place
   const phi::Kernel& kernel = phi::KernelFactory::Instance().SelectKernel(op.registered_name, key);
 #ifndef PADDLE_EXT_WITH_CUDA
   PADDLE_EXT_REQUIRE(place.GetType() != phi::AllocationType::GPU,
-                     "%s was given GPU tensors, but paddle-ext was built without CUDA. With nvcc "
-                     "on the PATH, rebuild it: pip install --no-build-isolation --force-reinstall "
-                     "--no-deps <its source>.",
+                     "%s was given GPU tensors, but paddle-ext was built without CUDA. Its kernels "
+                     "are for NVIDIA's GPUs only: paddle-ext doctor says how to build them.",
                      op.name);
 #endif
   PADDLE_EXT_REQUIRE(kernel.IsValid(), "%s has no kernel for %s tensors on %s.", op.name,

@@ -1,4 +1,4 @@
-// The last stage: decodes each block into its gradient, or moves its weights.
+// The last stage of a compressed optimizer: decodes each block, and moves its weights.
 #include "phi_kernels/gpu/multi_tensor.cuh"
 #include "phi_kernels/gpu/packet.cuh"
 
@@ -20,55 +20,6 @@ PADDLE_EXT_DEVICE Floats Arrived(const Span& span, const Arrival& arrival, int64
   const SlotCursor slot(span.first_slot + block, arrival.Shards());
   return ArrivedAt(span, arrival, KeyOf(span, arrival), block, UnitsOf(span, block),
                    arrival.At(slot.shard, slot.position));
-}
-
-template <>
-inline constexpr int gpu::kResident<DecodeOptions> = 4;
-
-// A thread block takes a chunk. Decoding moves so few bytes that a warp needs several blocks to pay
-// for finding its place.
-constexpr int kDecodedBlocks = kChunkBlocks / kWarps;
-
-PADDLE_EXT_INLINE int64_t Units(const DecodeTensor& t, const DecodeOptions&) {
-  return Chunks(t.span.numel) * kWarps;
-}
-
-PADDLE_EXT_DEVICE void Process(const DecodeTensor& t, const DecodeOptions& options, int64_t unit) {
-  const int64_t first = unit * kDecodedBlocks, shards = options.Shards();
-  const int64_t last = Min(first + kDecodedBlocks, t.span.Blocks());
-  const uint32_t key = KeyOf(t.span, options);
-  SlotCursor slot(t.span.first_slot + first, options.world_size);
-  UnitCursor units(t.span, first);
-  double squares = 0;
-#pragma unroll 1
-  for (int64_t block = first; block < last; ++block, slot.Advance(), units.Advance()) {
-    const int64_t shard = slot.shard - options.first_shard;
-    if (shard < 0 || shard >= shards) continue;
-    const Window window = WindowOf(block, t.span.numel);
-    Floats mean = ArrivedAt(t.span, options, key, block, units.Load(window.valid),
-                            options.At(shard, slot.position));
-    if (options.keep != 0) {
-      const Floats old = window.Load<float>(t.grad);
-      PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] += options.keep * old[i];
-    }
-    if (t.norm)
-      PADDLE_EXT_FOR_EACH(i, kPerLane) squares = fma(double{mean[i]}, double{mean[i]}, squares);
-    if (t.grad.dtype == DType::kFloat16) {
-      PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = FittedTo(DType::kFloat16, mean[i]);
-    }
-    if (t.grad.data) window.Store(t.grad, mean);
-  }
-  if (!t.norm) return;
-  squares = SumOverThreads(squares, kWarp);
-  if (unit % kWarps != 0) return;
-  squares = WarpSum(squares);
-  if (Lane() == 0) t.squares[unit / kWarps] = squares;
-}
-
-PADDLE_EXT_DEVICE void Finish(const DecodeTensor& t, const DecodeOptions&) {
-  const int64_t chunks = t.norm ? Chunks(t.span.numel) : 0;
-  const double total = WarpSum(StridedSum(t.squares, Lane(), kWarp, chunks));
-  if (Lane() == 0) EndDecode(t, total);
 }
 
 template <typename T>
@@ -123,12 +74,6 @@ PADDLE_EXT_DEVICE void Process(const DescentTensor& t, const DescentOptions<T>& 
   PADDLE_EXT_FOR_EACH(i, kPerLane)
   weight[i] = DecayAndDescend<T>(weight[i], direction[i], rate, options.weight_decay);
   window.Store(t.weights, weight);
-}
-
-void LaunchDecode(Gpu gpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options) {
-  // First, since decoding into the gradients counts the step, and so changes the rotation.
-  LaunchTokens(gpu, tensors, options);
-  Launch(gpu, tensors, options);
 }
 
 template void Launch(Gpu, const std::vector<AdamwTensor<float>>&, const AdamwOptions<float>&);

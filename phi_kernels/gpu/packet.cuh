@@ -19,26 +19,33 @@ class UnitCursor {
     of_columns_ = span.units.codes + span.numel / span.units.columns;
   }
 
+  // Whether a lane's four values always share a row, and a block lies in at most two rows.
+  PADDLE_EXT_DEVICE bool IsRegular() const {
+    return !width_ || (width_ >= kBlock && width_ % 4 == 0);
+  }
+
+  template <bool kIsRegular = false>
   PADDLE_EXT_DEVICE void Advance() {
     if (!width_) return;
-    row_ += (column_ + kBlock) / width_;
-    column_ = (column_ + kBlock) % width_;
+    const uint32_t rows = RowsIn<kIsRegular>(column_ += kBlock);
+    row_ += rows, column_ -= rows * width_;
   }
 
   // Of a lane's values: all 1 where the tensor has none, and 0 in its padding otherwise.
+  template <bool kIsRegular = false>
   PADDLE_EXT_DEVICE Floats Load(int valid) const {
     Floats units;
     PADDLE_EXT_FOR_EACH(i, kPerLane) units[i] = width_ ? 0 : 1;
     if (!width_) return units;
     PADDLE_EXT_FOR_EACH(half, 2) {
-      const uint32_t at = column_ + IndexOf(4 * half);
-      const uint8_t *row = row_ + at / width_, *column = of_columns_ + at % width_;
-      if (width_ % 4 == 0) {
+      const uint32_t at = column_ + IndexOf(4 * half), rows = RowsIn<kIsRegular>(at);
+      const uint8_t *row = row_ + rows, *column = of_columns_ + (at - rows * width_);
+      if (kIsRegular || width_ % 4 == 0) {
         if (IndexOf(4 * half) >= valid) continue;
-        PADDLE_EXT_FOR_EACH(i, 4) units[4 * half + i] = Unit(*row) * Unit(column[i]);
+        PADDLE_EXT_FOR_EACH(i, 4) units[4 * half + i] = Unit(*row, column[i]);
       } else {
         PADDLE_EXT_FOR_EACH(i, 4) {
-          if (IndexOf(4 * half + i) < valid) units[4 * half + i] = Unit(*row) * Unit(*column);
+          if (IndexOf(4 * half + i) < valid) units[4 * half + i] = Unit(*row, *column);
           if (++column == of_columns_ + width_) column = of_columns_, ++row;
         }
       }
@@ -47,7 +54,16 @@ class UnitCursor {
   }
 
  private:
-  PADDLE_EXT_DEVICE static float Unit(uint32_t code) { return UnitOfCode<float>(code); }
+  template <bool kIsRegular>
+  PADDLE_EXT_DEVICE uint32_t RowsIn(uint32_t at) const {
+    return kIsRegular || width_ >= kBlock ? at >= width_ : at / width_;
+  }
+
+  // The product of both codes' UnitOfCode, to the bit. A shifted code is 2^-63 of its unit, also
+  // for 0, and the row makes up for both.
+  PADDLE_EXT_DEVICE static float Unit(uint32_t row, uint32_t column) {
+    return BitCast<float>(row << 22) * 0x1p126f * BitCast<float>(column << 22);
+  }
 
   const uint8_t *row_ = nullptr, *of_columns_ = nullptr;
   uint32_t column_ = 0, width_;

@@ -10,9 +10,10 @@ PADDLE_EXT_INLINE int64_t Units(const RescaleTensor& t, const RescaleOptions&) {
 }
 
 template <typename T>
-PADDLE_EXT_DEVICE void RescaleAs(const RescaleTensor& t, Window window) {
+PADDLE_EXT_DEVICE void RescaleAs(const RescaleTensor& t, const RescaleOptions& options,
+                                 Window window) {
   const T factor = *t.factor;
-  if (factor == 1 && !t.moment2.data) return;
+  if (factor == 1 && !t.Corrects()) return;
   Values<T> x = window.Load<T>(t.x);
   if (factor != 1) {
     PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] *= factor;
@@ -20,21 +21,24 @@ PADDLE_EXT_DEVICE void RescaleAs(const RescaleTensor& t, Window window) {
     // The optimizer will square the value as it is stored.
     if (t.x.dtype != kDTypeOf<T>) x = window.Load<T>(t.x);
   }
-  if (!t.moment2.data || (!t.columns && *t.excess == 0)) return;
+  if (!t.Corrects()) return;
   Values<T> v = window.Load<T>(t.moment2);
-  if (!t.columns) {
-    const T excess = *t.excess;
-    PADDLE_EXT_FOR_EACH(i, kPerLane) v[i] = WithoutExcess(v[i], x[i], excess);
-  } else {
-    const Floats excess = TokenValues(Vocabulary(t.numel, t.columns), t.excess, window);
-    PADDLE_EXT_FOR_EACH(i, kPerLane) v[i] = WithoutExcess<T>(v[i], x[i], excess[i]);
+  const Floats weight = t.param.data ? window.Load<float>(t.param) : Floats{};
+  Floats roots;
+  PADDLE_EXT_FOR_EACH(i, kPerLane) roots[i] = *t.root;
+  if (t.columns) roots = TokenValues(Vocabulary(t.numel, t.columns), t.root, window);
+  const T gain = options.gain, decay = options.weight_decay;
+  PADDLE_EXT_FOR_EACH(i, kPerLane) {
+    v[i] = WithoutNoise<T>(v[i], x[i], decay * weight[i], roots[i], gain);
   }
   window.Store(t.moment2, v);
 }
 
-PADDLE_EXT_DEVICE void Process(const RescaleTensor& t, const RescaleOptions&, int64_t block) {
+PADDLE_EXT_DEVICE void Process(const RescaleTensor& t, const RescaleOptions& options,
+                               int64_t block) {
   const Window window = WindowOf(block, t.numel);
-  t.x.dtype == DType::kFloat64 ? RescaleAs<double>(t, window) : RescaleAs<float>(t, window);
+  t.x.dtype == DType::kFloat64 ? RescaleAs<double>(t, options, window)
+                               : RescaleAs<float>(t, options, window);
 }
 
 PADDLE_EXT_INLINE int64_t Units(const DifferenceTensor& t, const DifferenceOptions&) {

@@ -2,6 +2,7 @@
 // that a float32 half is one 16-byte load a lane.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
@@ -155,7 +156,7 @@ struct Window {
                                [](float y) { return __half_as_ushort(__float2half_rn(y)); });
       case DType::kBfloat16:
         return Write<uint16_t>(array.data, x,
-                               [](float y) { return RoundToBfloat16(BitCast<uint32_t>(y)) >> 16; });
+                               [](float y) { return __nv_bfloat16_raw(__float2bfloat16_rn(y)).x; });
       default:
         // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
         return Write<int8_t>(array.data, x,

@@ -210,16 +210,19 @@ void TokenRho(const Context& dev_ctx, const Args& a) {
 
 template <typename Context, typename Args>
 void Rescale(const Context& dev_ctx, const Args& a) {
-  const float* excess = a.moment2 ? Data<float>(a.excess) : nullptr;
   const auto tensors = Table(a.x.size(), [&](size_t i) {
-    const RescaleTensor t{
-        ArrayOf(*a.x_out[i]),      a.moment2 ? ArrayOf(*a.moment2_out[i]) : Array{},
-        Data<float>(a.factor) + i, excess,
-        a.x[i]->numel(),           a.by_tokens ? a.x[i]->dims()[1] : 0};
-    if (excess) excess += a.by_tokens ? Vocabulary(t.numel, t.columns).Tokens() : 1;
-    return t;
+    const int64_t place = a.index.empty() ? i : a.index[i];
+    const bool by_tokens = HasTokens(a, i);
+    return RescaleTensor{
+        ArrayOf(*a.x_out[i]),
+        a.moment2 ? ArrayOf(*a.moment2_out[i]) : Array{},
+        a.param ? ArrayOf(*(*a.param)[i]) : Array{},
+        Data<float>(a.factor) + place,
+        a.moment2 ? Data<float>(a.root) + (by_tokens ? a.first_token[i] : place) : nullptr,
+        a.x[i]->numel(),
+        by_tokens ? a.x[i]->dims()[1] : 0};
   });
-  Launch(DeviceOf(dev_ctx), tensors, RescaleOptions{});
+  Launch(DeviceOf(dev_ctx), tensors, RescaleOptions{nullptr, a.gain, a.weight_decay});
 }
 
 template <typename T, typename Context, typename Args>

@@ -10,7 +10,7 @@ void MarkNonzero(const Context& dev_ctx, const Args& a) {
     return MarkTensor{ArrayOf(*a.x[i]), a.x[i]->numel(), Data<uint32_t>(a.marks_out, i),
                       Data<unsigned long long>(*a.counts_out) + 2 * i};
   });
-  Launch(DeviceOf(dev_ctx), tensors, MarkOptions{});
+  Launch(DeviceOf(dev_ctx), tensors, MarkOptions{Data<bool>(a.skip_update)});
 }
 
 template <typename Context, typename Args>

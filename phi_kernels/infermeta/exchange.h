@@ -355,19 +355,28 @@ void TokenRhoInferMeta(const Args& a) {
 
 template <typename Args>
 void RescaleInferMeta(const Args& a) {
-  CheckRoom(a.factor, DataType::FLOAT32, a.x.size());
-  int64_t excesses = 0;
+  if (!a.index.empty()) a.x.Counts("index", a.index.size());
+  if (!a.first_token.empty()) a.x.Counts("first_token", a.first_token.size());
+  int64_t factors = 0, roots = 0;
   for (size_t i = 0; i < a.x.size(); ++i) {
     const phi::DDim& dims = a.x[i].IsFloating().dims();
+    const int64_t place = a.index.empty() ? i : a.index[i], numel = a.x[i].numel();
+    PADDLE_EXT_REQUIRE(0 <= place && place <= INT32_MAX, "%s: index[%d] is %d, which is no place.",
+                       a.x.op, i, place);
+    factors = std::max(factors, place + 1);
     PADDLE_EXT_REQUIRE(
-        !a.by_tokens || (dims.size() == 2 && dims[1] >= kBlock),
-        "%s must be a matrix of at least 256 columns for by_tokens, but has the shape [%s].",
+        !HasTokens(a, i) ||
+            (dims.size() == 2 && dims[1] >= kBlock && a.first_token[i] <= INT32_MAX),
+        "%s must be a matrix of at least 256 columns for first_token, but has the shape [%s].",
         a.x[i].Label(), dims);
+    if (a.param) a.param[i].IsFloating().Holds(numel);
     if (!a.moment2) continue;
-    a.moment2[i].Is({DataType::FLOAT32, DataType::FLOAT64}).Holds(a.x[i].numel());
-    excesses += a.by_tokens ? Vocabulary(a.x[i].numel(), dims[1]).Tokens() : 1;
+    a.moment2[i].Is({DataType::FLOAT32, DataType::FLOAT64}).Holds(numel);
+    roots = std::max(roots, HasTokens(a, i) ? a.first_token[i] + Vocabulary(numel, dims[1]).Tokens()
+                                            : place + 1);
   }
-  CheckRoom(a.excess, DataType::FLOAT32, excesses);
+  CheckRoom(a.factor, DataType::FLOAT32, factors);
+  CheckRoom(a.root, DataType::FLOAT32, roots);
 }
 
 // `states` have the shape of their parameter.

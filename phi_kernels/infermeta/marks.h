@@ -16,6 +16,7 @@ void KeepMarkedInferMeta(const Args& a) {
 template <typename Args>
 void MarkNonzeroInferMeta(const Args& a) {
   KeepMarkedInferMeta(a);
+  a.skip_update.IsScalar(DataType::BOOL);
   a.counts.Is({DataType::INT64}).Holds(2 * a.x.size());
 }
 

@@ -6,6 +6,9 @@ from paddle_ext import _run_as_module  # noqa: F401 - before Paddle is imported
 from paddle_ext import _library  # noqa: F401 - it registers the ops, or says what is missing
 
 # isort: split
+from paddle_ext import _admission  # noqa: F401 - before anything relies on an untested Paddle
+
+# isort: split
 import paddle
 
 from paddle_ext import ce, distributed, monitor, nn, optimizer, passes

@@ -400,6 +400,42 @@ def test_an_optimizer_with_a_closure(ranks):
     assert_replicas(ranks(2).run(fit_a_line), [np.ones((20, 1))], 1e-2)
 
 
+class LaterAdam(paddle.optimizer.Adam):
+    """With the `step` of Paddle's development branch."""
+
+    def step(self, closure=None):
+        loss = closure and closure()
+        super().step()
+        return loss
+
+    step.__module__ = "paddle.optimizer.adam"
+
+
+def step_with_an_optional_closure(takes_it):
+    with in_mode("dynamic"):
+        paddle.seed(0)
+        model = paddle.nn.Linear(64, 64)
+        clip = paddle.nn.ClipGradByGlobalNorm(0.1)
+        optimizer = LaterAdam(0.01, parameters=model.parameters(), grad_clip=clip)
+        x = paddle.to_tensor(randoms(dist.get_rank(), [(20, 64)])[0], "float32")
+
+        def closure():
+            (loss := (model(x) - x).square().mean()).backward()
+            return loss
+
+        with compress(model, optimizer):
+            for _ in range(4):
+                loss = optimizer.step(closure) if takes_it else (closure(), optimizer.step(None))[0]
+                optimizer.clear_grad()
+        return value(model.weight).tobytes(), loss.item()
+
+
+def test_an_optional_closure_changes_nothing_in_the_step(ranks):
+    assert ranks(2).run(step_with_an_optional_closure, True) == ranks(2).run(
+        step_with_an_optional_closure, False
+    )
+
+
 def sparse_or_dense(sparse, through_minimize):
     with in_mode("dynamic"):
         model = paddle.nn.Embedding(40, 12, sparse=sparse)

@@ -1,7 +1,9 @@
 """The stand-in has NCCL's calls, and finds the faults that it is there for."""
 
+import contextlib
 import inspect
 import re
+from unittest import mock
 
 import nccl_stand_in
 import paddle
@@ -9,7 +11,10 @@ import paddle.distributed as dist
 import pytest
 from nccl_stand_in import ProcessGroupNCCL
 
-from paddle_ext.distributed._ranks.channel import open_channel
+from paddle_ext._paddle import all_reduce
+from paddle_ext._paddle.streams import SideStream
+from paddle_ext.distributed._ranks import groups
+from paddle_ext.distributed._ranks.groups import open_channel
 
 pytestmark = pytest.mark.gloo_only
 
@@ -25,7 +30,8 @@ def test_its_calls_have_paddles_signatures(name):
 
 def misuse(fault):
     with nccl_stand_in.in_use():
-        group = open_channel(dist.get_group(0)).group.process_group
+        (channel := open_channel(dist.get_group(0))).connect()
+        group = channel.group.process_group
         x, out = paddle.ones([2]), paddle.zeros([4])
         if fault == "order" and dist.get_rank():
             task = group.all_reduce(x, paddle.base.core.ReduceOp.SUM, False)
@@ -47,6 +53,68 @@ def misuse(fault):
 )
 def test_it_finds_a_misuse(ranks, fault, said):
     assert all(said in message for message in ranks(2).run(misuse, fault))
+
+
+def misuse_a_stream(fault):
+    with nccl_stand_in.in_use(), contextlib.suppress(nccl_stand_in.Fault):
+        world, x = open_channel(dist.get_group(0)), paddle.ones([2])
+        own, side = groups.join(world, [0, 1], shared=False), SideStream(world.device)
+        lazy = (
+            groups._new_group("nccl", 2**25, [0, 1], lambda at: world.gather_json(at)[0])
+            if fault == "connect"
+            else None
+        )
+        in_backward = {
+            "wait": lambda: own.all_gather(x)(),
+            "join": side.join,
+            "connect": lambda: open_channel(lazy).all_gather(x),
+        }
+        if fault == "unordered":
+            paddle.device.set_stream(side._stream)
+            own.all_gather(x)
+        elif fault == "Paddle's":
+            dist.all_reduce(x) if dist.get_rank() else world.all_gather(x)()
+        else:
+            with (
+                mock.patch.object(all_reduce._Backward, "depth", 1),
+                pytest.raises(nccl_stand_in.Fault),
+            ):
+                in_backward[fault]()
+            groups.close(own)
+    return nccl_stand_in.faults
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("wait", "waited for all_gather in a backward pass"),
+        ("join", "waited for a side stream in a backward pass"),
+        ("connect", "connected its ring in a backward pass"),
+        ("unordered", "did not wait for the one that computes"),
+        ("Paddle's", "different orders"),
+    ],
+)
+def test_it_finds_a_misused_stream(ranks, fault, said):
+    assert all(said in faults[0] for faults in ranks(2).run(misuse_a_stream, fault))
+
+
+def cross_two_collectives():
+    """Each rank's side stream waits for a collective that the other starts only later."""
+    with nccl_stand_in.in_use():
+        world, x = open_channel(dist.get_group(0)), paddle.full([1], dist.get_rank())
+        own, side = groups.join(world, [0, 1], shared=False), SideStream(world.device)
+        if dist.get_rank():
+            dist.all_reduce(paddle.ones([1]))
+        with side.following():
+            gathered = own.all_gather(x)()
+        if not dist.get_rank():
+            dist.all_reduce(paddle.ones([1]))
+        side.join()
+        return gathered.tolist(), list(nccl_stand_in.faults)
+
+
+def test_a_side_stream_blocks_without_blocking_the_host(ranks):
+    assert ranks(2).run(cross_two_collectives) == [([0, 1], [])] * 2
 
 
 def drop_a_collective():

@@ -58,6 +58,8 @@ class Network(paddle.nn.Layer):
             order = np.random.default_rng((step, rank)).permutation(LAYERS).tolist()
         if case == "unused" and (step in (3, 4) or (step, rank) == (6, 1)):
             order.remove(3)
+        if (case, step, rank) == ("collective and a skipped layer", 3, 1):
+            order.remove(LAYERS - 1)
         # One layer gets a gradient in two inner passes: always, or on one rank by surprise.
         twice = case == "recompute" or (case == "surprise" and (step, rank) == (4, 1))
         x = x + self.table(paddle.to_tensor([step % 5, rank]))
@@ -70,7 +72,7 @@ class Network(paddle.nn.Layer):
                 if twice
                 else self.layers[i](x)
             ).tanh()
-            if i == 1 and case == "collective":
+            if i == 1 and case.startswith("collective"):
                 x = SummedOverRanks.apply(x)
             if i == 1 and (case, step) == ("failure", 4):
                 x = Fails.apply(x)
@@ -155,6 +157,7 @@ def assert_alike(pool, case, adam, options):
         *((case, False) for case in ("plain", "orders", "recompute", "surprise", "late nan")),
         *((case, False) for case in ("twice in a row", "accumulate", "failure", "unused")),
         *((case, True) for case in ("plain", "orders", "unused", "surprise", "collective")),
+        *(("collective and a skipped layer", adam) for adam in (False, True)),
         *((case, True) for case in ("resume", "accumulate under no_sync", "early inf", "failure")),
     ],
 )
@@ -186,6 +189,7 @@ def test_an_owners_residuals_wait_for_the_vote_too(ranks, case, size, options):
         *((case, False) for case in ("plain", "accumulate", "failure", "edit", "clip by value")),
         *((case, True) for case in ("plain", "unused", "surprise", "collective", "late nan")),
         *((case, True) for case in ("scaler", "edit", "resume in a step")),
+        ("collective and a skipped layer", True),
     ],
 )
 @pytest.mark.slow_on_nccl

@@ -6,6 +6,8 @@ import functools
 import io
 import socket
 import zlib
+from types import SimpleNamespace
+from unittest import mock
 
 import jobs
 import numpy as np
@@ -24,10 +26,11 @@ from benchmarks import ranks as rank_pool
 from benchmarks.fleet_on_cpu import as_on_a_gpu, configure
 from benchmarks.scripts import habits
 from benchmarks.scripts.job import COMPRESS, DENSE, RUN, job
+from paddle_ext._paddle import sharding
 from paddle_ext.distributed import compress
 from paddle_ext.distributed._exchange.checkpoints import LAYOUT
 from paddle_ext.distributed._ranks import serving
-from paddle_ext.distributed._ranks.channel import open_channel
+from paddle_ext.distributed._ranks.groups import open_channel
 from paddle_ext.monitor import GradientMonitor
 from reference import randoms
 
@@ -385,6 +388,11 @@ class Another(DygraphShardingOptimizer):
     pass
 
 
+class MuonShardingOptimizer:
+    def __init__(self, optimizer):
+        self._inner_opt = optimizer
+
+
 def refusals():
     with Training(COMPRESS, ("split_param",)) as training:
         with pytest.raises(NotImplementedError, match="clear_param_storage"):
@@ -398,6 +406,17 @@ def refusals():
         optimizer.step()
     with pytest.raises(NotImplementedError, match="Another is not sharded"):
         compress(model, Another(optimizer, fleet.get_hybrid_communicate_group()))
+    with pytest.raises(NotImplementedError, match="MuonShardingOptimizer is not sharded"):
+        compress(model, MuonShardingOptimizer(optimizer))
+    configs = fleet.fleet._user_defined_strategy.hybrid_configs
+    later = SimpleNamespace(tensor_fusion=False, comm_overlap=False, param_allgather_fuse_mb=64)
+    with (
+        mock.patch(
+            "paddle_ext._paddle.fleet.hybrid_configs", lambda: configs | {"sharding_configs": later}
+        ),
+        pytest.raises(NotImplementedError, match="param_allgather_fuse_mb=64"),
+    ):
+        sharding.check(is_compressed=True)
     with pytest.raises(ValueError, match=r"pass what fleet\.distributed_optimizer has returned"):
         compress(model, optimizer)
     configure("pp_configs", sharding_comm_overlap=True)

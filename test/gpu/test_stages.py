@@ -333,6 +333,30 @@ def test_decoding_several_chunks_gives_the_cpus_bits_and_their_norm(device, shap
     assert norm.item() > 10
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("world", "sources"), [(3, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("codec", "rule"), [("binary", "momentum"), ("binary", "adamw"), ("ternary", "adamw")]
+)
+def test_decoding_whole_aligned_blocks_gives_the_cpus_bits(
+    device, monkeypatch, codec, rule, world, sources, dtype
+):
+    """A warp takes a shorter path through such blocks."""
+    monkeypatch.setattr(device, "skew", 0)
+    shapes, results, sent = [(9, 512), (290, 16)], [], None
+    for op, side in (("host_decode", Emulated(device.launchers)), ("decode", device)):
+        job = Job(side, codec, rule, world, shapes=shapes)
+        for span, shape in zip(job.spans, shapes, strict=True):
+            if "codes" in span:
+                span["codes"] = side.put(120 + np.arange(sum(shape)) % 13, "uint8")
+        if sent is None:
+            sent = [job.encode(job.grads(0, rank), rank, "host_encode") for rank in range(sources)]
+        arrival = job.arrival(np.stack(sent, 1), UP, sources)
+        results.append(np.concatenate(job.decode(arrival, dtype, op=op)[1], axis=None))
+    assert results[0].tobytes() == results[1].tobytes()
+    assert np.std(results[0]) > 0.1
+
+
 @pytest.mark.parametrize("op", ["encode", "host_encode"])
 @pytest.mark.parametrize(
     ("codec", "rule"), [("binary", "momentum"), ("ternary", "adamw"), ("4-bit", "adamw")]
@@ -427,12 +451,16 @@ def test_a_decoded_float16_gradient_stays_finite(device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
-def test_rescale(device, dtype):
-    x, v = randoms(0, [(600,)] * 2, dtype)
+@pytest.mark.parametrize(("root", "decay"), [(0.5, 0), (0.01, 0.7), (3, 0.7)])
+def test_rescale(device, dtype, root, decay):
+    x, v, w = randoms(0, [(600,)] * 3, dtype)
     tensor = {"x": device.put(x, dtype), "moment2": device.put(v), "numel": 600}
-    device.run("rescale", [tensor | {"factor": device.put([3]), "excess": device.put([0.25])}])
+    tables = {"factor": device.put([3]), "root": device.put([root])}
+    tensor["param"] = device.put(w, dtype) if decay else None
+    device.run("rescale", [tensor | tables], gain=0.25, weight_decay=decay)
     x = reference.rounded(3 * x, dtype)
-    assert_close([device.get(tensor["x"]), device.get(tensor["moment2"])], [x, v - x * x / 4], 1e-6)
+    expected = x, v - reference.noise_in_square(x, root, decay * w) / 4
+    assert_close([device.get(tensor["x"]), device.get(tensor["moment2"])], expected)
 
 
 def test_a_vanishing_block_has_scale_zero_and_leaves_no_denormals(device):

@@ -60,7 +60,8 @@ def test_v_takes_each_tokens_rho(device, shape, rule):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_rescale_by_tokens(device, shape):
-    x, v, excess = randoms(0, [shape, shape, (max(shape),)])
+    x, v, roots = randoms(0, [shape, shape, (max(shape),)])
     tensor = {"x": device.put(x), "moment2": device.put(v), "numel": x.size, "columns": shape[1]}
-    device.run("rescale", [tensor | {"factor": device.put([1]), "excess": device.put(abs(excess))}])
-    assert_close([device.get(tensor["moment2"])], [v - spread(abs(excess), shape) * x * x], 1e-5)
+    device.run("rescale", [tensor | {"factor": device.put([1]), "root": device.put(roots)}], gain=1)
+    noise = reference.noise_in_square(x, spread(roots, shape))
+    assert_close([device.get(tensor["moment2"])], [v - noise], 1e-5)

@@ -44,11 +44,11 @@ def test_marks_of_another_size_are_refused(dynamic):
 def test_a_fingerprint_tells_a_multiple_from_an_edit(dynamic, dtype):
     x, other = randoms(0, [(100, 200)] * 2, dtype)
     changed = [x, x / 3, -x, 0 * x, x + 0.03 * other, x.clip(-2, 2), x * (np.arange(200) != 7)]
-    before = fingerprints.of([original := tensor(x, dtype)] * len(changed))
+    before = fingerprints.table([original := tensor(x, dtype)] * len(changed))
     found = fingerprints.multiples(
         before, [tensor(one, dtype) for one in changed], [original.dtype] * len(changed)
     )
-    np.testing.assert_allclose(found, [1, 1 / 3, -1, 0, np.nan, np.nan, np.nan], 2e-3)
+    np.testing.assert_allclose(found.numpy(), [1, 1 / 3, -1, 0, np.nan, np.nan, np.nan], 2e-3)
 
 
 @pytest.mark.parametrize("seed", range(5))

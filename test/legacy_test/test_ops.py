@@ -364,17 +364,19 @@ def test_a_program_warns_of_a_long_run_of_skips(capfd):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_rescale_gives_each_token_its_excess(dtype):
-    shapes = [(300, 257), (256, 256), (3, 768), (2, 1025)]
-    xs, vs = randoms(0, shapes), randoms(1, shapes)
-    excess = [abs(x) for x in randoms(2, [(300, 1), (256, 1), (768,), (1025,)])]
-    moments = [paddle.to_tensor(v, dtype) for v in vs]
-    given = {"x": [paddle.to_tensor(x, dtype) for x in xs], "moment2": moments, "by_tokens": True}
-    flat = paddle.to_tensor(np.concatenate(excess, None), "float32")
-    with pytest.raises(ValueError, match="excess must hold at least 2349 elements"):
-        _ops.rescale_(factor=paddle.ones([4]), excess=flat[1:], **given)
-    _ops.rescale_(factor=paddle.full([4], 2.0), excess=flat, **given)
-    expected = [v - 4 * e * x * x for x, v, e in zip(xs, vs, excess, strict=True)]
+def test_rescale_gives_each_token_its_root_and_spares_the_decay(dtype):
+    shapes = [(300, 257), (256, 256), (3, 768), (2, 1025), (700,)]
+    xs, vs, weights = (randoms(seed, shapes) for seed in range(3))
+    roots = [abs(x) for x in randoms(3, [(300, 1), (256, 1), (768,), (1025,)])]
+    flat = paddle.to_tensor(np.concatenate([[0.5], *roots], None), "float32")
+    x, moments, params = ([paddle.to_tensor(x, dtype) for x in one] for one in (xs, vs, weights))
+    given = {"x": x, "moment2": moments, "param": params, "index": [1, 1, 1, 1, 0], "gain": 0.5}
+    given |= {"first_token": [1, 301, 557, 1325, -1], "factor": paddle.to_tensor([3.0, 2.0])}
+    with pytest.raises(ValueError, match="root must hold at least 2350 elements"):
+        _ops.rescale_(root=flat[1:], **given)
+    _ops.rescale_(root=flat, weight_decay=0.3, **given)
+    tensors = zip(xs, vs, weights, [2, 2, 2, 2, 3], [*roots, 0.5], strict=True)
+    expected = [v - reference.noise_in_square(k * x, r, 0.3 * w) / 2 for x, v, w, k, r in tensors]
     reference.assert_close([moment.numpy() for moment in moments], expected, 1e-5)
 
 

@@ -11,7 +11,7 @@ import paddle.distributed as dist
 
 from paddle_ext import _built_against, _library
 from paddle_ext._commands.self_test import report
-from paddle_ext._paddle import ops
+from paddle_ext._paddle import ops, support
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +54,9 @@ def _facts() -> Iterator[tuple[str, str]]:
     choices = ", ".join(_library.INSTRUCTION_SETS)
     yield "instruction set", f"{_library.INSTRUCTION_SET} (PADDLE_EXT_ISA picks from {choices})"
     yield "threads", f"{_library.THREADS} (set by OMP_NUM_THREADS)"
-    yield "CUDA build", _built_against.CUDA
+    needs_cuda = paddle.is_compiled_with_cuda() and not _built_against.CUDA.startswith("on")
+    is_mendable = needs_cuda and not paddle.is_compiled_with_rocm()
+    yield "CUDA build", _built_against.CUDA + f". {support.REBUILD}" * is_mendable
     gpus = range(paddle.device.cuda.device_count())
     names = (f"gpu:{i} ({paddle.device.cuda.get_device_name(i)})" for i in gpus)
     yield "devices", ", ".join(["cpu", *names])

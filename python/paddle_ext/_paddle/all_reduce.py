@@ -127,6 +127,8 @@ class _Backward:
     reached: set[int] = set()  # noqa: RUF012 - one for the process
     last: Any = None
     scaler: Callable[[], Any] | None = None
+    # The last one that was read: its tensor, that one's version, and its value.
+    loss_scale: tuple[Tensor, int, float] = None, 0, 1.0
 
 
 _params_of: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyDictionary()
@@ -262,7 +264,7 @@ def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _described(models: list[tuple[Any, bool]]) -> Backward:
-    """Reading the loss scale waits for the device, and only a model's pass needs it."""
+    """Only a model's pass needs the loss scale."""
     own = [(_members(model).keys(), synced) for model, synced in models]
     return Backward(own, _loss_scale() if own else 1.0)
 
@@ -292,7 +294,13 @@ def _scale(scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _loss_scale() -> float:
     scaler = _Backward.scaler and _Backward.scaler()
-    return float(scaler._scale.item()) if scaler and scaler._enable else 1.0
+    if not (scaler and scaler._enable):
+        return 1.0
+    # Reading it waits for the forward pass, and Paddle makes a new tensor when it changes.
+    scale, (known, version, _) = scaler._scale, _Backward.loss_scale
+    if known is not scale or version != scale.inplace_version:
+        _Backward.loss_scale = scale, scale.inplace_version, float(scale.item())
+    return _Backward.loss_scale[2]
 
 
 def _fused(fused: Any, parameters: Any, group: Any, bucket_size: int, scale: Any = None) -> None:

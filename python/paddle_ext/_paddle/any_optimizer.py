@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from itertools import repeat
 from typing import Any
 
 import paddle
 from paddle.base import unique_name
+from paddle.base.framework import EagerParamBase
 from paddle.base.layer_helper import LayerHelper
 
-from paddle_ext._paddle import fleet, storage
+from paddle_ext._paddle import fleet, modes, storage
 from paddle_ext._paddle.modes import Tensor
 
 _KNOWN_MODULES = ("paddle.", "paddle_ext.")
@@ -160,10 +163,7 @@ def second_moments(
         moments = list(map(find, of))
     return [
         v
-        if v is not None
-        and v.dtype in (paddle.float32, paddle.float64)
-        and v.shape == param.shape
-        and v.place._equals(param.place)
+        if v is not None and v.dtype in (paddle.float32, paddle.float64) and v.shape == param.shape
         else None
         for param, v in zip(of, moments, strict=True)
     ]
@@ -209,18 +209,42 @@ def beta2(optimizer: Any, group: Mapping[str, Any]) -> float:
     return float(value.item() if isinstance(value, paddle.Tensor) else value)
 
 
-def is_regularized(optimizer: Any, param: Tensor) -> bool:
-    return (getattr(param, "regularizer", None) or optimizer.regularization) is not None
+def l2_decays(optimizer: Any, of: Sequence[Tensor]) -> list[float | None]:
+    """What each one's regularizer multiplies it by, or None where that is not L2 decay."""
+    own = map(getattr, of, repeat("regularizer"), repeat(None))
+    return [_l2_decay(optimizer.regularization if one is None else one) for one in own]
+
+
+def _l2_decay(regularizer: Any) -> float | None:
+    is_l2 = regularizer is None or type(regularizer) is paddle.regularizer.L2Decay
+    return coefficient(regularizer) if is_l2 else None
 
 
 def regularized(optimizer: Any, param: Tensor, grad: Tensor) -> Tensor:
     return optimizer._create_regularization_of_grad(param, grad, optimizer.regularization)
 
 
+def evaluates_once(optimizer: Any) -> bool:
+    """Whether `step` is one of Paddle's that only calls its optional closure before the update."""
+    step = type(optimizer).step
+    closure = inspect.signature(step).parameters.get("closure")
+    return step.__module__.startswith("paddle.") and closure is not None and closure.default is None
+
+
+@functools.cache
+def _stock_rate_type(math_type: str) -> str:
+    """The type of the rate that stock Adam's ops take, which differs between Paddle's releases."""
+    with modes.eagerly(), unique_name.guard():
+        adam = paddle.optimizer.Adam(parameters=[EagerParamBase([1], math_type)])
+        adam._create_global_learning_rate()
+        return storage.dtype_of(adam._global_learning_rate())
+
+
 def run_stock_adam(optimizer: Any, rate: Tensor, pair: tuple[Tensor, Tensor], **own: Any) -> None:
     """On the optimizer's state, with these options in place of its own."""
     stock = copy.copy(optimizer)
     set_options(stock, **own)
+    rate = paddle.cast(rate, _stock_rate_type(storage.dtype_of(rate)))
     stock._create_param_lr, stock.type = lambda _: rate, "adam"
     block = paddle.static.default_main_program().global_block()
     paddle.optimizer.Adam._append_optimize_op(stock, block, pair)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -14,9 +16,13 @@ def current() -> Any:
     return framework._current_expected_place_()
 
 
-def on_device_of(*tensors: Tensor) -> Any:
+def on(device: Any) -> Any:
     """New tensors go there."""
-    return framework._dygraph_place_guard(device_of(*tensors))
+    return framework._dygraph_place_guard(device)
+
+
+def on_device_of(*tensors: Tensor) -> Any:
+    return on(device_of(*tensors))
 
 
 def device_of(*tensors: Tensor) -> Any:
@@ -38,7 +44,18 @@ def concrete(at: Any) -> Any:
 
 def moved(tensor: Tensor, device: Any) -> Tensor:
     """In dynamic mode: the tensor itself if it is there, or else a copy."""
-    return tensor if tensor.place._equals(device) else tensor._copy_to(device, True)
+    return tensor if is_at(tensor, device) else tensor._copy_to(device, True)
+
+
+def is_at(tensor: Tensor, device: Any) -> bool:
+    return bool(tensor.place._equals(device))
+
+
+@contextlib.contextmanager
+def borrowed(tensor: Tensor, device: Any) -> Iterator[Tensor]:
+    """In dynamic mode: a copy on the device, whose values the tensor has afterwards."""
+    yield (copy := moved(tensor, device))
+    moved(copy, tensor.place)._share_buffer_to(tensor)
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

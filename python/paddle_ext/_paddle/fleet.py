@@ -24,6 +24,11 @@ def hybrid_configs() -> Any:
     return fleet.fleet._user_defined_strategy.hybrid_configs
 
 
+def is_data_parallel() -> bool:
+    """Whether the job is nothing else."""
+    return len(data_parallel_ranks()) == paddle.distributed.get_world_size()
+
+
 def is_sharded() -> bool:
     return topology() is not None and topology().get_sharding_parallel_world_size() > 1
 

@@ -60,9 +60,19 @@ def eagerly_on_this_thread() -> Any:
     return framework._dygraph_guard(paddle.base.dygraph.tracer.Tracer())
 
 
-def without_autocast() -> Any:
-    """A legacy program is cast by a later pass, and Paddle 2.6 refuses `auto_cast` in it."""
-    return contextlib.nullcontext() if is_legacy() else paddle.amp.auto_cast(enable=False)
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """Not by `auto_cast`, which leaves the global type at float16 for a scaler to find. A legacy
+    program is cast by a later pass."""
+    if is_legacy():
+        yield
+        return
+    state = framework._dygraph_tracer() if is_dynamic() else core._get_amp_attrs()
+    level, state._amp_level = state._amp_level, core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        state._amp_level = level
 
 
 @contextlib.contextmanager

@@ -224,9 +224,9 @@ def _stand_in_for(buffer: Any, patches: Patches) -> None:
     patches.wrap(buffer, "_comm_grads", lambda _: None)
     patches.wrap(buffer, "scale_grads", lambda _: buffer._reset_params_checked_in())
     patches.wrap(buffer, "sync_params", sync_params)
-    if hasattr(buffer, "_refresh_param_buffer_ipc_meta"):
-        refusal = _refusal("enable_zero_cost_checkpoint")
-        patches.wrap(buffer, "_refresh_param_buffer_ipc_meta", refusal)
+    if hasattr(type(buffer), "param_buffer_ipc_meta"):
+        refusal = property(_refusal("enable_zero_cost_checkpoint"))
+        patches.set(type(buffer), "param_buffer_ipc_meta", refusal)
 
 
 def _refusal(option: str) -> Callable[..., NoReturn]:

@@ -123,5 +123,11 @@ class StepCall:
         else:
             self.kwargs["params_grads"] = pairs
 
+    def take_closure(self) -> Any:
+        """Removes it from the arguments of `step`. Returns None if there is none."""
+        if self.pairs is not None:
+            return None
+        return self.args.pop(0) if self.args else self.kwargs.pop("closure", None)
+
     def proceed(self) -> Any:
         return self._method(*self.args, **self.kwargs)

@@ -55,6 +55,12 @@ def new_group(backend: str, store: Any, rank: int, ranks: list[int], group_id: i
     return Group(rank, group_id, ranks, made, name)
 
 
+def shut_down(group: Any) -> None:
+    """Collective. Frees an NCCL group's memory, which older releases of Paddle have no call for."""
+    if hasattr(group.process_group, "shutdown"):
+        group.process_group.shutdown()
+
+
 def start(group: Any, method: str, *arguments: Any, waits: bool = False) -> Any:
     """Calls a collective of the backend, and returns its task."""
     return getattr(group.process_group, method)(*arguments, waits)

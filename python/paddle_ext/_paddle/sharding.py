@@ -17,6 +17,7 @@ from paddle_ext._paddle import fleet, gradients, modes, views
 from paddle_ext._paddle.modes import Tensor
 
 STAGE_1 = (DygraphShardingOptimizer, DygraphShardingOptimizerV2)
+_OPTIONS_OF_LATER_RELEASES = ("param_allgather_fuse_mb", "gin_overlap")
 
 
 def check(is_compressed: bool) -> None:
@@ -34,6 +35,12 @@ def check(is_compressed: bool) -> None:
             raise NotImplementedError(
                 f"Sharding's {option}=True joins tensors, whose shapes compression needs. Set "
                 f"{option}=False, or split_param=True."
+            )
+    for option in _OPTIONS_OF_LATER_RELEASES if is_compressed else ():
+        if getattr(configs, option, 0) > 0:
+            raise NotImplementedError(
+                f"Sharding's {option}={getattr(configs, option)} sends the weights itself, which "
+                "compression can't replace. Turn it off."
             )
     if is_compressed and fleet.hybrid_configs()["pp_configs"].sharding_comm_overlap:
         raise NotImplementedError(
@@ -53,6 +60,8 @@ def refuse_unknown(optimizer: Any) -> NoReturn:
 def stage_1_of(wrapper: Any) -> Any:
     """The stage 1 optimizer among an optimizer's wrappers, or None."""
     while wrapper is not None and not isinstance(wrapper, STAGE_1):
+        if type(wrapper).__name__.endswith("ShardingOptimizer"):
+            refuse_unknown(wrapper)
         wrapper = getattr(wrapper, "__dict__", {}).get("_inner_opt")
     return wrapper
 

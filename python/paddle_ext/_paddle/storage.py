@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,6 +64,22 @@ def scratch(shape: Sequence[int], dtype: str) -> Tensor:
 def upload(array: Array, place: Any = None) -> Tensor:
     """A copy, in dynamic mode. `paddle.to_tensor` takes ten times as long for a small one."""
     return paddle.base.core.eager.Tensor(value=array, place=place or devices.current())
+
+
+def constant(array: Array) -> Tensor:
+    """In dynamic mode, and never to be written. An upload waits for a GPU, so it is made once."""
+    return _uploaded(array.tobytes(), array.dtype, array.shape, str(devices.current()))
+
+
+@functools.lru_cache(256)
+def _uploaded(raw: bytes, dtype: Any, shape: tuple[int, ...], _device: str) -> Tensor:
+    return upload(np.frombuffer(raw, dtype).reshape(shape))
+
+
+def rows(table: Tensor, index: Array) -> Tensor:
+    """In dynamic mode: those at these places, which may be the table itself."""
+    is_all = np.array_equal(index, np.arange(table.shape[0]))
+    return table if is_all else _C_ops.index_select(table, constant(index), 0)
 
 
 def empty(shape: Sequence[int], dtype: Any, device: Any) -> Tensor:

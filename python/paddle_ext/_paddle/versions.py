@@ -7,8 +7,8 @@ from paddle.base import core
 
 # The headers of these agree on all that the library inlines, so one build serves them all.
 _ALIKE = {"3.0", "3.1", "3.2", "3.3"}
-# We rely on private parts of Paddle, so a release is admitted only once it has passed the tests.
-_SUPPORTED = {"2.6", *_ALIKE}
+# These have passed the tests. We rely on its private parts, so later ones are checked at load.
+_TESTED = {"2.6", *_ALIKE}
 
 # Paddle 2.6 has the beginnings of PIR, but no custom ops in it.
 HAS_PIR = not paddle.__version__.startswith("2.")
@@ -25,11 +25,15 @@ def _series(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
+def is_tested() -> bool:
+    return _series(paddle.__version__) in _TESTED
+
+
 def check_supported() -> None:
-    if _series(paddle.__version__) not in _SUPPORTED:
+    if not (is_tested() or paddle.__version__.startswith("3.")):
         raise ImportError(
-            f"paddle-ext supports Paddle {', '.join(sorted(_SUPPORTED))}, but this is Paddle "
-            f"{paddle.__version__}. Install one of those, or a later paddle-ext."
+            f"paddle-ext supports Paddle 2.6 and 3.x, but this is Paddle {paddle.__version__}. "
+            "Install one of those, or a later paddle-ext."
         )
 
 

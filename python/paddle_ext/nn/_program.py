@@ -7,7 +7,7 @@ import paddle
 from paddle_ext._paddle import callback, devices, ops
 from paddle_ext._paddle.direct import OpSpec, Slot
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed._ranks import channel
+from paddle_ext.distributed._ranks import groups
 from paddle_ext.nn._peers import WIRE_DTYPES, Request
 from paddle_ext.nn._solution import math_dtype, solve
 
@@ -39,7 +39,7 @@ def append(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list
 
 
 def _run(tensors: callback.Tensors, group_id: int, wire: int, wanted: int) -> None:
-    group = None if group_id == _NONE else channel.group_of(group_id)
+    group = None if group_id == _NONE else groups.by_id(group_id)
     bits = [bool(wanted >> bit & 1) for bit in range(3)]
     request = Request(group, None if wire == _NONE else WIRE_DTYPES[wire], bits)
     with tensors as (image, text, scale, *targets):

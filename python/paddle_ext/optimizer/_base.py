@@ -11,7 +11,7 @@ import paddle
 from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
 from paddle_ext import _arguments, _interrupts
-from paddle_ext._paddle import fleet, modes, sharding, storage
+from paddle_ext._paddle import fleet, modes, sharding, storage, support
 from paddle_ext._paddle.any_optimizer import Insides
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.optimizer import OptimizerBase
@@ -66,6 +66,7 @@ class KernelOptimizer(OptimizerBase):
         self._roster: Roster | None = None
         # The last step's parameters, and their part of the roster.
         self._selected: tuple[Any, Any] = None, None
+        support.check_params(self._groups.listed())
         self._groups.meet(self._groups.listed())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> KernelOptimizer:

@@ -21,6 +21,7 @@ from paddle_ext.distributed._exchange.averager import Averager
 from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED
 from paddle_ext.distributed._exchange.job import Options, Source
 from paddle_ext.distributed._exchange.replicas import Ballot
+from paddle_ext.distributed._ranks import nccl
 from paddle_ext.distributed._ranks.agreement import checksum
 from paddle_ext.distributed._ranks.stats import Stats
 from paddle_ext.distributed._wire.codec import Codec, Encoding
@@ -138,6 +139,7 @@ class CompressedOptimizer(KernelOptimizer):
         self._has_unshrunk_residuals &= step.skipped
         is_edited = step.is_edited or sink.has_shrunk
         self._claim.end_step(averager, replace(step, is_edited=is_edited), sink.recipe)
+        nccl.drain()
         return step.skipped or sink.clipping.report()
 
     def _moving_state(self, param: Tensor) -> list[Tensor]:

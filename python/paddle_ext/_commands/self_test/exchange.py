@@ -25,7 +25,7 @@ from paddle_ext.distributed import compress
 from paddle_ext.distributed._attach.attachment import open_attachments
 from paddle_ext.distributed._exchange.job import overlap_setting
 from paddle_ext.distributed._ranks.agreement import checksum
-from paddle_ext.distributed._ranks.channel import open_channel
+from paddle_ext.distributed._ranks.groups import open_channel
 
 _WIDTH, _BUCKET_NUMEL = 64, 2**12
 _TRAINING_STEPS = 30

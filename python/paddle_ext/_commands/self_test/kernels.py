@@ -74,7 +74,15 @@ def _average(codec: Codec) -> list[Array]:
     packets, _ = _ops.reduce_(received=received, packets=room(), residual=residual, **common)
     _ops.decode_(packets=packets, grad=grads[:1], reduced=True, **common)
     moment2, halves = paddle.ones([numel]), paddle.full([1], 0.5)
-    _ops.rescale_(x=grads[:1], moment2=[moment2], factor=halves, excess=halves)
+    _ops.rescale_(
+        x=grads[:1],
+        moment2=[moment2],
+        param=grads[1:2],
+        factor=halves,
+        root=halves,
+        gain=0.5,
+        weight_decay=0.1,
+    )
     return [grads[0].numpy(), moment2.numpy()]
 
 
@@ -95,7 +103,7 @@ def _tokens(shape: tuple[int, int]) -> list[Array]:
     _ops.decode_(packets=paddle.to_tensor(sent), workspace=room, **whole, **common)
     _ops.token_rho_(true_norm=roots.sum().sqrt().reshape([1]) / 2, **common)
     moment2 = paddle.ones(shape)
-    _ops.rescale_(x=[grad], moment2=[moment2], factor=roots, excess=roots, by_tokens=True)
+    _ops.rescale_(x=[grad], moment2=[moment2], factor=roots, root=roots, first_token=[0], gain=0.5)
     return [roots.numpy(), moment2.numpy()]
 
 

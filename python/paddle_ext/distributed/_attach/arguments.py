@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext._paddle import any_optimizer, fleet, modes, sharding
+from paddle_ext._paddle import any_optimizer, fleet, modes, sharding, support
 from paddle_ext.distributed._attach import patterns
 from paddle_ext.distributed._attach.attachment import Attachment, open_attachments
 from paddle_ext.distributed._attach.choice import AUTO, fixed_bits
@@ -17,7 +17,7 @@ from paddle_ext.distributed._attach.claim import compresses_itself
 from paddle_ext.distributed._attach.handle import GradientExchange, handle_of
 from paddle_ext.distributed._attach.members import Member
 from paddle_ext.distributed._exchange.job import Options
-from paddle_ext.distributed._ranks.channel import open_channel
+from paddle_ext.distributed._ranks.groups import open_channel
 from paddle_ext.distributed._wire.codec import BY_BITS
 
 BUCKET_NUMEL = 2**24
@@ -81,6 +81,8 @@ def compress(
         raise ValueError(f"bits must be 1, 2, 4, 32, 'auto' or None, but is {bits!r}.")
     options = Options.checked(group, ranks_per_node, bucket_numel, seed)
     network = fleet.network_of(model)
+    if dist.get_world_size() > 1:
+        support.check_params(network.parameters())
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     members = [Member(any_optimizer.unwrapped(one), fixed_bits(bits)) for one in given]
     dense_ids = patterns.matching(patterns.checked(dense), [network])
@@ -102,6 +104,8 @@ def compress(
     for member in members if wrappers else ():
         member.only = set(attachment.members.in_model)
     attachment.open(ranks := attachment.averager.replicas.connect().replica_ranks, bits == AUTO)
+    if ranks:
+        attachment.connect_overlap()
     for member in members if ranks else ():
         member.optimizer.__deepcopy__ = _refuse_copy
         attachment.cleanup.callback(delattr, member.optimizer, "__deepcopy__")

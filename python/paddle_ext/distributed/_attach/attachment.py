@@ -256,6 +256,7 @@ class Attachment(StandIn):
         self._average([cycle], params, 1.0, False, False)
 
     @paddle.no_grad()
+    @modes.without_autocast()
     def _average(
         self,
         cycles: list[Cycle],
@@ -272,13 +273,22 @@ class Attachment(StandIn):
                 params = [param for param in params if id(param) not in member.lazy_rows.ids]
         # A scaler is about to skip the step, and needs only to hear of the bad values.
         passes_unfit = is_early and (loss_scale == 1 or any(cycle.repairs for cycle in cycles))
+
+        def before_vote(ballot: Ballot) -> None:
+            for member in members:
+                member.settle()
+                ballot.flags |= member.passes.seen
+
         sink = IntoGradients(
-            *(recipes.limit_of(members), self._recipe(members), self._precision_of),
-            *([member.precision for member in members], passes_unfit, is_provisional),
+            recipes.limit_of(members),
+            self._recipe(members),
+            self._precision_of,
+            [member.precision for member in members],
+            passes_unfit,
+            is_provisional,
+            before_vote,
         )
         ballot = Ballot(any(bool(cycle.found_inf) for cycle in cycles), self._rates(), loss_scale)
-        for member in members:
-            ballot.flags |= member.passes.seen
         # A member under stage 1 is averaged alone.
         average = members[0].in_parts(
             params, lambda parts: into_gradients(self.averager, parts, sink, ballot)
@@ -298,6 +308,13 @@ class Attachment(StandIn):
             self._is_first_step = False
             for member in self.members.all:
                 member.choose_encoding()
+            self.connect_overlap()
+
+    def connect_overlap(self) -> None:
+        """Collective. Fleet's other kinds of job have no backward pass that we may overlap."""
+        if self.options.overlaps and fleet.is_data_parallel():
+            params = [p for one in self.members.all for p in one.params() if not p.stop_gradient]
+            self.averager.overlap.connect_ahead(params)
 
     def _recipe(self, members: list[Member]) -> Recipe:
         return recipes.expected(members, is_hybrid=len(self._ranks) < dist.get_world_size())
@@ -310,7 +327,7 @@ class Attachment(StandIn):
 
     def _load(self, cycle: Cycle, set_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         """Nothing is left of the run that the script abandons."""
-        member = cycle.member
+        (member := cycle.member).settle()
         self.averager.replicas.compare_again()
         result = set_state_dict(*args, **kwargs)
         member.grown_moments.clear()

@@ -16,7 +16,7 @@ import paddle
 import paddle.distributed as dist
 
 from _paddle_ext_command.report import Report
-from paddle_ext._paddle import all_reduce, any_optimizer, fleet, modes, sharding
+from paddle_ext._paddle import all_reduce, any_optimizer, fleet, modes, sharding, support
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import STEP_ENTRIES, Patches
 from paddle_ext.distributed._attach import patterns
@@ -62,6 +62,7 @@ class Automatic:
         atexit.register(self.close)
 
     def _note_new(self, optimizer: Any) -> None:
+        support.check_current_device()
         if (cls := type(optimizer)) not in self._classes:
             self._classes.add(cls)
             for name in STEP_ENTRIES:
@@ -210,7 +211,7 @@ class Automatic:
         names = " and ".join(dict.fromkeys(type(member.optimizer).__name__ for member in members))
         bits = " and ".join(map(str, sorted({member.encoding.codec.bits for member in members})))
         routes = [attachment.averager.replicas.route for attachment in attachments]
-        is_two_level = any((one.owners.route if one.owners else one).within for one in routes)
+        is_two_level = any(one.outermost.within for one in routes)
         what = "gradients and the updates" if routes[0].owners else "gradients"
         ranks = attachments[0].averager.replicas.connect().replica_ranks or attachments[0].ranks
         self._say(

@@ -50,8 +50,7 @@ class Choice:
         self._last_end = time.perf_counter()
 
     def _begin(self) -> None:
-        route = self._averager.replicas.route
-        route = route.owners.route if route.owners else route
+        route = self._averager.replicas.route.outermost
         assert route.across
         self._link = LinkModel.measured(route.across)
         params = (p for member in self._members.all for p in member.model_params())

@@ -79,6 +79,8 @@ class Claim(StandIn):
             may_send = self.options.overlaps and self._passes.count > 0 and not step.is_edited
             is_worthwhile = may_send and averager.overlap.is_worthwhile(step.params[: step.shared])
             self._early = (recipe, averager.replicas.agreement) if is_worthwhile else None
+            if is_worthwhile:
+                averager.overlap.connect_ahead(step.params[: step.shared])
         self._is_owed = False
         self._passes.end_step()
 

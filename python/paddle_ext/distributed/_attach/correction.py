@@ -6,24 +6,40 @@ linear in `u`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
-from paddle_ext._paddle import any_optimizer, gradients, storage
-from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext import _ops
+from paddle_ext._paddle import any_optimizer, devices, gradients, storage
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.readings import Reading
+from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._attach.members import Member
-from paddle_ext.distributed._attach.shown import Shown, rescale
+from paddle_ext.distributed._attach.shown import Shown
 from paddle_ext.distributed._exchange.clipping import Clipping, Pairs
 from paddle_ext.distributed._wire.codec import UNCORRECTED_STEPS
 
-SMALLEST_RHO = 1 / 20
+_SMALLEST_RHO = 1 / 20
 
 
 class ClipFailedError(Exception):
     """On another rank. It ends the optimizer's step before the update."""
+
+
+class _Given(NamedTuple):
+    """Gradients on their way to the update, and tables on the device with a row for each."""
+
+    params: TensorList
+    grads: TensorList
+    # What turns each back into `u`, and its root of rho. Both are 1 where it has been edited.
+    undo: Tensor
+    roots: Tensor
+    # None unless the script may have edited any.
+    is_edited: Tensor | None
 
 
 class Update:
@@ -31,74 +47,79 @@ class Update:
 
     def __init__(self, member: Member, shown: Shown) -> None:
         self._member, self._shown = member, shown
-        # The ids of the parameters whose gradients have been edited; None until any were looked at.
-        self.edited: set[int] | None = None
-        # By the id of each parameter whose own gradient is `u` again: what would show it.
-        self._turned: dict[int, float] = {}
+        # The ids of the parameters whose v could not be corrected.
+        self._uncorrected: set[int] = set()
+        self._edits: list[tuple[TensorList, Reading]] = []
+        # The parameters whose own gradient is `u` again, and the factors that would show it.
+        self._turned: list[tuple[TensorList, Tensor, list[int]]] = []
+        self._has_run = False
 
     def turn_back(self, pairs: Pairs, group: Mapping[str, Any]) -> Pairs:
         """Returns the pairs for the update."""
         shown, member = self._shown, self._member
         index, grads = shown.present(pairs)
-        params, multiples = shown.params.take(index), shown.multiples(index, grads)
-        is_edited = np.isnan(multiples)
-        self.edited = {*(self.edited or ()), *params.addresses[is_edited].tolist()}
-        factors = np.where(is_edited, 1, shown.factors[index])
-        rho = np.where(is_edited, 1, np.square(shown.ratios[index]).clip(SMALLEST_RHO, 1))
-        left = list(range(len(grads)))
-        if member.corrects_v and shown.average.norms:
-            left = self._correct_v(list(params), grads, 1 / factors, rho, group, is_edited)
-        rescale([grads[i] for i in left], 1 / factors[left])
-        held = zip(grads, gradients.of(params), strict=True)
-        in_place = [i for i, (a, b) in enumerate(held) if b is not None and gradients.is_same(a, b)]
-        shows = np.where(is_edited, 1, shown.true_factors[index])[in_place]
-        self._turned.update(zip(params.addresses[in_place].tolist(), shows, strict=True))
+        params, is_edited = shown.params.take(index), None
+        self._has_run = True
+        if (multiples := shown.multiples(index, grads)) is not None:
+            self._edits.append((params, Reading(is_edited := multiples.isnan())))
+        if grads and shown.ratios is not None:
+            factors, roots = (storage.rows(one, index) for one in (shown.factors, shown.ratios))
+            if is_edited is not None:
+                factors, roots = (_or_1(is_edited, one) for one in (factors, roots))
+            undo = factors.reciprocal() if shown.is_shown else paddle.ones_like(factors)
+            self._turn(_Given(params, TensorList(grads), undo, roots, is_edited), group)
+            held = enumerate(zip(grads, gradients.of(params), strict=True))
+            in_place = [i for i, (a, b) in held if b is not None and gradients.is_same(a, b)]
+            self._turned.append((params, factors, in_place))
         return member.lazy_rows.sparse_again(pairs) if member.lazy_rows else pairs
 
+    def edits(self) -> Callable[[], set[int]]:
+        """Returns what reads their ids. A gradient that was not corrected is like an edited one."""
+        known, edits = self._uncorrected, self._edits
+        if not self._has_run and self._member.encoding.codec.needs_correction:
+            known = set(map(id, self._shown.params))
+        return lambda: known.union(*(own.addresses[x.array > 0].tolist() for own, x in edits))
+
+    @paddle.no_grad()
     def show_again(self) -> None:
         """A script may also look after the step."""
-        params, grads = gradients.present(p for p in self._shown.params if id(p) in self._turned)
-        with paddle.no_grad():
-            rescale(grads, np.array([self._turned[id(param)] for param in params]))
+        for params, factors, in_place in self._turned:
+            grads = gradients.of(params)
+            if left := [i for i in in_place if grads[i] is not None]:
+                _ops.rescale_(x=[grads[i] for i in left], factor=factors, index=left)
 
-    def _correct_v(
-        self,
-        params: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        undo: Array,
-        rho: Array,
-        group: Mapping[str, Any],
-        is_edited: Array,
-    ) -> list[int]:
+    def _turn(self, given: _Given, group: Mapping[str, Any]) -> None:
+        left = np.ones(len(given.grads), bool)
+        if self._member.corrects_v and self._shown.average.norms:
+            left[self._correct_v(given, group)] = False
+        if self._shown.is_shown and len(index := left.nonzero()[0]):
+            _ops.rescale_(x=given.grads.take(index), factor=given.undo, index=index)
+
+    def _correct_v(self, given: _Given, group: Mapping[str, Any]) -> list[int]:
         """The update will add (1 - beta2) u^2 to beta2 * v, so taking (1 - beta2) / beta2 *
         (1 - rho) u^2 off v leaves it with rho * u^2. That pass also turns the gradients back.
-        Returns the places of those that it has left out."""
-        adam, token_roots = self._member.optimizer, self._shown.average.token_roots
+        Returns the places of those that it has turned."""
+        adam, params = self._member.optimizer, list(given.params)
         if not (beta2 := any_optimizer.beta2(adam, group)):
-            return list(range(len(params)))
+            return []
         moments, gain = any_optimizer.second_moments(adam, params, group), (1 - beta2) / beta2
-        held = [
-            i
-            for i, v in enumerate(moments)
-            if v is not None and not is_edited[i] and self._is_past_start(params[i], v, beta2)
-        ]
-        regularized = [i for i in held if any_optimizer.is_regularized(adam, params[i])]
-        unregularized = {*held} - {*regularized}
-        by_tokens = {i for i in unregularized if id(params[i]) in token_roots}
-        plain = sorted(unregularized - by_tokens)
-
-        def correct(chosen: list[int], rhos: Array, **options: Any) -> None:
-            excess = storage.upload(np.asarray(gain * (1 - rhos), np.float32))
-            own, seconds = [grads[i] for i in chosen], [moments[i] for i in chosen]
-            rescale(own, undo[chosen], moment2=seconds, excess=excess, **options)
-
-        correct(plain, rho[plain])
-        for i in by_tokens:
-            correct([i], np.square(token_roots[id(params[i])]), by_tokens=True)
-        rescale([grads[i] for i in regularized], undo[regularized])
-        for i in regularized:
-            self._correct_regularized(params[i], grads[i], moments[i], gain, float(rho[i]))
-        return sorted({*range(len(params))} - {*held})
+        decays, token_roots = any_optimizer.l2_decays(adam, params), self._shown.average.token_roots
+        by_decay, turned = defaultdict[float, list[int]](list), []
+        for i, (param, moment2, decay) in enumerate(zip(params, moments, decays, strict=True)):
+            if moment2 is None:
+                self._uncorrected.add(id(param))
+            elif self._is_past_start(param, moment2, beta2):
+                turned.append(i)
+                is_plain = id(param) not in token_roots
+                if decay is not None and is_plain and devices.is_at(moment2, param.place):
+                    by_decay[decay].append(i)
+                    continue
+                # A suite may keep the moments in pinned memory between their updates.
+                with devices.borrowed(moment2, param.place) as own:
+                    self._correct_one(given, i, own, gain, decay)
+        for decay, places in by_decay.items():
+            _rescale(given, places, [moments[i] for i in places], gain, decay, root=given.roots)
+        return turned
 
     def _is_past_start(self, param: Tensor, moment2: Tensor, beta2: float) -> bool:
         """Its power of beta2 is read only until it says so."""
@@ -109,17 +130,51 @@ class Update:
                 grown.add(id(moment2))
         return id(moment2) in grown
 
-    def _correct_regularized(
-        self, param: Tensor, grad: Tensor, moment2: Tensor, gain: float, rho: float
+    def _correct_one(
+        self, given: _Given, i: int, moment2: Tensor, gain: float, decay: float | None
     ) -> None:
-        """The regularizer's term has no noise, so v is to get (sqrt(rho) u + that term)^2."""
-        adam = self._member.optimizer
+        param, grad = given.params[i], given.grads[i]
+        roots, first_token = self._shown.average.token_roots.get(id(param), (given.roots, -1))
+        if first_token >= 0 and given.is_edited is not None:
+            roots = _or_1(given.is_edited[i], roots)
+        if decay is not None:
+            _rescale(given, [i], [moment2], gain, decay, root=roots, first_token=[first_token])
+            return
+        # As the op does for L2 decay: the regularizer's term has no noise.
+        _ops.rescale_(x=[grad], factor=given.undo, index=[i])
+        root = given.roots[i].clip(_SMALLEST_RHO**0.5, 1).astype(grad.dtype)
         seen, wanted = (
-            any_optimizer.regularized(adam, param, one).astype(moment2.dtype).square()
-            for one in (grad, grad * rho**0.5)
+            any_optimizer.regularized(self._member.optimizer, param, one)
+            .astype(moment2.dtype)
+            .square()
+            for one in (grad, grad * root)
         )
-        # The floor keeps rounding from taking v below zero.
-        moment2.subtract_(gain * (seen - paddle.maximum(wanted, SMALLEST_RHO * seen)))
+        moment2.subtract_(gain * (seen - paddle.maximum(wanted, _SMALLEST_RHO * seen)))
+
+
+def _rescale(
+    given: _Given,
+    places: Sequence[int],
+    moments: Sequence[Tensor],
+    gain: float,
+    decay: float,
+    **roots: Any,
+) -> None:
+    index = np.array(places)
+    _ops.rescale_(
+        x=given.grads.take(index),
+        moment2=moments,
+        param=given.params.take(index) if decay else None,
+        factor=given.undo,
+        index=index,
+        gain=gain,
+        weight_decay=float(decay),
+        **roots,
+    )
+
+
+def _or_1(is_edited: Tensor, table: Tensor) -> Tensor:
+    return paddle.where(is_edited, paddle.ones_like(table), table)
 
 
 class Correction:

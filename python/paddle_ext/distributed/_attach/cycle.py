@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 import numpy as np
 import paddle
 
-from paddle_ext._paddle import any_optimizer, gradients
+from paddle_ext._paddle import any_optimizer, gradients, storage
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._attach.members import Member
 from paddle_ext.distributed._attach.shown import Shown
+from paddle_ext.distributed._exchange import norms
 from paddle_ext.distributed._exchange.averager import Averager
 from paddle_ext.distributed._exchange.into_gradients import Average
 from paddle_ext.distributed._exchange.precision import START
@@ -87,37 +90,40 @@ class Cycle:
         """Collective."""
         member, own = self.member, set(map(id, self.member.params()))
         params, grads = gradients.present(param for param in average.params if id(param) in own)
-        true, decoded = np.reshape([average.norms.get(id(p), (1, 1)) for p in params], (-1, 2)).T
-        ratios, prints = _ratios(true, decoded), None
+        ratios, prints = average.norms.ratios(params) if average.norms and params else None, None
         is_noisy = member.encoding.codec.needs_correction and not (average.care or average.skipped)
         # Other optimizers take shorter steps as the noise grows.
-        if is_noisy and member.is_linear and average.pooled is not None:
-            self._listen_in_parts(average.own_prints.values(), average.pooled)
-        elif is_noisy and member.is_linear:
-            ratio = self._listen_for_echo(average, params, prints := fingerprints.of(grads))
-            is_exact = np.isin(params.addresses, [*member.precision.edited, *member.dense_ids])
-            ratios = ratios if average.norms else np.where(is_exact, 1, ratio)
-            self._averager.counters.guessed_norms.append(ratios * fingerprints.norms(prints))
+        if average.part_prints:
+            self._listen_for_echo(average.own_prints.values(), average.part_prints)
+        elif is_noisy and member.is_linear and params:
+            prints = fingerprints.table(grads)
+            mine = (average.own_prints[id(p)] for p in params if id(p) in average.own_prints)
+            true_norm = self._listen_for_echo(mine, Reading(prints))
+            if ratios is None:
+                ratios = self._pooled_ratios(params, true_norm, prints)
+                self._averager.counters.guessed_norms.append(prints * ratios.unsqueeze(1))
         self.shown, self.is_owed = Shown(average, params, ratios, prints), False
         self.show_after_step = None
         if is_early and (member.is_watched or is_scaled or average.own):
             self.shown.show(may_be_edited=True)
 
-    def _listen_for_echo(self, average: Average, params: TensorList, prints: Array) -> Array:
-        """Collective. Returns the true norm over the decoded one, for all tensors together."""
-        own = (average.own_prints[id(p)] for p in params if id(p) in average.own_prints)
-        true = self._averager.replicas.mean_of(fingerprints.pooled(own))
-        decoded = fingerprints.pooled(prints)
-        self.member.precision.echo.add(true, decoded, any_optimizer.momentum(self.member.optimizer))
-        return _ratios(*fingerprints.norms(np.stack([true, decoded])))
-
-    def _listen_in_parts(self, own_prints: Iterable[Array], decoded: Array) -> None:
-        """Collective."""
-        replicas = self._averager.replicas
-        true = replicas.mean_of(fingerprints.pooled(own_prints))
+    def _listen_for_echo(self, own_prints: Iterable[Array], prints: Reading) -> float:
+        """Collective. `prints` are the mean's. Returns the true norm of all tensors together."""
+        member, replicas = self.member, self._averager.replicas
+        true, echo = replicas.mean_of(fingerprints.pooled(own_prints)), member.precision.echo
+        add = functools.partial(echo.add, true, momentum=any_optimizer.momentum(member.optimizer))
         if owners := replicas.route.owners:
-            decoded = replicas.mean_of(decoded) * owners.all.size
-        self.member.precision.echo.add(true, decoded, any_optimizer.momentum(self.member.optimizer))
+            add(replicas.mean_of(fingerprints.pooled(prints.array)) * owners.all.size)
+        else:
+            member.unread.append(lambda: add(fingerprints.pooled(prints.array)))
+        return float(np.linalg.norm(true))
+
+    def _pooled_ratios(self, params: TensorList, true_norm: float, prints: Tensor) -> Tensor:
+        """One for all tensors whose codec is noisy."""
+        member, true = self.member, paddle.full([1], true_norm, "float64")
+        ratio = norms.ratios(true, fingerprints.pooled_norm(prints)).astype("float32")
+        is_exact = np.isin(params.addresses, [*member.precision.edited, *member.dense_ids])
+        return storage.rows(paddle.concat([ratio, paddle.ones_like(ratio)]), is_exact.astype(int))
 
     def reopen(self, leave_out: Iterable[int] = ()) -> None:
         """The mean gets no step as it is."""
@@ -136,10 +142,10 @@ class Cycle:
         if not np.isin(list(multiples.values()), (0, 1)).all():
             passes.note_look()
         self.is_owed = to_own and bool(kept)
-        self.notice(shown, {key for key in kept if np.isnan(multiples[key])})
+        self.notice(average.care, {key for key in kept if np.isnan(multiples[key])})
         if self.syncs is False:
             # The mean is about to be mixed with this rank's own gradient.
-            self.notice(shown, kept)
+            self.notice(average.care, kept)
             self.commit(shown)
         if not to_own:
             self.discard(shown, set(map(id, shown.params)) - kept)
@@ -157,9 +163,9 @@ class Cycle:
         elif keys:
             self._drop_residuals(keys)
 
-    def notice(self, shown: Shown, edited: Set[int]) -> None:
+    def notice(self, care: str | None, edited: Set[int]) -> None:
         """An edit of an unusual gradient says nothing of the usual ones."""
-        if edited and shown.average.care in (None, START):
+        if edited and care in (None, START):
             member = self.member
             member.passes.note_blind_spot()
             fresh = member.traveller_ids(edited) - member.precision.edited - member.dense_ids
@@ -179,7 +185,3 @@ class Cycle:
             member.precision.steps += not self.skipped
         self.shown, self.is_owed, self._has_wrapper, self._was_synced = None, False, False, False
         member.has_stepped = True
-
-
-def _ratios(true: Array, decoded: Array) -> Array:
-    return np.where(decoded, true, 1) / np.where(decoded, decoded, 1)

@@ -158,6 +158,9 @@ class GradientExchange:
         self._attachment.has_just_loaded = True
 
     def _params(self) -> dict[str, Tensor]:
+        """Their state is up to date afterwards."""
+        for member in self._attachment.members.all:
+            member.settle()
         return {str(i): param for i, param in enumerate(self._averager.source.params())}
 
 

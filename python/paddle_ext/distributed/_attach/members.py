@@ -16,7 +16,8 @@ from paddle_ext._paddle import (
     sharding,
     sparse_embeddings,
 )
-from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.readings import Reading
 from paddle_ext.distributed._attach.lazy_rows import LazyRows
 from paddle_ext.distributed._attach.passes import Passes
 from paddle_ext.distributed._exchange.into_gradients import Average
@@ -46,8 +47,15 @@ class Member:
         self.passes, self.precision = Passes(), Precision()
         # The ids of Adam's second moments that are past their first steps.
         self.grown_moments: set[int] = set()
+        # What is to be concluded from tables on the device, which are read with the next vote's.
+        self.unread: list[Callable[[], None]] = []
         # Whether it has taken a step, and one on gradients that nothing has averaged.
         self.has_stepped = self.has_stepped_alone = False
+
+    def settle(self) -> None:
+        """Before `precision`, `passes` or the residuals are used."""
+        while self.unread:
+            self.unread.pop(0)()
 
     def choose_encoding(self) -> None:
         """Again before the first step, since `amp.decorate` may change the moments' type."""
@@ -114,27 +122,24 @@ class Member:
         lent = self._slices.lend_gradients(params)
         try:
             result = average(lent)
-            pooled = self._pooled(lent) if self.is_linear else None
+            is_noisy = self.encoding.codec.needs_correction and not (result.care or result.skipped)
+            prints = self._prints(lent) if self.is_linear and is_noisy else None
         finally:
             # Fleet may free the gradients between steps.
             for part in lent:
                 del part.main_grad
-        norms = {}
-        for param in params:
-            parts = self._slices.parts()[param.name]
-            if known := [result.norms[id(p.param)] for p in parts if id(p.param) in result.norms]:
-                true, decoded = zip(*known, strict=True)
-                norms[id(param)] = math.hypot(*true), math.hypot(*decoded)
-        return Average(
-            params, result.skipped, result.care, norms, {}, result.own_prints, pooled=pooled
-        )
+        parts = self._slices.parts()
+        by_param = {id(param): [id(part.param) for part in parts[param.name]] for param in params}
+        norms = result.norms and result.norms.joined(by_param)
+        own = result.own_prints
+        return Average(params, result.skipped, result.care, norms, {}, own, part_prints=prints)
 
-    def _pooled(self, lent: list[Tensor]) -> Array:
-        """The pooled sketch of the mean in this rank's parts."""
+    def _prints(self, lent: list[Tensor]) -> Reading:
+        """Of the mean in this rank's parts."""
         if everyones := self.all_parts:
             own = {id(part.param) for part in everyones.all if part.owner == everyones.rank}
             lent = [param for param in lent if id(param) in own]
-        return fingerprints.pooled(fingerprints.of(gradients.of(lent)))
+        return fingerprints.reading(gradients.of(lent))
 
 
 class Members(Source):

@@ -20,6 +20,7 @@ from paddle_ext.distributed._attach.shown import Shown
 from paddle_ext.distributed._exchange.clipping import Clipping
 from paddle_ext.distributed._exchange.precision import NOT_FINITE
 from paddle_ext.distributed._exchange.replicas import Replicas
+from paddle_ext.distributed._ranks import nccl
 from paddle_ext.distributed._ranks.waiting import Call
 
 
@@ -49,10 +50,18 @@ class StockStep:
             raise RuntimeError(
                 "compress works in dynamic mode: keep the optimizer's step outside to_static."
             )
-        if call.pairs is None and (call.args or "closure" in call.kwargs):
-            closure = call.args[0] if call.args else call.kwargs.pop("closure")
+        closure = call.take_closure()
+        if closure is None:
+            return self._run(call)
+        if not any_optimizer.evaluates_once(self._member.optimizer):
             call.args = [functools.partial(self._evaluate, closure)]
             return call.proceed()
+        with paddle.enable_grad():
+            loss = closure()
+        self._run(call)
+        return loss
+
+    def _run(self, call: StepCall) -> Any:
         cycle = self._cycle
         with _interrupts.held():
             try:
@@ -61,6 +70,8 @@ class StockStep:
                 if cycle.shown is None:
                     return call.proceed()
                 result = None if cycle.skipped else self._update(call, cycle.shown)
+                if call.ends:
+                    nccl.drain()
                 if call.ends and cycle.after_step:
                     cycle.after_step()
                 return result
@@ -161,9 +172,8 @@ class StockStep:
             update.show_again()
         else:
             self._cycle.show_after_step = update.show_again
-        # An update that calls no clip can't be corrected, so it is like an edit.
-        if update.edited or (update.edited is None and member.encoding.codec.needs_correction):
-            self._cycle.notice(shown, update.edited or set(map(id, shown.params)))
+        notice, edits = functools.partial(self._cycle.notice, shown.average.care), update.edits()
+        member.unread.append(lambda: notice(edits()))
         return result
 
     def _averaged_pairs(

@@ -15,6 +15,7 @@ import paddle.distributed as dist
 from paddle_ext import _ops
 from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._exchange.audit import Audit
 from paddle_ext.distributed._exchange.checkpoints import LAYOUT
@@ -25,7 +26,7 @@ from paddle_ext.distributed._exchange.replicas import Ballot, Remarks, Replicas,
 from paddle_ext.distributed._exchange.residuals import Residuals, Sent, observers
 from paddle_ext.distributed._exchange.sinks import Sink
 from paddle_ext.distributed._exchange.zeros import Zeros
-from paddle_ext.distributed._ranks import channel
+from paddle_ext.distributed._ranks import gloo
 from paddle_ext.distributed._wire import fingerprints
 from paddle_ext.distributed._wire.ownership import UP
 from paddle_ext.distributed._wire.pipeline import Pipeline, Stages
@@ -115,21 +116,25 @@ class Averager:
         """Fills in the ballot. Where the last step's plan is likely to serve again, one pass both
         checks the gradients' range and measures them."""
         self.connect()
-        ballot.unfit, measured, prints = storage.scratch([1], "bool"), None, np.zeros(0)
+        ballot.unfit, measured, prints = storage.scratch([1], "bool"), None, None
         check = {"found": ballot.unfit, "limit": sink.limit}
         plan = self.planner.last_plan(params, sink.recipe)
         if sink.needs_prints:
-            prints = fingerprints.of(grads, **check)
+            prints = fingerprints.reading(grads, **check)
         elif plan and plan.checks and not (self.overlap.has_sent or self._was_edited):
             measured = plan.measure(grads, **check)
         elif left := self.overlap.verify(params, grads, **check):
             ballot.unfit = _ops.check_range_(grad=left, **check)[0]
         if modes.is_dynamic():
-            ballot.unfit = ballot.unfit.item()
-            if sink.needs_prints:
-                sink.fill_in(ballot, params, prints)
-            unfit = set(map(id, params)) if ballot.unfit else ballot.remarks.unfit
-            found = *self.overlap.remarks(), *self.zeros.remarks(params, grads, unfit)
+            self.zeros.look(params, grads, ballot.unfit)
+            # The step's one wait for the device, which brings all its readings.
+            ballot.unfit = bool(Reading(ballot.unfit).array.item())
+            has_unfit = ballot.unfit
+            if prints:
+                sink.fill_in(ballot, params, prints.array)
+            if has_unfit and not ballot.unfit:
+                self.zeros.look_again(params, grads, ballot.remarks.unfit)
+            found = *self.overlap.remarks(), *self.zeros.remarks()
             ballot.remarks = Remarks(*found, ballot.remarks.edited, ballot.remarks.unfit)
         return measured
 
@@ -211,7 +216,7 @@ class Averager:
         self.overlap.spoil()
 
     def close(self) -> None:
-        channel.stop_threads()
+        gloo.stop_threads()
         for route in filter(None, (self.replicas.route, self.overlap.route)):
             route.close()
         self.residuals.clear()

@@ -15,8 +15,9 @@ from paddle_ext._paddle.modes import Array
 from paddle_ext.distributed._wire.codec import BLOCK
 from paddle_ext.distributed._wire.transfer import Flight
 
-# With fewer elements for each code, the codes add over a quarter to the packets of 1 bit.
-_THIN = 32
+# With fewer elements for each code, the codes add over a half to the packets of 1 bit. Wider
+# matrices keep theirs: a small Transformer's attention learns more slowly without them.
+_THIN = 16
 # An element is drowned if its unit is under this share of its block's. A fourth of them may be.
 _DROWNED, _MOST_DROWNED = 1 / 8, 1 / 4
 # A matrix is judged in the first steps, since its gradient may begin as zeros, as LoRA's does. Its

@@ -21,6 +21,7 @@ from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._exchange import zeros
 from paddle_ext.distributed._exchange.replicas import Replicas
+from paddle_ext.distributed._ranks import nccl
 from paddle_ext.distributed._ranks.serving import Server
 from paddle_ext.distributed._wire import fingerprints
 from paddle_ext.distributed._wire.codec import DENSE, Codec
@@ -92,6 +93,7 @@ class ExactWeights:
             self._send_gaps(encoded, codecs[encoded[0]])
         self._lagging, self._left = set(encoded), self._prints(list(codecs))
         self._find_gaps()
+        nccl.drain()
         host = functools.partial(devices.moved, device=paddle.CPUPlace())
         self._served = {i: (host(own), host(self._gaps[i])) for i, own in self._exact.items()}
         self._is_updated.set()

@@ -9,8 +9,10 @@ import numpy as np
 import paddle
 
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._exchange import evenness
+from paddle_ext.distributed._exchange.norms import Norms, ratios
 from paddle_ext.distributed._exchange.planner import Recipe
 from paddle_ext.distributed._exchange.precision import NOT_FINITE, Precision
 from paddle_ext.distributed._exchange.replicas import Ballot, Step
@@ -29,18 +31,18 @@ class Average:
     skipped: bool
     # Why the exchange was careful, if it was.
     care: str | None = None
-    # By a parameter's id, where its codec needs a correction: the true norm, and the decoded one.
-    norms: dict[int, tuple[float, float]] = field(default_factory=dict)
-    # By a vocabulary matrix's id: the root of each token's rho.
-    token_roots: dict[int, Array] = field(default_factory=dict)
+    # None unless some were sketched, and their codec needs a correction.
+    norms: Norms | None = None
+    # By a vocabulary matrix's id: a table of the roots of rho, and its first token's place there.
+    token_roots: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
     # By a parameter's id: the fingerprint of this rank's own gradient, if it had one.
     own_prints: dict[int, Array] = field(default_factory=dict)
     # Of a provisional exchange: this rank's own gradients by their parameters' ids, and what makes
     # the exchange count.
     own: dict[int, Tensor] = field(default_factory=dict)
     commit: Callable[[], None] | None = None
-    # Where the tensors that have travelled are parts of these: the pooled sketch of this rank's.
-    pooled: Array | None = None
+    # Where the tensors that have travelled are parts of these: the fingerprints of this rank's.
+    part_prints: Reading | None = None
 
 
 class IntoGradients(Sink):
@@ -52,21 +54,24 @@ class IntoGradients(Sink):
         precisions: Sequence[Precision] = (),
         passes_unfit: bool = False,
         is_provisional: bool = False,
+        before_vote: Callable[[Ballot], None] = lambda _: None,
     ) -> None:
         """With `passes_unfit`, unfit gradients travel as they are, for a script to repair. A
-        provisional exchange changes no residual until it is committed."""
+        provisional exchange changes no residual until it is committed. `before_vote` is called
+        once the device has been read."""
         super().__init__(limit, recipe)
         self._precision_of, self._precisions = precision_of, precisions
         self._passes_unfit, self._is_provisional = passes_unfit, is_provisional
-        self.needs_prints = bool(precisions)
+        self.needs_prints, self._before_vote = bool(precisions), before_vote
         self._sizes: dict[Flight, dict[Transfer, Sizes]] = {}
         self._put_off: list[tuple[Feedback, TensorList]] = []
         self._own: dict[int, Tensor] = {}
         self._own_prints: dict[int, Array] = {}
-        # By a tensor's id: how much of its decoded norm is left after its zeros were restored.
-        self._left: dict[int, float] = {}
+        # Some tensors' ids, and how much of their decoded norms is left now that they have zeros.
+        self._left: tuple[list[int], Tensor] | None = None
 
     def fill_in(self, ballot: Ballot, params: TensorList, prints: Array) -> None:
+        self._before_vote(ballot)
         norms = fingerprints.norms(prints)
         ballot.echoes = any(precision.echo.excess > 1 for precision in self._precisions)
         self._own_prints = dict(zip(map(id, params), prints, strict=True))
@@ -129,28 +134,30 @@ class IntoGradients(Sink):
             if not self.recipe.sketch:
                 zeros.clear_in(watched, grads)
                 return
-            before = fingerprints.norms(fingerprints.of(grads))
+            before = fingerprints.norms_on_device(fingerprints.table(grads))
             zeros.clear_in(watched, grads)
-            left = fingerprints.norms(fingerprints.of(grads)) / np.where(before, before, 1)
-            self._left = dict(zip(map(id, watched), left.tolist(), strict=True))
+            left = ratios(fingerprints.norms_on_device(fingerprints.table(grads)), before)
+            self._left = list(map(id, watched)), left.astype("float32")
 
     def results(self, step: Step) -> Sequence[Tensor]:
         return [] if step.remarks.unfit else step.grads
 
     def average(self, step: Step) -> Average:
         """After the step."""
-        norms, roots = {}, {}
+        tables, roots = [], {}
         for flight, by_transfer in self._sizes.items() if self.recipe.sketch else ():
             noisy = {t: one for t, one in by_transfer.items() if t.encoding.codec.needs_correction}
-            for transfer, (decoded_norm, token_roots) in noisy.items():
-                places, keys = transfer.bucket.positions, flight.params.addresses
-                assert flight.true_norm is not None
-                found = keys[places], flight.true_norm.numpy()[places], decoded_norm.numpy()[places]
-                for key, true, decoded in zip(*(one.tolist() for one in found), strict=True):
-                    norms[key] = true, decoded * self._left.get(key, 1)
+            if noisy:
+                # Each has zeros outside its own places.
+                decoded = paddle.add_n([sizes.decoded_norm for sizes in noisy.values()])
+                tables.append((flight.params, flight.true_norm, decoded))
+            for transfer, sizes in noisy.items():
                 for i in transfer.tokens.nonzero()[0]:
-                    own = token_roots.numpy()[transfer.first_tokens[i] :][: transfer.tokens[i]]
-                    roots[int(keys[places[i]])] = own
+                    key = int(flight.params.addresses[transfer.bucket.positions[i]])
+                    roots[key] = sizes.token_roots, int(transfer.first_tokens[i])
+        norms = Norms.of(tables) if tables else None
+        if norms and self._left:
+            norms = norms.with_less_decoded(*self._left)
         commit = self._commit if self._put_off else None
         own = self._own_prints, self._own, commit
         return Average(step.params, step.skipped, step.care, norms, roots, *own)

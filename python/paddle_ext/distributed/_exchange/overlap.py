@@ -2,10 +2,14 @@
 
 Sending them changes no state. So a bucket that turns out to be wrong, because the step is skipped
 or a gradient changed again, is dropped, and the results are those of an exchange without overlap.
+
+The backward pass never waits for a bucket: a rank that has skipped a layer sends it only after its
+pass, and so after any collective of the model's own.
 """
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +22,8 @@ import paddle
 from paddle_ext import _interrupts
 from paddle_ext._paddle import gradients, modes
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.readings import Reading
+from paddle_ext._paddle.streams import SideStream
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._exchange.planner import Planner, Recipe
 from paddle_ext.distributed._exchange.replicas import Replicas, Step
@@ -67,6 +73,8 @@ class _Pass:
     irregular: set[int] = field(default_factory=set)
     # With `unscales`, those of the gradients that each plan has sent.
     prints: dict[Plan, Tensor] = field(default_factory=dict)
+    # Then, at the step: each bucket, and its fingerprints when it was sent and now.
+    compared: list[tuple[TensorList, Reading, Reading]] = field(default_factory=list)
 
 
 class Overlap:
@@ -76,8 +84,9 @@ class Overlap:
         self.set_forced(False)
         self._habits: dict[int, _Habit] = {}
         self._pass: _Pass | None = None
-        # In groups of its own, from the first pass that sends anything.
+        # In groups of its own, and on a GPU with a stream of its own.
         self.route: Route | None = None
+        self._stream: SideStream | None = None
 
     def set_forced(self, for_now: bool) -> None:
         """Otherwise a new trial decides."""
@@ -89,6 +98,17 @@ class Overlap:
 
     def is_worthwhile(self, params: Sequence[Tensor]) -> bool:
         return len(self._planner.early_cuts(params)) > 1
+
+    def connect_ahead(self, params: Sequence[Tensor]) -> None:
+        """Collective. NCCL needs memory of its own, of which a backward pass leaves least."""
+        if self._replicas.route.gpu is not None and self.is_worthwhile(params):
+            self._connect()
+
+    def _connect(self) -> Route:
+        if self.route is None:
+            self.route = topology.apart(self._replicas.route)
+            self._stream = None if self.route.gpu is None else SideStream(self.route.gpu)
+        return self.route
 
     def begin(
         self, params: Sequence[Tensor], recipe: Recipe, unscales: float | None = None
@@ -120,8 +140,8 @@ class Overlap:
                     trial.settle(sends)
                 if not sends:
                     return
-                self.route = self.route or topology.apart(self._replicas.route)
-            now.buckets = self._planner.early_plans(early, recipe, self.route)
+                route = self._connect()
+            now.buckets = self._planner.early_plans(early, recipe, route)
         now.awaited = {id(p): number for number, (own, _) in enumerate(now.buckets) for p in own}
         now.missing = [len(own) for own, _ in now.buckets]
         now.pipeline = Pipeline([self._stages(now, *bucket) for bucket in now.buckets], counters)
@@ -153,7 +173,12 @@ class Overlap:
     def finish(self) -> None:
         """Collective. Waits for every bucket of the pass, as the other ranks send them all."""
         if (now := self._pass) and now.pipeline and not waiting.is_out_of_step():
-            self._run(now.pipeline.finish)
+            self._finish(now.pipeline)
+
+    def _finish(self, pipeline: Pipeline) -> None:
+        self._run(pipeline.finish)
+        if self._stream:
+            self._stream.join()
 
     def abandon(self) -> None:
         """Collective, if a pass has ended in no exchange."""
@@ -183,6 +208,7 @@ class Overlap:
             self._replicas.together(),
             paddle.no_grad(),
             modes.without_autocast(),
+            self._stream.following() if self._stream else contextlib.nullcontext(),
         ):
             move()
 
@@ -207,7 +233,7 @@ class Overlap:
         return flight
 
     def verify(self, params: TensorList, grads: TensorList, **check: Any) -> TensorList:
-        """Finds the gradients that a script has changed since they were sent, and checks their
+        """Looks for gradients that a script has changed since they were sent, and checks their
         range in the same pass. Returns the others."""
         if not ((now := self._pass) and now.prints):
             return grads
@@ -217,10 +243,8 @@ class Overlap:
                 now.stale.update(map(id, own))
                 continue
             is_left[index] = False
-            found = fingerprints.table(grads.take(index), **check)
-            if not paddle.equal_all(found, now.prints[plan]):
-                now.stale.update(map(id, own))
-                now.irregular.update(map(id, own))
+            found = fingerprints.reading(grads.take(index), **check)
+            now.compared.append((own, Reading(now.prints[plan]), found))
         return grads.take(is_left.nonzero()[0])
 
     def remarks(self) -> tuple[set[int], set[int]]:
@@ -228,6 +252,10 @@ class Overlap:
         if (now := self._pass) is None:
             return set(), set()
         irregular = now.irregular
+        for own, sent, found in now.compared:
+            if not np.array_equal(sent.array, found.array):
+                now.stale.update(map(id, own))
+                irregular.update(map(id, own))
         for key in map(id, now.params):
             habit, count = self._habits[key], now.arrivals[key]
             if not count or habit.arrivals not in (0, count):
@@ -246,6 +274,8 @@ class Overlap:
             habit.streak = 0 if key in irregular else habit.streak + 1
         if not (now and now.pipeline):
             return iter(())
+        if self._stream:
+            self._finish(now.pipeline)
         is_as_sent = not (step.skipped or step.is_edited) and recipe == now.recipe
         usable = set(map(id, step.params)) - stale if is_as_sent else set()
         flights = map(now.pipeline.result, range(len(now.buckets)))

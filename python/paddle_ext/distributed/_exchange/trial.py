@@ -5,6 +5,8 @@ from __future__ import annotations
 import statistics
 import time
 
+from paddle_ext.distributed._ranks import nccl
+
 # Whether each pass of a trial overlaps. The first one makes connections, and is not counted.
 _SCHEDULE = (True, True, True, True, False, False, False, True, True, False, False)
 _PASSES_BETWEEN_TRIALS = 1000
@@ -29,6 +31,7 @@ class Trial:
     def end(self) -> None:
         """When the pass's gradients have been averaged."""
         if self._timed:
+            nccl.drain()
             overlaps, start = self._timed
             self._seconds[overlaps].append(time.perf_counter() - start)
         self._timed = None

@@ -14,6 +14,7 @@ import numpy as np
 from paddle_ext import _ops
 from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._exchange.replicas import Replicas, Step
 from paddle_ext.distributed._wire.codec import BLOCK, DENSE, blocks_of
@@ -37,17 +38,25 @@ class Zeros:
         self._unsent: set[int] = set()
         self._pruned: set[int] = set()
         self._weights: _Weights | None = None
+        self._marking = self._start_marking([])
 
-    def remarks(
-        self, params: TensorList, grads: TensorList, unfit: Set[int]
-    ) -> tuple[set[int], set[int]]:
-        """Marks this rank's gradients, but for the unfit. Returns the ids of the tensors that have
-        new marks, and of those in which the script has set weights to zero."""
+    def look(self, params: TensorList, grads: TensorList, has_unfit: Tensor) -> None:
+        """Marks this rank's gradients, unless the flag on the device says that some are unfit."""
         if self._weights is None or not self._weights.is_of(self._replicas.shared):
             self._weights = _Weights(self._replicas.shared, self._may_be_pruned)
+        self._weights.count()
+        self._marking = self._start_marking(_among(params, grads, self._marks.keys()), has_unfit)
+
+    def look_again(self, params: TensorList, grads: TensorList, unfit: Set[int]) -> None:
+        """At all but the unfit."""
+        self._marking = self._start_marking(_among(params, grads, self._marks.keys() - unfit))
+
+    def remarks(self) -> tuple[set[int], set[int]]:
+        """After a look: the ids of the tensors that have new marks, and of those in which the
+        script has set weights to zero."""
+        assert self._weights
         self._pruned |= self._weights.newly_pruned()
-        watched = _among(params, grads, self._marks.keys() - unfit)
-        for (param, _), (added, _) in zip(watched, self._mark(watched), strict=True):
+        for param, (added, _) in self._marking():
             if added:
                 self._unsent.add(id(param))
             # Training that keeps a fixed number of weights drops some when it grows others.
@@ -68,9 +77,8 @@ class Zeros:
         for param, _ in pairs:
             if id(param) in step.remarks.pruned or id(param) not in self._marks:
                 self._start(param, id(param) in step.remarks.pruned)
-        counts = self._mark(pairs)
-        unmarked = zip(pairs, (left for _, left in counts), strict=True)
-        news = [self._news(param) if left else None for (param, _), left in unmarked]
+        counts = self._start_marking(pairs)()
+        news = [self._news(param) if unmarked else None for param, (_, unmarked) in counts]
         by_rank = map(_unpacked, self._replicas.gather_bytes(_packed(news)))
         for (param, _), *all_news in zip(pairs, *by_rank, strict=True):
             self._merge(param, all_news)
@@ -101,9 +109,15 @@ class Zeros:
     def _may_be_pruned(self, param: Tensor) -> bool:
         return self._is_encoded(param) and (self._watches_all or param.ndim > 1)
 
-    def _mark(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> list[list[int]]:
-        marks = [self._marks[id(param)] for param, _ in pairs]
-        return _counts([tensor for _, tensor in pairs], marks).tolist() if pairs else []
+    def _start_marking(
+        self, pairs: Sequence[tuple[Tensor, Tensor]], skip: Tensor = None
+    ) -> Callable[[], Iterable[tuple[Tensor, Array]]]:
+        """Returns what reads, for each parameter, how many elements got a mark and have none."""
+        if not pairs:
+            return list
+        params, marks = [param for param, _ in pairs], [self._marks[id(p)] for p, _ in pairs]
+        counts = _counts([tensor for _, tensor in pairs], marks, skip)
+        return lambda: zip(params, counts.array, strict=True)
 
     def _start(self, param: Tensor, is_pruned: bool) -> None:
         """A pruned tensor keeps only the marks of the weights that are left."""
@@ -111,7 +125,7 @@ class Zeros:
         self.agreed[key] = np.zeros(words_of(param), np.int32)
         self._marks[key] = storage.upload(self.agreed[key])
         if is_pruned:
-            self._mark([(param, param)])
+            self._start_marking([(param, param)])
         if before is not None:
             self._marks[key] &= before
 
@@ -149,7 +163,7 @@ def lasting_zeros(
     """Collective. Marks for those of a sharded job's weights whose zeros have stayed zeros in the
     owners' `exact` ones, but for a few. Both go by their places among the weights."""
     marks, news = {}, list[tuple[Array, Array] | None]()
-    for i in _counts(weights, None)[:, 1].nonzero()[0].tolist():
+    for i in _counts(weights, None).array[:, 1].nonzero()[0].tolist():
         marks[i] = storage.scratch([words_of(weights[i])], "int32")
         _counts([weights[i]], [marks[i]])
         before = marks[i].numpy()
@@ -181,10 +195,14 @@ class _Weights:
             self._all = params
         return params is self._all
 
+    def count(self) -> None:
+        self._counts = _counts(self._params, None) if self._params else None
+
     def newly_pruned(self) -> set[int]:
-        if not self._params:
+        """At the last count."""
+        if self._counts is None:
             return set()
-        others, zeros = _counts(self._params, None).T
+        others, zeros = self._counts.array.astype(np.int64).T
         is_pruned = (others > 0) & (zeros > np.maximum(self._zeros, self._most))
         # The first update of a tensor of zeros leaves some, where the decoded mean is exactly 0.
         self._most = np.where(is_pruned | self._was_blank & (others > 0), zeros, self._most)
@@ -208,9 +226,11 @@ def _among(
     )
 
 
-def _counts(tensors: Sequence[Tensor], marks: Sequence[Tensor] | None) -> Array:
+def _counts(
+    tensors: Sequence[Tensor], marks: Sequence[Tensor] | None, skip: Tensor = None
+) -> Reading:
     counts = storage.scratch([len(tensors), 2], "int64")
-    return _ops.mark_nonzero_(x=tensors, marks=marks, counts=counts)[1].numpy()
+    return Reading(_ops.mark_nonzero_(x=tensors, marks=marks, counts=counts, skip_update=skip)[1])
 
 
 def _packed(news: Iterable[tuple[Array, Array] | None]) -> bytes:

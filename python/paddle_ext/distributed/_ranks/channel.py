@@ -1,25 +1,15 @@
-"""The seam between the exchange and Paddle's collectives: Gloo and NCCL."""
+"""The seam between the exchange and Paddle's collectives. `gloo.py` and `nccl.py` fill it in."""
 
 from __future__ import annotations
 
-import atexit
-import functools
 import json
-import queue
-import threading
-import time
-import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import paddle
-import paddle.distributed as dist
 
-from paddle_ext import _library
-from paddle_ext._paddle import devices, process_groups, storage, views
+from paddle_ext._paddle import devices, process_groups, storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed._ranks import waiting
 from paddle_ext.distributed._ranks.waiting import Call
@@ -30,17 +20,12 @@ class Pending:
     """A collective that has been started. Calling it waits, and returns the result."""
 
     result: Callable[[], Tensor]
-    # Whether the call would return at once. On NCCL only the stream ever waits.
+    # Whether the host would go on at once. On a GPU only the current stream waits.
     is_done: Callable[[], bool] = lambda: True
 
     def __call__(self) -> Tensor:
         return self.result()
 
-
-# As long as Paddle waits on NCCL.
-TIMEOUT_SECONDS = 30 * 60
-# Gloo's all-gather sends each part as two messages, whose headers outweigh a small part.
-_SMALL_BYTES = 2**14
 
 # The first message of every call. All are one size, since Gloo aborts on sizes that differ. The
 # `owner` tells one optimizer's step from another's, and the last three are the caller's to fill.
@@ -49,87 +34,19 @@ HEADER = np.dtype(
 )
 
 
-class _GlooThread:
-    """Gloo has no asynchronous calls. One thread keeps a group's in the same order on every rank.
-
-    It is a daemon, unlike an executor's, so that a process can end while it waits for a rank.
-    """
-
-    def __init__(self) -> None:
-        self.tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(None, self._serve, "paddle_ext_gloo", daemon=True)
-        self._thread.start()
-
-    def _serve(self) -> None:
-        while task := self.tasks.get():
-            task()
-            # It holds tensors and a group.
-            del task
-
-    def stop(self) -> None:
-        self.tasks.put(None)
-        if self._thread is not threading.current_thread():
-            self._thread.join(1)
-
-
-# By a group's id.
-_threads: dict[int, _GlooThread] = defaultdict(_GlooThread)
-
-
-def stop_thread(group_id: int) -> None:
-    """The group's next collective starts it again."""
-    if thread := _threads.pop(group_id, None):
-        thread.stop()
-
-
-def stop_threads() -> None:
-    waiting.stop_watchdog()
-    for group_id in list(_threads):
-        stop_thread(group_id)
-
-
-@atexit.register
-def _stop_threads_at_exit() -> None:
-    """A thread that comes back from Paddle while Python is ending aborts the process. After the
-    link has been down, the watchdog's call to the store may be the last thing still under way."""
-    waiting.stop_watchdog(is_final=True)
-    stop_threads()
-
-
-# Those that have had a channel, by id. Paddle does not know of the ones that we have made.
-_groups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-# By their task, the tensors of NCCL's collectives that nothing has waited for.
-_in_flight: dict[Any, tuple[Tensor, ...]] = {}
-
-
-def group_of(group_id: int) -> Any:
-    """The group that a program names."""
-    if group := _groups.get(group_id) or process_groups.by_id(group_id):
-        return group
-    raise ValueError(
-        f"This program was built for the group {group_id}, which this process has not joined: "
-        "call init_parallel_env in dynamic mode, or build the program again."
-    )
-
-
-def open_channel(group: Any) -> Channel:
-    """A channel that runs its collectives at once."""
-    _groups[group.id] = group
-    return GlooChannel(group) if group.backend.lower() == "gloo" else Channel(group)
-
-
 class Channel:
-    """Collectives on a group of two or more ranks, as NCCL has them."""
+    """Collectives on a group of two or more ranks."""
 
-    def __init__(self, group: Any) -> None:
-        self.group = group
+    is_on_gpu = False
+
+    def __init__(self, group: Any, device: Any) -> None:
+        """The backend crashes on a tensor that is anywhere but on its `device`."""
+        self.group, self.device = group, device
         self.size: int = group.nranks
         self.rank: int = group.rank
 
-    @functools.cached_property
-    def _device(self) -> Any:
-        """The backend crashes on a tensor that is anywhere else."""
-        return paddle.CUDAPlace(dist.ParallelEnv().device_id)
+    def connect(self) -> None:
+        """Collective. Does now what the backend would put off until a collective needs it."""
 
     def all_to_all(self, tensor: Tensor) -> Pending:
         """Rank k gets the k-th part of the first axis from each rank, in rank order."""
@@ -148,49 +65,29 @@ class Channel:
         return self._in_place("broadcast", tensor, root)
 
     def _in_place(self, method: str, tensor: Tensor, *arguments: Any) -> Pending:
-        task = process_groups.start(self.group, method, tensor, *arguments)
-        return _after(_held(task, tensor), tensor)
-
-    def _on_device(self, start: Callable[[Tensor], Pending], tensor: Tensor) -> Pending:
-        """The result comes back to where the tensor was."""
-        pending, home = start(devices.moved(tensor, self._device)), tensor.place
-        return Pending(lambda: devices.moved(pending(), home), pending.is_done)
+        raise NotImplementedError
 
     def _all_to_all(self, tensor: Tensor) -> Pending:
-        out = self._room(tensor, 1)
-        task = dist.alltoall_single(
-            out_tensor=out, in_tensor=tensor, group=self.group, sync_op=False
-        )
-        return _after(_held(task, out, tensor), out)
+        raise NotImplementedError
 
     def _all_gather(self, tensor: Tensor) -> Pending:
-        out = self._room(tensor, self.size)
-        task = process_groups.start(self.group, "all_gather_into_tensor", out, tensor)
-        return _after(_held(task, out, tensor), out)
-
-    def _room(self, tensor: Tensor, copies: int) -> Tensor:
-        shape = [copies * tensor.shape[0], *tensor.shape[1:]]
-        return storage.empty(shape, tensor.dtype, self._device)
-
-    def _from_host(self, array: Array) -> Tensor:
-        return storage.upload(array, self._device)
+        raise NotImplementedError
 
     def _run(self, method: str, *arguments: Any, interruptible: bool = False) -> None:
         """A collective whose result the host needs."""
-        task = process_groups.start(self.group, method, *arguments)
-        wait = _held(task, *arguments)
+        raise NotImplementedError
 
-        def is_done(seconds: float) -> bool:
-            start = time.monotonic()
-            while (
-                not (done := task.is_completed()) and (waited := time.monotonic() - start) < seconds
-            ):
-                time.sleep(waited / 100)
-            return done
+    def _on_device(self, start: Callable[[Tensor], Pending], tensor: Tensor) -> Pending:
+        """The result comes back to where the tensor was."""
+        pending, home = start(devices.moved(tensor, self.device)), tensor.place
+        return Pending(lambda: devices.moved(pending(), home), pending.is_done)
 
-        waiting.wait(is_done, self.group.ranks, interruptible)
-        # On NCCL, only `wait` is sure to make the computing stream wait for the collective's.
-        wait()
+    def _room(self, tensor: Tensor, copies: int) -> Tensor:
+        shape = [copies * tensor.shape[0], *tensor.shape[1:]]
+        return storage.empty(shape, tensor.dtype, self.device)
+
+    def _from_host(self, array: Array) -> Tensor:
+        return storage.upload(array, self.device)
 
     def gather_bytes(self, message: Array, interruptible: bool = False) -> Array:
         """Every rank's message. The messages must be equally long, and not empty."""
@@ -234,84 +131,6 @@ class Channel:
         return tensor.numpy()
 
 
-class GlooChannel(Channel):
-    def __init__(self, group: Any) -> None:
-        super().__init__(group)
-        self._device = paddle.CPUPlace()
-        _library.set_gloo_timeout(group.id, TIMEOUT_SECONDS)
-
-    def _run(self, method: str, *arguments: Any, interruptible: bool = False) -> None:
-        self._start([(method, *arguments)], None, interruptible)()
-
-    def _in_place(self, method: str, tensor: Tensor, *arguments: Any) -> Pending:
-        return self._start([(method, tensor, *arguments)], tensor)
-
-    def gather_bytes(self, message: Array, interruptible: bool = False) -> Array:
-        if not self._is_small(message.nbytes):
-            return super().gather_bytes(message, interruptible)
-        copies = self._from_host(np.repeat(message[None], self.size, axis=0))
-        return self._all_to_all(copies, interruptible)().numpy()
-
-    def _all_gather(self, tensor: Tensor) -> Pending:
-        if self._is_small(tensor.size * tensor.element_size()):
-            return self._all_to_all(paddle.concat([tensor] * self.size))
-        out = self._room(tensor, self.size)
-        return self._start([("all_gather_into_tensor", out, tensor)], out)
-
-    def _is_small(self, part_bytes: int) -> bool:
-        return self.size > 2 and part_bytes <= _SMALL_BYTES
-
-    def _all_to_all(self, tensor: Tensor, interruptible: bool = False) -> Pending:
-        """Gloo has none. Every rank must make equally many calls, since they are numbered."""
-        out, size = self._room(tensor, 1), tensor.shape[0] // self.size
-
-        def part(whole: Tensor, rank: int) -> Tensor:
-            return views.rows(whole, rank * size, (rank + 1) * size)
-
-        if self.size % 2:
-            return self._start(
-                [("scatter_tensor", part(out, root), tensor, root) for root in range(self.size)],
-                out,
-                interruptible,
-            )
-        calls: list[tuple[Any, ...]] = []
-        if self.size == 2:
-            # Unlike a send and then a receive, this uses both directions of the link at once.
-            calls.append(("all_gather_into_tensor", out, part(tensor, 1 - self.rank)))
-        for peer in _tournament(self.rank, self.size) if self.size > 2 else ():
-            pair = [("send", part(tensor, peer), peer), ("recv", part(out, peer), peer)]
-            calls += pair if self.rank < peer else reversed(pair)
-        arrived = self._start(calls, out, interruptible)
-
-        def with_own_part() -> Tensor:
-            arrived()
-            paddle.assign(part(tensor, self.rank), part(out, self.rank))
-            return out
-
-        return Pending(with_own_part, arrived.is_done)
-
-    def _start(
-        self, calls: list[tuple[Any, ...]], out: Tensor, interruptible: bool = False
-    ) -> Pending:
-        group, done, errors = self.group, threading.Event(), list[Exception]()
-
-        def run() -> None:
-            try:
-                for method, *arguments in calls:
-                    process_groups.start(group, method, *arguments, waits=True)
-            except Exception as error:
-                errors.append(error)
-            done.set()
-
-        def wait() -> None:
-            waiting.wait(done.wait, group.ranks, interruptible)
-            for error in errors:
-                raise waiting.lose(error) from error
-
-        _threads[group.id].tasks.put(run)
-        return Pending(_after(wait, out), done.is_set)
-
-
 def _different_calls(places: list[tuple[int, int]], ranks: list[int]) -> str:
     """`places` has each rank's call and its owner."""
     found: dict[tuple[int, int], list[int]] = {}
@@ -329,29 +148,9 @@ def _different_calls(places: list[tuple[int, int]], ranks: list[int]) -> str:
     )
 
 
-def _held(task: Any, *tensors: Tensor) -> Callable[[], None]:
-    """Returns the wait. Paddle would reuse a freed output's memory while NCCL still writes it, so
-    the tensors stay even if an error makes the caller drop them."""
-    _in_flight[task] = tensors
-
-    def wait() -> None:
-        task.wait()
-        _in_flight.pop(task, None)
-
-    return wait
-
-
-def _after(wait: Callable[[], Any], out: Tensor) -> Pending:
+def after(wait: Callable[[], Any], out: Tensor) -> Pending:
     def result() -> Tensor:
         wait()
         return out
 
     return Pending(result)
-
-
-def _tournament(rank: int, size: int) -> list[int]:
-    """A rank's partner in each round of a round robin among an even number of ranks."""
-    last = size - 1
-    if rank == last:
-        return list(range(last))
-    return [last if i == rank else (2 * i - rank) % last for i in range(last)]

@@ -14,8 +14,8 @@ import paddle
 from paddle_ext._paddle import callback, devices, ops
 from paddle_ext._paddle.direct import OpSpec, Slot
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed._ranks import waiting
-from paddle_ext.distributed._ranks.channel import Channel, Pending, group_of, open_channel
+from paddle_ext.distributed._ranks import groups, waiting
+from paddle_ext.distributed._ranks.channel import Channel, Pending
 
 _TURN = Slot("turn", is_list=False, optional=False)
 # Its result is no list, since PIR's passes would not see that a list's items are written.
@@ -79,7 +79,7 @@ class ProgramChannel:
 
 
 def _begin(group_id: int, group_size: int) -> Channel:
-    channel = open_channel(group_of(group_id))
+    channel = groups.open_channel(groups.by_id(group_id))
     if channel.size != group_size:
         raise ValueError(
             f"This program was built for {group_size} ranks, but there are {channel.size}."

@@ -9,7 +9,7 @@ import socketserver
 import threading
 from collections.abc import Callable
 
-from paddle_ext.distributed._ranks import topology
+from paddle_ext.distributed._ranks import groups
 from paddle_ext.distributed._ranks.channel import Channel
 
 _SILENT_SECONDS, _POLL_SECONDS = 600, 0.1
@@ -31,7 +31,7 @@ class Server:
                     self.connection.settimeout(None)
                     self.wfile.write(answer(number))
 
-        self._server = socketserver.TCPServer((topology.own_host(), 0), Handler)
+        self._server = socketserver.TCPServer((groups.own_host(), 0), Handler)
         self._server.socket.listen(channel.size)
         self._ranks = channel.group.ranks
         self._others = channel.gather_json([*self._server.server_address, secret.hex()])

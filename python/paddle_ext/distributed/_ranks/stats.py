@@ -13,7 +13,7 @@ import numpy as np
 
 from paddle_ext import _ops
 from paddle_ext._paddle import storage
-from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.modes import Tensor
 
 # GradScaler needs fewer halvings than this to come down from its first scale.
 WARN_EVERY = 20
@@ -60,8 +60,8 @@ class Counters:
         self._in_program: Tensor | None = None
         # The last step's tables of norms, and the loss scale that is in them.
         self.true_norms: list[Tensor] = []
-        # From fingerprints, for a step that had no sketches.
-        self.guessed_norms: list[Array] = []
+        # Fingerprints at the true norm, for a step that had no sketches.
+        self.guessed_norms: list[Tensor] = []
         self.loss_scale = 1.0
         self.careful_steps, self.edited_tensors = Counter[str](), 0
 
@@ -101,8 +101,10 @@ class Counters:
             steps, skipped, _ = storage.read(self._in_program).tolist()
             return Stats(steps, skipped, *(one * (steps + skipped) for one in sent))
         waited, norm = self._seconds["wait"], None
-        if tables := [table.numpy() for table in self.true_norms] or self.guessed_norms:
-            norm = float(np.linalg.norm(np.concatenate(tables).astype(float))) / self.loss_scale
+        if tables := [table.numpy() for table in self.true_norms or self.guessed_norms]:
+            norm = (
+                float(np.linalg.norm(np.concatenate(tables, None).astype(float))) / self.loss_scale
+            )
         working = self._seconds["exchange"] - waited
         finer = dict(self.careful_steps), self.edited_tensors
         return Stats(self._steps, self._skipped, *sent, working, waited, norm, *finer)

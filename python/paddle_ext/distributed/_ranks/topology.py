@@ -10,8 +10,9 @@ from typing import Any
 import paddle.distributed as dist
 
 from paddle_ext._paddle import fleet, process_groups
-from paddle_ext.distributed._ranks import subgroups
-from paddle_ext.distributed._ranks.channel import Channel, open_channel
+from paddle_ext.distributed._ranks import groups
+from paddle_ext.distributed._ranks.channel import Channel
+from paddle_ext.distributed._ranks.groups import open_channel
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,23 @@ class Route:
         return self.nodes * self.ranks_per_node
 
     @property
+    def gpu(self) -> Any:
+        """The one that its packets travel between, or None."""
+        return self.across.device if self.across and self.across.is_on_gpu else None
+
+    @property
+    def outermost(self) -> Route:
+        """The one that crosses between the nodes first."""
+        return self.owners.route if self.owners else self
+
+    @property
     def has_down_leg(self) -> bool:
         """Two nodes swap their packets, for the same bytes, and so encode only once."""
         return self.nodes > 2
 
     def close(self) -> None:
         for channel in filter(None, (self.across, self.within)) if self.is_private else ():
-            subgroups.close(channel)
+            groups.close(channel)
         if self.owners:
             self.owners.route.close()
 
@@ -133,7 +144,7 @@ def find_peers(group: Any, is_sharded: bool = False) -> Peers:
             return Peers(voters, voters)
         if hybrid.nranks == 1:
             return Peers(open_channel(fleet.sharding_group()), voters)
-        return Peers(subgroups.join(voters, ranks, own_host(), shared=True), voters)
+        return Peers(groups.join(voters, ranks, shared=True), voters)
     if hybrid is not None and hybrid.nranks == world.nranks:
         hybrid = None
     group = group or hybrid or world
@@ -147,7 +158,9 @@ def find_sharded_route(ranks_per_node: int | None, shared: bool) -> Route:
     """Collective. After the owners, a gradient goes among their replicas in one level."""
     sharding, data = open_channel(fleet.sharding_group()), fleet.data_parallel_group()
     owners = Owners(sharding, find_route(sharding, ranks_per_node, shared))
-    return Route(open_channel(data) if data.nranks > 1 else None, owners=owners)
+    if across := open_channel(data) if data.nranks > 1 else None:
+        across.connect()
+    return Route(across, owners=owners)
 
 
 def find_route(replicas: Channel | None, ranks_per_node: int | None, shared: bool = True) -> Route:
@@ -155,7 +168,7 @@ def find_route(replicas: Channel | None, ranks_per_node: int | None, shared: boo
     `shared`, the route must be closed."""
     if replicas is None:
         return Route()
-    host, node = own_host(), _node()
+    node = _node()
     if ranks_per_node is not None:
         if replicas.size % ranks_per_node:
             raise ValueError(
@@ -177,17 +190,13 @@ def find_route(replicas: Channel | None, ranks_per_node: int | None, shared: boo
         return Route(replicas)
     local_rank = members[node].index(replicas.rank)
     counterparts = [ranks[local_rank] for ranks in members.values()]
-    within = subgroups.join(replicas, members[node], host, shared)
-    return Route(subgroups.join(replicas, counterparts, host, shared), within, not shared)
+    within = groups.join(replicas, members[node], shared)
+    return Route(groups.join(replicas, counterparts, shared), within, not shared)
 
 
 def _node() -> str:
     local_rank = int(os.environ.get("PADDLE_LOCAL_RANK", dist.get_rank()))
-    return f"{own_host()} {dist.get_rank() - local_rank}"
-
-
-def own_host() -> str:
-    return dist.ParallelEnv().current_endpoint.rpartition(":")[0]
+    return f"{groups.own_host()} {dist.get_rank() - local_rank}"
 
 
 def apart(route: Route) -> Route:
@@ -198,7 +207,7 @@ def apart(route: Route) -> Route:
     if route.is_private:
         return route
     across, within = (
-        channel and subgroups.join(channel, list(range(channel.size)), own_host(), shared=False)
+        channel and groups.join(channel, list(range(channel.size)), shared=False)
         for channel in (route.across, route.within)
     )
     return Route(across, within, is_private=True)

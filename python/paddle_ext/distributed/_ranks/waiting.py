@@ -16,6 +16,8 @@ import paddle.distributed as dist
 from paddle_ext import _interrupts
 from paddle_ext._paddle.process_groups import job_store
 
+# As long as Paddle means to wait on NCCL.
+TIMEOUT_SECONDS = 30 * 60
 # A rank that has waited half of this says so in Paddle's store, where the others look.
 _REPORT_SECONDS = 30.0
 _TICK_SECONDS, _MEETING_SECONDS = 1.0, 10.0
@@ -40,6 +42,7 @@ class Call(enum.IntEnum):
     PROGRAM = enum.auto()
     AUDIT = enum.auto()
     CLOSE = enum.auto()
+    READ = enum.auto()
 
     def describe(self) -> str:
         return {
@@ -55,6 +58,7 @@ class Call(enum.IntEnum):
             Call.PROGRAM: "a run of a static program",
             Call.AUDIT: "a training step's comparison of the replicas",
             Call.CLOSE: "close(), or the end of the script",
+            Call.READ: "a read from the GPU",
         }[self]
 
 
@@ -142,18 +146,39 @@ def all_come(name: str, ranks: Sequence[int]) -> bool:
 def wait(is_done: Callable[[float], bool], ranks: Sequence[int], interruptible: bool) -> None:
     """`is_done` waits for up to so many seconds. Only a wait that comes before any change of state
     is `interruptible`, and only once it is slow: otherwise all ranks can finish the step."""
-    _start_watchdog()
-    _Process.waits += 1
-    _Process.wait = _Wait(_Process.call, ranks, _Process.waits)
     try:
-        while not is_done(_TICK_SECONDS):
-            if interruptible:
-                _interrupts.deliver()
+        is_in_time = _ends_in_time(_Process.call, is_done, ranks, interruptible)
     except BaseException:
         _Process.fault = f"This rank was interrupted while it waited in {_Process.call.describe()}"
         raise
+    if not is_in_time:
+        raise _give_up(_Process.call)
+
+
+def wait_to_read(is_done: Callable[[float], bool]) -> None:
+    """It may be the script's own read, after which Ctrl-C leaves the ranks in step."""
+    if not _ends_in_time(Call.READ, is_done, range(dist.get_world_size()), True):
+        raise _give_up(Call.READ)
+
+
+def _ends_in_time(
+    call: Call, is_done: Callable[[float], bool], ranks: Sequence[int], interruptible: bool
+) -> bool:
+    _start_watchdog()
+    _Process.waits += 1
+    _Process.wait, deadline = _Wait(call, ranks, _Process.waits), time.monotonic() + TIMEOUT_SECONDS
+    try:
+        while not (done := is_done(_TICK_SECONDS)) and time.monotonic() < deadline:
+            if interruptible:
+                _interrupts.deliver()
     finally:
         _Process.wait = None
+    return done
+
+
+def _give_up(call: Call) -> RuntimeError:
+    _Process.fault = f"This rank gave up after {TIMEOUT_SECONDS:,} s in {call.describe()}"
+    return RuntimeError(f"{_Process.fault}. The link is down, or another rank is stuck or gone.")
 
 
 def lose(error: Exception) -> RuntimeError:

@@ -11,6 +11,7 @@ import paddle
 from paddle_ext import _ops
 from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.readings import Reading
 from paddle_ext.distributed._wire.codec import CHUNK
 
 SUMS = 64
@@ -32,9 +33,13 @@ def table(tensors: Sequence[Tensor], **check: Any) -> Tensor:
     )[0]
 
 
-def of(tensors: Sequence[Tensor], **check: Any) -> Array:
+def reading(tensors: Sequence[Tensor], **check: Any) -> Reading:
+    return Reading(table(tensors, **check) if tensors else storage.scratch([0, SUMS], "float32"))
+
+
+def of(tensors: Sequence[Tensor]) -> Array:
     """The table, on the host."""
-    return table(tensors, **check).numpy().astype(float) if tensors else np.zeros((0, SUMS))
+    return reading(tensors).array
 
 
 def norms(prints: Array) -> Array:
@@ -42,21 +47,33 @@ def norms(prints: Array) -> Array:
     return np.sqrt(np.square(prints).sum(axis=1))
 
 
+def norms_on_device(prints: Tensor) -> Tensor:
+    """In float64."""
+    return prints.astype("float64").square().sum(axis=1).sqrt()
+
+
 def pooled(prints: Iterable[Array]) -> Array:
     """A sketch of all these tensors at once, in half as many sums."""
     return np.reshape([np.zeros(SUMS), *prints], (-1, SUMS // 2)).sum(axis=0)
 
 
-def multiples(before: Array, tensors: Sequence[Tensor], dtypes: Sequence[Any]) -> Array:
-    """What each tensor has been multiplied by since it gave `before`, or NaN if it has changed in
-    another way. It has been stored in the given type."""
-    now = of(tensors)
-    with np.errstate(all="ignore"):
-        factors = (now * before).sum(axis=1) / np.square(before).sum(axis=1)
-        factors[~before.any(axis=1)] = 1
-        rounding = np.array([_ROUNDING.get(dtype, _ROUNDING_OF_SUMS) for dtype in dtypes])
-        factors[abs(factors - 1) < rounding / 4] = 1
-        slack = rounding * norms(now)
-        for i in (i for i, dtype in enumerate(dtypes) if dtype == paddle.float16):
-            slack[i] += _SMALLEST_FLOAT16 * tensors[i].size ** 0.5
-        return np.where(norms(now - factors[:, None] * before) <= slack, factors, np.nan)
+def pooled_norm(prints: Tensor) -> Tensor:
+    """That sketch's, on the device."""
+    return norms_on_device(prints.astype("float64").reshape([-1, SUMS // 2]).sum(0, keepdim=True))
+
+
+def multiples(before: Tensor, tensors: Sequence[Tensor], dtypes: Sequence[Any]) -> Tensor:
+    """On the device: what each tensor has been multiplied by since it gave `before`, or NaN if it
+    has changed in another way. It has been stored in the given type."""
+    now, before = table(tensors).astype("float64"), before.astype("float64")
+    ones, squares = paddle.ones([len(tensors)], "float64"), before.square().sum(axis=1)
+    factors = paddle.where(squares == 0, ones, (now * before).sum(axis=1) / squares)
+    rounding = storage.constant(np.array([_ROUNDING.get(x, _ROUNDING_OF_SUMS) for x in dtypes]))
+    factors = paddle.where((factors - 1).abs() < rounding / 4, ones, factors)
+    slack = rounding * norms_on_device(now)
+    if paddle.float16 in dtypes:
+        pairs = zip(tensors, dtypes, strict=True)
+        sizes = np.array([int(x.size) * (dtype == paddle.float16) for x, dtype in pairs])
+        slack += storage.constant(_SMALLEST_FLOAT16 * np.sqrt(sizes))
+    is_multiple = norms_on_device(now - factors.unsqueeze(1) * before) <= slack
+    return paddle.where(is_multiple, factors, ones * np.nan)

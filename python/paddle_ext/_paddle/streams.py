@@ -1,0 +1,55 @@
+"""A GPU's streams, and the calls that wait for them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from paddle_ext._paddle import devices
+from paddle_ext._paddle.patches import Patches
+
+_HIGH_PRIORITY = 1
+
+
+def own_gpu() -> Any:
+    """This rank's."""
+    return paddle.CUDAPlace(dist.ParallelEnv().device_id)
+
+
+class SideStream:
+    """It may wait for other ranks, while the stream that computes goes on."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._stream = device, paddle.device.Stream(device, _HIGH_PRIORITY)
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Kernels and collectives go to it, and come after all that has been queued so far.
+
+        Paddle keeps its memory apart, so that wait also makes it safe to reuse what was freed.
+        """
+        self._stream.wait_stream(paddle.device.current_stream(self._device))
+        computing = paddle.device.set_stream(self._stream)
+        try:
+            yield
+        finally:
+            paddle.device.set_stream(computing)
+
+    def join(self) -> None:
+        paddle.device.current_stream(self._device).wait_stream(self._stream)
+
+
+def before_reads(patches: Patches, device: Any, tell: Callable[[], None]) -> None:
+    """`item`, `float`, `bool`, `tolist` and printing all come through these two."""
+
+    def read(method: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if tensor._is_initialized() and devices.is_at(tensor, device):
+            tell()
+        return method(tensor, *args, **kwargs)
+
+    for name in ("numpy", "_getitem_from_offset"):
+        patches.wrap(paddle.Tensor, name, read)
