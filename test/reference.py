@@ -188,11 +188,12 @@ class AdamW(Adam):
 
 
 def sums_for(x):
+    """In a model of many small tensors."""
     return min(max(2 ** (np.size(x) // 128).bit_length() // 2, 16), 64)
 
 
-def sketch(x, seed, step, count=None):
-    count, x = count or sums_for(x), blocks(x)
+def sketch(x, seed, step, count=64):
+    x = blocks(x)
     sums = (hashes(~seed, step, UP, len(x))[:, :1] + np.arange(BLOCK)) % count
     signed = x * diagonal(~seed, step, UP, len(x))
     return to_bfloat16(np.bincount(sums.ravel(), signed.ravel(), count))
@@ -238,7 +239,7 @@ class Exchange:
     def under_compress(self):
         self.careful, self.shrinks, matrix = 2, False, as_matrix(self.down)
         self.is_even = (
-            None if matrix is not None and 32 * sum(matrix.shape) > matrix.size else False
+            None if matrix is not None and 16 * sum(matrix.shape) > matrix.size else False
         )
         return self
 

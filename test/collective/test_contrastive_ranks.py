@@ -179,6 +179,8 @@ def payload(wire):
 
         patch.setattr(owner, name, counted)
 
+    # The first call connects the ranks.
+    loss_and_gradients(*pairs(0, 4, 8), 10.0)
     with pytest.MonkeyPatch.context() as patch:
         count(patch, Channel, "gather_bytes", 1)
         count(patch, Channel, "all_gather", 1)

@@ -109,7 +109,12 @@ def test_fleets_hybrid_job_clips_by_one_norm_and_keeps_tied_weights_equal(eight_
     for place, *recording, _ in results:
         by_place.setdefault(place, []).append(recording)
     expected = {
-        place: jobs.placed([reference.CompressedAdamW(x, "binary", epsilon=1e-3) for x in first[0]])
+        place: jobs.placed(
+            [
+                reference.CompressedAdamW(x, "binary", epsilon=1e-3).under_compress()
+                for x in first[0]
+            ]
+        )
         for place, (first, _) in by_place.items()
     }
     for taken, step in enumerate((0, 1, 3, 4)):

@@ -13,6 +13,7 @@ from jobs import assert_replicas
 from flows import assign, in_mode, snapshot
 from format1 import write
 from format2 import write as write2
+from paddle_ext.distributed._exchange import evenness
 from paddle_ext.optimizer import binary_adamw
 
 FOLDER, FOLDER2 = (Path(module.__file__).parent for module in (write, write2))
@@ -112,7 +113,8 @@ def test_a_whole_checkpoint_of_format_2_opens_at_another_size(ranks, kind, saved
 
 
 def resume_exchange(name, stem):
-    with in_mode("dynamic"):
+    """In that release a thin matrix always had units."""
+    with in_mode("dynamic"), mock.patch.object(evenness, "_THIN", 0):
         layer, optimizer, exchange = write2.compressed(name)
         with exchange:
             exchange.set_state_dict(paddle.load(f"{stem}-rank{dist.get_rank()}.pdopt"))

@@ -119,7 +119,8 @@ def expected_of_sharded(split):
     slices = [[shape] for shape in SHAPES]
     if split:
         slices[2:3] = [[(34, 50), (28,)], [(22,), (5, 50)]]
-    parts = [reference.Exchange(shape, "binary", units=True) for one in slices for shape in one]
+    shapes = [shape for one in slices for shape in one]
+    parts = [reference.Exchange(shape, "binary", units=True).under_compress() for shape in shapes]
     sizes = [math.prod(shape) for one in slices for shape in one]
     slice_of_part = np.repeat(range(len(slices)), list(map(len, slices)))
 
@@ -130,7 +131,6 @@ def expected_of_sharded(split):
     for t in range(1, STEPS + 1):
         own = [flat(jobs.grads(t - 1, rank, SHAPES)) for rank in range(4)]
         means = [np.split((own[i] + own[i + 1]) / 2, np.cumsum(sizes)[:-1]) for i in (0, 2)]
-        shapes = [shape for one in slices for shape in one]
         grads = [[mean[i].reshape(shape) for mean in means] for i, shape in enumerate(shapes)]
         for part in parts:
             part.careful = t <= 2

@@ -44,6 +44,16 @@ def test_a_lora_of_rank_8_sends_22_times_fewer_bytes(ranks, width):
     np.testing.assert_equal(ranks(2).run(train, shapes, zero_at_first, 7, 5)[0][0], weights)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "sums"),
+    [([(256,)] * 15, 15 * 64), ([(256,)] * 16, 16 * 16), ([(256,)] * 15 + [(2**19,)], 16 * 64)],
+)
+def test_only_a_model_of_many_small_tensors_has_short_sketches(ranks, shapes, sums):
+    _, sent = ranks(2).run(train, shapes, zero_at_first, 7)[0]
+    beside_packets = sent[-1] - 34 * sum(numel for (numel,) in shapes) // 256
+    assert 0 <= beside_packets - 2 * sums < 200
+
+
 def an_idle_row(grad, *_):
     grad[3] = 0
     return grad

@@ -38,5 +38,5 @@ def test_a_fingerprint_is_the_sketch_in_float32(device):
     span = {"numel": x.size, "step": device.zeros(1, "int64")}
     tensor = {"span": span, "grad": device.put(x), "workspace": device.zeros(128)}
     device.run("measure", [tensor | {"sketch": sums, "is_fingerprint": True}], world_size=1)
-    np.testing.assert_allclose(device.get(sums), reference.sketch(x, 0, 0, 64), 2**-8)
-    assert (device.get(sums) != reference.sketch(x, 0, 0, 64)).all()
+    np.testing.assert_allclose(device.get(sums), reference.sketch(x, 0, 0), 2**-8)
+    assert (device.get(sums) != reference.sketch(x, 0, 0)).all()

@@ -71,7 +71,7 @@ class Job:
         ]
         return [reference.rounded(g / 7**rank, self.model.grad_dtype) for g in grads]
 
-    def measure(self, grads, rank):
+    def measure(self, grads, rank, sums=64):
         """Each tensor's sketch and codes, as 16-bit words."""
         device, states = self.device, []
         for grad, up, owned in zip(grads, self.up[rank], self.owned[rank], strict=True):
@@ -81,7 +81,7 @@ class Job:
                     "up_residual": up,
                     "down_residual": owned["residual"] if self.rule == "adamw" else None,
                     "sketch": device.put(np.zeros(64), "uint16"),
-                    "folds": [64, 32, 16].index(reference.sums_for(grad)),
+                    "folds": [64, 32, 16].index(sums),
                     "workspace": device.zeros(grad.size + 64),
                 }
             )
@@ -255,10 +255,10 @@ def test_units_and_sketches(device, shape):
     blocks, held = reference.blocks(down), np.zeros(-(-blocks_of(shape) // 3) * 256)
     held[: blocks[1::3].size] = blocks[1::3].ravel()
     job.up[2][0], job.owned[2][0]["residual"] = device.put(up), device.put(held)
-    (words,) = job.measure([grad], 2)
+    (words,) = job.measure([grad], 2, reference.sums_for(grad))
 
     sums = (words[: reference.sums_for(grad)].astype(np.uint32) << 16).view(np.float32)
-    assert_close([sums], [reference.sketch(grad, SEED, 0)], 2**-7)
+    assert_close([sums], [reference.sketch(grad, SEED, 0, len(sums))], 2**-7)
     codes = words[64:].view("u1").astype(np.uint32)[: sum(shape)]
     units = np.where(codes, ((codes << 22) + (63 << 23)).view(np.float32), 0)
     is_held = np.arange(grad.size).reshape(shape) // 256 % 3 == 1

@@ -423,7 +423,7 @@ def test_the_sketch_and_the_units_are_the_references(columns, numel, seed):
         seed=seed,
     )
     sums = (side_info.numpy()[: 2 * count].view("<u2").astype("u4") << 16).view("f4")
-    reference.assert_near([sums], [reference.sketch(grad, seed, 3)], 2**-7)
+    reference.assert_near([sums], [reference.sketch(grad, seed, 3, count)], 2**-7)
     codes = side_info.numpy()[128:].astype("u4")
     units = np.where(codes, ((codes << 22) + (63 << 23)).view("f4"), 0)
     assert np.sum(units != reference.row_and_column_units((grad + residual) ** 2)) <= 1

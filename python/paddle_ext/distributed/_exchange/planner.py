@@ -55,6 +55,14 @@ class Recipe:
         return self.care, self.edited, self.unfit, self.even
 
 
+def _sketch_lengths(numels: Sequence[int]) -> list[int]:
+    """A short sketch gives a noisier norm, so it is only for a model of many small tensors. There
+    full ones would add over 3% to the bytes, and the errors of many norms cancel in the whole."""
+    if len(numels) < 16 or sum(numels) >= 2**15 * len(numels):
+        return [64] * len(numels)
+    return [16 if numel < 2**12 else 32 if numel < 2**13 else 64 for numel in numels]
+
+
 @dataclass
 class _Kept:
     # How often the ranks had compared their parameters.
@@ -92,14 +100,16 @@ class Planner:
         if id(param) not in placements:
             self._replicas.connect()
             slots: dict[tuple[bool, Route], int] = {}
-            for member in self._source.params():
+            members = self._source.params()
+            sketches = _sketch_lengths([math.prod(member.shape) for member in members])
+            for member, sums in zip(members, sketches, strict=True):
                 encoding, route = self._source.encoding(member), self._replicas.route
                 if fleet.is_local(member):
                     encoding, route = encoding.dense(), Route()
                 kind = encoding.codec == DENSE, route
                 slot, shape = slots.get(kind, 0), tuple(member.shape)
                 first, owner = slot % route.world_size, self._source.sharding_rank(member)
-                placements[id(member)] = Placement(encoding, route, first, shape, owner)
+                placements[id(member)] = Placement(encoding, route, first, shape, owner, sums)
                 slots[kind] = slot + blocks_of(math.prod(shape))
         return placements[id(param)]
 

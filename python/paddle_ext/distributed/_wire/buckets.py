@@ -32,8 +32,7 @@ class Table:
         # A matrix has a code for each row, each column and each token.
         units = np.where(self.columns, self.columns + self.numels // self.columns.clip(1), 0)
         self.codes = units + self.tokens
-        # A sketch has a sum for every 128 elements, within these bounds.
-        self.sums = np.select([self.numels < 2**12, self.numels < 2**13], [16, 32], 64)
+        self.sums = np.array([one.sums for one in placements], np.int64)
         # A step count stands in for a residual that a tensor lacks, and is never picked.
         self.state = {
             name: TensorList(state.get(name, state["step"]) for state in states)

@@ -77,6 +77,8 @@ class Placement:
     shape: tuple[int, ...]
     # The rank of its sharding group that updates it, if the route has owners.
     owner: int = 0
+    # The length of its sketch.
+    sums: int = 64
     # Whether it is for a careful exchange, which leaves no residual.
     is_careful: bool = False
     # Whether it is a matrix that goes without its encoding's units.
