@@ -4,7 +4,7 @@ import argparse
 
 from benchmarks import network, network_jobs
 from benchmarks.network import CONTENDERS, DENSE, LINKS
-from benchmarks.network_jobs import PADDLE_ALONE
+from benchmarks.network_jobs import PADDLE_ALONE, RESNET, TRANSFORMER
 
 _FIXED, _AUTO = [DENSE, "compress, 1", "compress, 2", "compress, 4"], "compress, auto"
 # The choice, and then the trial of overlap.
@@ -24,7 +24,7 @@ def show(model: str, link: str, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--models", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--models", nargs="+", choices=CONTENDERS, default=[RESNET, TRANSFORMER])
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
     args = parser.parse_args()
     for model in args.models:

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 
 from benchmarks import figures, hosts, network_jobs, rank_steps, ranks
-from benchmarks.network_jobs import PADDLE_ALONE, RESNET, TORCH_ALONE, TRANSFORMER
+from benchmarks.network_jobs import PADDLE_ALONE, RESNET, SMALL_TENSORS, TORCH_ALONE, TRANSFORMER
 
 DENSE = "Paddle DataParallel"
 PADDLE = [PADDLE_ALONE, DENSE, "compress"]
@@ -17,6 +17,7 @@ TORCH += ["PyTorch PowerSGD, rank 1", "PyTorch PowerSGD, rank 4"]
 CONTENDERS = {
     RESNET: [[*PADDLE, "BinarySGD", "TernarySGD", *TORCH]],
     TRANSFORMER: [[*PADDLE, "BinaryAdamW"], TORCH],
+    SMALL_TENSORS: [PADDLE],
 }
 STEPS_TO_SETTLE = 15
 UNSHAPED = "unshaped"

@@ -13,9 +13,9 @@ import paddle_ext.optimizer
 from benchmarks import rank_steps
 from paddle_ext.distributed._attach.attachment import open_attachments
 
-RESNET, TRANSFORMER = "ResNet-18", "Transformer"
+RESNET, TRANSFORMER, SMALL_TENSORS = "ResNet-18", "Transformer", "600-tensors"
 # Small, so that the noise of computing stays below the cost of communicating.
-INPUTS = {RESNET: (2, 3, 32, 32), TRANSFORMER: (1, 64, 512)}
+INPUTS = {RESNET: (2, 3, 32, 32), TRANSFORMER: (1, 64, 512), SMALL_TENSORS: (8, 32)}
 # Width, heads, hidden width and dropout, which in 16 layers make 50.4M parameters.
 _LAYER, _LAYERS = (512, 8, 2048, 0.0), 16
 PADDLE_ALONE, TORCH_ALONE = "Paddle, one rank", "PyTorch, one rank"
@@ -29,13 +29,18 @@ def _paddle_step(network: str, name: str) -> Callable[[], None]:
     if network == RESNET:
         model = paddle.vision.models.resnet18()
         make = functools.partial(paddle.optimizer.Momentum, use_multi_tensor=True)
+    elif network == SMALL_TENSORS:
+        orthogonal = paddle.nn.initializer.Orthogonal()
+        model = paddle.nn.Sequential(
+            *(paddle.nn.Linear(32, 32, orthogonal, False) for _ in range(600))
+        )
+        decay = paddle.regularizer.L2Decay(1e-4)
+        make = functools.partial(paddle.optimizer.Adam, 1e-5, weight_decay=decay)
     else:
         model = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(*_LAYER), _LAYERS)
         make = functools.partial(paddle.optimizer.AdamW, 1e-5)
-    inputs, targets = (
-        paddle.randn(INPUTS[network]),
-        paddle.randn([512 if network == TRANSFORMER else 1000]),
-    )
+    inputs = paddle.randn(INPUTS[network])
+    targets = paddle.randn([1000 if network == RESNET else inputs.shape[-1]])
     if name != PADDLE_ALONE:
         model = paddle.DataParallel(model)
     if name.startswith(("Paddle", "compress")):

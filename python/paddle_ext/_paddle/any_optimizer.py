@@ -53,6 +53,12 @@ def option(optimizer: Any, group: Mapping[str, Any], name: str) -> Any:
     return group.get(name, getattr(optimizer, f"_{name}"))
 
 
+def stock_option(optimizer: Any, group: Mapping[str, Any], name: str) -> Any:
+    """As stock's update finds it. With groups, the optimizer's attribute is the last group's."""
+    defaults = getattr(optimizer, "_default_dict", {}) if group else {}
+    return option(optimizer, {**defaults, **group}, name)
+
+
 def set_options(optimizer: Any, **values: Any) -> None:
     for name, value in values.items():
         setattr(optimizer, f"_{name}", value)
@@ -205,14 +211,15 @@ def momentum(optimizer: Any) -> float:
 
 
 def beta2(optimizer: Any, group: Mapping[str, Any]) -> float:
-    value = option(optimizer, group, "beta2")
+    value = stock_option(optimizer, group, "beta2")
     return float(value.item() if isinstance(value, paddle.Tensor) else value)
 
 
 def l2_decays(optimizer: Any, of: Sequence[Tensor]) -> list[float | None]:
     """What each one's regularizer multiplies it by, or None where that is not L2 decay."""
     own = map(getattr, of, repeat("regularizer"), repeat(None))
-    return [_l2_decay(optimizer.regularization if one is None else one) for one in own]
+    usual = _l2_decay(optimizer.regularization)
+    return [usual if one is None else _l2_decay(one) for one in own]
 
 
 def _l2_decay(regularizer: Any) -> float | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import filterfalse, repeat
 from typing import Any
 
 import paddle
@@ -105,6 +107,11 @@ def batch_group() -> Any:
 def is_local(param: Any) -> bool:
     """An expert of a mixture, which each rank has its own of."""
     return bool(getattr(param, "no_sync", False))
+
+
+def without_local(params: Sequence[Any]) -> list[Any]:
+    has_any = any(map(getattr, params, repeat("no_sync"), repeat(False)))
+    return list(filterfalse(is_local, params) if has_any else params)
 
 
 def network_of(model: Any) -> paddle.nn.Layer:

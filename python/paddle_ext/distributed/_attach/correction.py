@@ -14,14 +14,14 @@ import numpy as np
 import paddle
 
 from paddle_ext import _ops
-from paddle_ext._paddle import any_optimizer, devices, gradients, storage
+from paddle_ext._paddle import any_optimizer, devices, gradients, stock_adam, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._attach.members import Member
 from paddle_ext.distributed._attach.shown import Shown
 from paddle_ext.distributed._exchange.clipping import Clipping, Pairs
-from paddle_ext.distributed._wire.codec import UNCORRECTED_STEPS
+from paddle_ext.distributed._wire.codec import DENSE, UNCORRECTED_STEPS
 
 _SMALLEST_RHO = 1 / 20
 
@@ -53,6 +53,8 @@ class Update:
         # The parameters whose own gradient is `u` again, and the factors that would show it.
         self._turned: list[tuple[TensorList, Tensor, list[int]]] = []
         self._has_run = False
+        # A dense exchange gives the dense job's very bits, and so leaves the update to stock.
+        self.is_fused = member.encoding.codec != DENSE and stock_adam.is_plain(member.optimizer)
 
     def turn_back(self, pairs: Pairs, group: Mapping[str, Any]) -> Pairs:
         """Returns the pairs for the update."""
@@ -72,6 +74,10 @@ class Update:
             in_place = [i for i, (a, b) in held if b is not None and gradients.is_same(a, b)]
             self._turned.append((params, factors, in_place))
         return member.lazy_rows.sparse_again(pairs) if member.lazy_rows else pairs
+
+    def run_fused(self, pairs: Pairs, group: Mapping[str, Any]) -> Pairs:
+        """Returns the pairs that the optimizer has yet to update."""
+        return stock_adam.update(self._member.optimizer, pairs, group) if self.is_fused else pairs
 
     def edits(self) -> Callable[[], set[int]]:
         """Returns what reads their ids. A gradient that was not corrected is like an edited one."""
@@ -194,4 +200,4 @@ class Correction:
             pairs = self._clipping.run(self._clip, pairs)
             if self._clipping.has_failed() and self._clipping.report():
                 raise ClipFailedError
-        return self._update.turn_back(pairs, self._group)
+        return self._update.run_fused(self._update.turn_back(pairs, self._group), self._group)

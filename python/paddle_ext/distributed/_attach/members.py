@@ -73,7 +73,7 @@ class Member:
     def _taken(self, params: list[Tensor]) -> list[Tensor]:
         if self.all_parts:
             return [param for param in params if param.name in self.all_parts.parts()]
-        return [param for param in params if not fleet.is_local(param)]
+        return fleet.without_local(params)
 
     def params(self) -> list[Tensor]:
         """Those of them that the replicas share."""

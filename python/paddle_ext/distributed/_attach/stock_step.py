@@ -151,7 +151,8 @@ class StockStep:
         member, update = self._member, self._update_of_step
 
         def corrected(clip: Any, group: Mapping[str, Any]) -> Any:
-            if not (clip or member.encoding.codec.needs_correction or member.lazy_rows):
+            is_corrected = member.encoding.codec.needs_correction or member.lazy_rows
+            if not (clip or is_corrected or update.is_fused):
                 return clip
             return Correction(clip, Clipping(self._replicas), update, group)
 

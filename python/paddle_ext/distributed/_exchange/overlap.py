@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -82,7 +82,7 @@ class Overlap:
         self._replicas, self._planner = replicas, planner
         self._is_forced = is_forced
         self.set_forced(False)
-        self._habits: dict[int, _Habit] = {}
+        self._habits = defaultdict[int, _Habit](_Habit)
         self._pass: _Pass | None = None
         # In groups of its own, and on a GPU with a stream of its own.
         self.route: Route | None = None
@@ -120,7 +120,7 @@ class Overlap:
         """
         now = _Pass(params, recipe, unscales)
         self._pass = now if self.is_worthwhile(params) else None
-        habits = [self._habits.setdefault(id(param), _Habit()) for param in params]
+        habits = [self._habits[id(param)] for param in params]
         places = [i for i, habit in enumerate(habits) if habit.streak >= habit.probation]
         # Gradients come in about the reverse of the parameters' order.
         early = TensorList(params[i] for i in reversed(places))

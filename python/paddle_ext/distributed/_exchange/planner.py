@@ -144,7 +144,9 @@ class Planner:
 
     def early_cuts(self, params: Sequence[Tensor]) -> list[slice]:
         """The runs of these that would each travel as one during a backward pass."""
-        numels = np.array([self.placement(param).numel for param in params], np.int64)
+        known = map(self._kept.placements.get, map(id, params))
+        placements = (one or self.placement(p) for one, p in zip(known, params, strict=True))
+        numels = np.array([math.prod(one.shape) for one in placements], np.int64)
         sizes = int(numels.sum()), self._replicas.route.world_size, self._options.bucket_numel
         return list(buckets.cuts(numels, buckets.bucket_limit(*sizes, _EARLY_PARTS)))
 

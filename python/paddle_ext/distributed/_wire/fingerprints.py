@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ _SMALLEST_FLOAT16 = 2**-24
 
 def table(tensors: Sequence[Tensor], **check: Any) -> Tensor:
     """A row for each. `check` may be `found` and `limit`, to check the range in the same pass."""
-    chunks = sum(tensor.size for tensor in tensors) // CHUNK + len(tensors)
+    # `Tensor.size` goes through NumPy, and is ten times as slow.
+    chunks = sum(math.prod(tensor.shape) for tensor in tensors) // CHUNK + len(tensors)
     return _ops.fingerprint_(
         x=tensors,
         sums=storage.scratch([len(tensors), SUMS], "float32"),
