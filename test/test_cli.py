@@ -42,7 +42,7 @@ def test_the_demo_trains_every_optimizer_on_two_ranks():
         "AdamW+compress",
     ]
     assert all(float(row[1]) > 85 for row in rows)
-    assert [round(float(row[3])) for row in rows] == [1, 1, 28, 15, 1, 18]
+    assert [round(float(row[3])) for row in rows] == [1, 1, 28, 15, 1, 21]
 
 
 def write_idx(folder, spelling="{}-idx{}-ubyte.gz"):

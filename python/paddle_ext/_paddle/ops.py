@@ -70,11 +70,16 @@ def _append_legacy(op: OpSpec, inputs: Sequence[Any], attrs: Sequence[Any]) -> N
             inputs={named(op.inputs[i].name, i): tensor for i, tensor in one.items()},
             outputs={named(name, i): one[i] for name, i in op.outputs if i in one},
             attrs={
-                name: value[item : item + 1] if isinstance(value, list) else value
+                name: value[item : item + 1] if _is_by_tensor(name, value) else value
                 for name, value in zip(op.attrs, attrs, strict=True)
             },
             stop_gradient=True,
         )
+
+
+def _is_by_tensor(attr: str, value: Any) -> bool:
+    """A list of `_ends` lays out one tensor, and any other has an item for each."""
+    return isinstance(value, list) and not attr.endswith("_ends")
 
 
 def turn(op_name: str) -> Tensor:
