@@ -162,6 +162,25 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
 
 
+def numbers(text):
+    return {float(one.replace(",", "")) for one in re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?", text)}
+
+
+def test_the_readmes_figures_are_those_of_the_benchmarks():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    results = readme.partition("## How well does it work?")[2].partition("\n## ")[0]
+    claims = re.findall(r"(?ms)^- (.*?)(?=^- |\Z)", results)
+    page = (ROOT / "docs/benchmarks.md").read_text("utf-8")
+    sections = {
+        re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-"): text
+        for heading, text in re.findall(r"(?ms)^#+ ([^\n]*)(.*?)(?=^#|\Z)", page)
+    }
+    assert claims
+    for claim in claims:
+        cited = " ".join(sections[one] for one in re.findall(r"benchmarks\.md#([\w-]+)", claim))
+        assert numbers(re.sub(r"\]\(.*?\)", "", claim)) - numbers(cited) == set(), claim
+
+
 def outline(page):
     """What a translation keeps: the code, and each heading, table row and list item."""
     code = [(language, re.sub("#.*", "", text)) for language, text in blocks(page)]
