@@ -308,6 +308,12 @@ class ProcessGroupNCCL:
         return self.worker.submit(checked)
 
 
+def _stop_watching_reads():
+    """A test may have left a channel alive."""
+    if left := nccl._watched_reads.pop("all", None):
+        left._patches.remove()
+
+
 @contextlib.contextmanager
 def in_use():
     """Our channels take every group for NCCL's, but those between hosts. Paddle's own collectives
@@ -370,7 +376,7 @@ def in_use():
     with contextlib.ExitStack() as stack:
         for owner, values in replaced.items():
             stack.enter_context(mock.patch.multiple(owner, create=True, **values))
-        stack.callback(nccl._patches.remove)
+        stack.callback(_stop_watching_reads)
         yield
     for group_id, twin in twins.items():
         twin.process_group.worker.stop()

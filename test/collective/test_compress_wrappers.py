@@ -373,7 +373,8 @@ def close_gives_back_everything():
             dist.barrier()
             # A thread that has ended is listed for a moment longer.
             time.sleep(0.1)
-        assert (held(), patched(), set(vars(optimizer))) == (before, functions, attributes)
+        assert held() == before, (held(), before)
+        assert (patched(), set(vars(optimizer))) == (functions, attributes)
         own = paddle.grad(loss_of(model._layers, 1), model.parameters()[0])[0].numpy()
         loss_of(model, 1).backward()
         return own, model.parameters()[0].grad.numpy()

@@ -114,10 +114,13 @@ def users_come_and_go():
         del optimizer
         if ending == "another optimizer":
             paddle.optimizer.SGD(parameters=model.parameters())
+            # On NCCL the reads stay wrapped until the closed exchange is collected.
+            reads = {name: own[1][name] for name in ("numpy", "_getitem_from_offset")}
+            assert [now | reads if i == 1 else now for i, now in enumerate(functions())] == own
         else:
             del model
             gc.collect()
-        assert functions() == own
+            assert functions() == own
 
 
 def test_paddles_functions_are_its_own_again_when_the_last_user_is_gone(new_ranks):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,17 @@ _in_flight: dict[Any, tuple[Tensor, ...]] = {}
 # By a group's id: the last task that one has been, and the group's ranks.
 _awaited: dict[int, tuple[Any, Sequence[int]]] = {}
 _connected: set[int] = set()
-_patches = Patches()
+_watched_reads: weakref.WeakValueDictionary[str, _WatchedReads] = weakref.WeakValueDictionary()
+
+
+class _WatchedReads:
+    """The channels share one. While it lives, a read from the GPU first polls its stream."""
+
+    def __init__(self, device: Any) -> None:
+        self._patches = Patches()
+        streams.before_reads(self._patches, device, functools.partial(_idle, device))
+        weakref.finalize(self, self._patches.remove)
+        _watched_reads["all"] = self
 
 
 class NcclChannel(Channel):
@@ -36,8 +47,7 @@ class NcclChannel(Channel):
         """`hosts_of` gives a channel between the same ranks' hosts, and may be collective."""
         super().__init__(group, streams.own_gpu())
         self._hosts_of = hosts_of
-        if not _patches:
-            streams.before_reads(_patches, self.device, functools.partial(_idle, self.device))
+        self._reads = _watched_reads.get("all") or _WatchedReads(self.device)
 
     def connect(self) -> None:
         if self.group.id in _connected:
