@@ -152,10 +152,10 @@ def test_paddleformers_cli_starts_ranks_that_are_compressed(folder, monkeypatch)
         launch.started([*host.prefix, *command], output / "log") as cli,
     ):
         cli.wait(1800)
-    history = json.loads((output / "out/trainer_state.json").read_text())["log_history"]
-    losses = [entry["loss"] for entry in history if "loss" in entry]
+    log = (output / "log").read_text()
+    losses = list(map(float, re.findall(r"- loss: ([\d.]+)", log)))
     assert losses[-1] < 0.8 * losses[0]
-    assert saving_in((output / "log").read_text(), STEPS) >= 20
+    assert saving_in(log, STEPS) >= 20
 
 
 @pytest.mark.parametrize("suite", SUITES)
