@@ -34,7 +34,9 @@ class Reading:
 def _read(readings: list[Reading]) -> None:
     for _, group in itertools.groupby(readings, lambda one: one.tensor.place.is_gpu_place()):
         own = list(group)
-        flat = paddle.concat([one.tensor.astype("float64").reshape([-1]) for one in own]).numpy()
+        # Older releases of Paddle can't join tensors that are all empty.
+        parts = [x.tensor.astype("float64").reshape([-1]) for x in own if 0 not in x.tensor.shape]
+        flat = paddle.concat(parts).numpy() if parts else np.zeros(0)
         ends = np.cumsum([math.prod(one.tensor.shape) for one in own])
         for one, part in zip(own, np.split(flat, ends[:-1]), strict=True):
             one.found.append(part.reshape(one.tensor.shape))
