@@ -68,7 +68,7 @@ def update(adam: Any, pairs: Pairs, group: Mapping[str, Any]) -> Pairs:
     kinds += ["moment2_max"] * getattr(adam, "_amsgrad", False)
     for (lr_scale, decay), batch in batches.items():
         params, grads, keys = zip(*batch, strict=True)
-        if not adam._already_create_accumulator.issuperset(keys):
+        if not adam._accumulators[f"{prefix}moment1"].keys() >= set(keys):
             any_optimizer.create_accumulators(adam, list(params), group)
         state: dict[str, Any] = {
             kind.removesuffix("_acc"): list(map(adam._accumulators[prefix + kind].get, keys))
