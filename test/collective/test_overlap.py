@@ -172,7 +172,7 @@ def test_overlap_changes_no_bit(ranks, case, adam):
 @pytest.mark.parametrize(
     ("case", "size", "options"),
     [
-        *((case, 3, {}) for case in ("surprise", "late nan")),
+        *((case, 3, {}) for case in ("surprise", "late nan", "orders")),
         ("surprise", 4, {"ranks_per_node": 2}),
         pytest.param("late nan", 4, {"ranks_per_node": 2}, marks=pytest.mark.long),
         pytest.param("orders", 4, {"bits": 4}, marks=pytest.mark.long),

@@ -371,7 +371,7 @@ def counts_live_zeros(own):
 @pytest.mark.parametrize(
     "script",
     [
-        *(counts_live_zeros, habits.fits_least_squares),
+        *(habits.prunes, counts_live_zeros, habits.fits_least_squares),
         *(
             pytest.param(script, marks=pytest.mark.long)
             for script in (habits.clips_by_value, habits.meets_a_spike, habits.diverges_and_reloads)

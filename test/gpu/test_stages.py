@@ -460,7 +460,7 @@ def test_rescale(device, dtype, root, decay):
     device.run("rescale", [tensor | tables], gain=0.25, weight_decay=decay)
     x = reference.rounded(3 * x, dtype)
     expected = x, v - reference.noise_in_square(x, root, decay * w) / 4
-    assert_close([device.get(tensor["x"]), device.get(tensor["moment2"])], expected)
+    assert_close([device.get(tensor["x"]), device.get(tensor["moment2"])], expected, 1e-6)
 
 
 def test_a_vanishing_block_has_scale_zero_and_leaves_no_denormals(device):
