@@ -21,32 +21,20 @@ class Decoder {
   // The result lasts until the next call. `upcoming` is an array to prefetch meanwhile.
   Block& Mean(int64_t shard, const SlotCursor& slot, int64_t block, Array upcoming) {
     const uint8_t* from = arrival_.At(shard, slot.position);
+    units_.MoveTo(block);
     WithPlanes(arrival_.packets.codec,
                [&](auto planes) { MeanWith<planes()>(from, block, upcoming); });
-    units_.MoveTo(block);
-    units_.Multiply(mean_, arrival_.is_direction);
     return mean_;
   }
 
  private:
   template <int kPlanes>
   void MeanWith(const uint8_t* from, int64_t block, Array upcoming) {
-    const int size = SizeOf(upcoming.dtype);
-    const auto prefetch = [&](int part) PADDLE_EXT_LAMBDA {
-      if (upcoming.data) PrefetchPart(upcoming.data, size, block * kBlock, part);
-    };
     if constexpr (kPlanes == 0) {
       DenseMean(from, arrival_.SourceStride(), arrival_.sources, mean_.Data());
-    } else if (arrival_.sources == 1) {
-      Decode<kPlanes>(from, Signs(key_, block),
-                      [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
-                        mean_.rows[row][strip] = v;
-                        if (row < kLanes) prefetch(strip * kLanes + row);
-                      });
     } else {
-      for (int part = 0; part < 16; ++part) prefetch(part);
-      DecodeMean<kPlanes>(from, arrival_.SourceStride(), arrival_.sources, Signs(key_, block),
-                          mean_);
+      units_.Decode<kPlanes>(from, arrival_.SourceStride(), arrival_.sources, Signs(key_, block),
+                             arrival_.is_direction, mean_, Upcoming(upcoming, block * kBlock));
     }
   }
 

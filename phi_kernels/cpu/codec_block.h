@@ -2,6 +2,8 @@
 // the vector width, so all instruction sets give the same bits.
 #pragma once
 
+#include <array>
+
 #include "phi_kernels/cpu/simd.h"
 #include "phi_kernels/funcs/exchange.h"
 
@@ -23,11 +25,16 @@ PADDLE_EXT_INLINE constexpr int64_t IndexOf(int64_t row, int64_t strip) {
 
 template <typename Body>
 PADDLE_EXT_INLINE void ForEachInBlock(Body body) {
+  PADDLE_EXT_UNROLL
   for (int strip = 0; strip < kStrips; ++strip) {
     PADDLE_EXT_UNROLL
     for (int row = 0; row < 16; ++row) body(row, strip);
   }
 }
+
+// A row of 16-bit numbers is this many vectors.
+constexpr int kShortLanes = Min(2 * kLanes, 16), kShortStrips = 16 / kShortLanes;
+using Shorts = Vector<int16_t, kShortLanes>;
 
 // The random diagonal D.
 class Signs {
@@ -42,6 +49,18 @@ class Signs {
 
   PADDLE_EXT_INLINE Floats Apply(Floats x, int row, int strip) const {
     return Negate(x, bits_[strip] << row);
+  }
+
+  // On the 16 rows of a strip of 16-bit numbers.
+  PADDLE_EXT_INLINE void Apply(Shorts* rows, int strip) const {
+    using Wide = Vector<uint32_t, kShortLanes>;
+    const auto bits = __builtin_convertvector(
+        BitCast<std::array<Wide, kShortStrips>>(bits_)[strip] >> 16, Vector<uint16_t, kShortLanes>);
+    PADDLE_EXT_UNROLL
+    for (int row = 0; row < 16; ++row) {
+      rows[row] =
+          TimesSignOf(rows[row], BitCast<Shorts>(row < 15 ? (bits | 1) << row : bits << 15 | 1));
+    }
   }
 
  private:
@@ -64,12 +83,13 @@ PADDLE_EXT_INLINE void Butterflies(V* v) {
   }
 }
 
-// H times the block that read(row, strip) gives. write(value, row, strip) gets it transposed.
-template <typename Read, typename Write>
-PADDLE_EXT_INLINE void Hadamard(Read read, Write write) {
-  Block halfway;
-  Floats v[16];
+// H times a block is these two halves. The first transforms the columns of the block that
+// read(row, strip) gives, and transposes it.
+template <typename Read>
+PADDLE_EXT_INLINE void BeginHadamard(Read read, Block& halfway) {
+  PADDLE_EXT_UNROLL
   for (int strip = 0; strip < kStrips; ++strip) {
+    Floats v[16];
     PADDLE_EXT_UNROLL
     for (int row = 0; row < 16; ++row) v[row] = read(row, strip);
     Butterflies(v);
@@ -81,7 +101,14 @@ PADDLE_EXT_INLINE void Hadamard(Read read, Write write) {
         halfway.rows[strip * kLanes + i][tile] = v[tile * kLanes + i];
     }
   }
+}
+
+// write(value, row, strip) gets the result, transposed.
+template <typename Write>
+PADDLE_EXT_INLINE void EndHadamard(const Block& halfway, Write write) {
+  PADDLE_EXT_UNROLL
   for (int strip = 0; strip < kStrips; ++strip) {
+    Floats v[16];
     PADDLE_EXT_UNROLL
     for (int row = 0; row < 16; ++row) v[row] = halfway.rows[row][strip];
     Butterflies(v);
@@ -117,48 +144,75 @@ class BlockSum {
   Floats sums_[2][kStrips];
 };
 
-// Fills a packet from z = H D x, transposed, whose lanes then collect the packet's 16-bit words.
-template <int kPlanes>
-PADDLE_EXT_INLINE void Quantise(const Block& z, float l1, uint8_t* packet) {
-  const float normaliser = Normaliser(l1);
-  const float threshold = l1 * (kTernaryThreshold / kBlock);
-  BlockSum energy, alignment;
-  float inverse_spacing = 0;
-  if constexpr (kPlanes == 4) {
-    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
-      const Floats scaled = z.rows[row][strip] * normaliser;
-      energy.Add(scaled * scaled, row, strip);
-    });
-    inverse_spacing = InverseSpacing(energy.Total());
+// The sum of (z * normaliser)^2, for a block whose plain squares would under- or overflow.
+__attribute__((cold, noinline)) float NormalisedEnergy(const Block& z, float normaliser) {
+  BlockSum energy;
+  ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+    const Floats scaled = z.rows[row][strip] * normaliser;
+    energy.Add(scaled * scaled, row, strip);
+  });
+  return energy.Total();
+}
+
+// Collects a plane from a transposed block, whose lanes then hold the plane's 16-bit words.
+class Plane {
+ public:
+  // Takes the top bit of each lane. The rows must come in order.
+  template <typename V>
+  PADDLE_EXT_INLINE void Add(V top, int row, int strip) {
+    Bits& byte = bytes_[strip][row / 8];
+    byte = (row % 8 ? byte >> 1 : Bits{}) | (BitCast<Bits>(top) & kSignBit);
   }
-  for (int strip = 0; strip < kStrips; ++strip) {
-    Ints words[kPlanes] = {};
+
+  PADDLE_EXT_INLINE void StoreTo(uint8_t* to) const {
     PADDLE_EXT_UNROLL
-    for (int i = 0; i < 16; ++i) {
-      const Floats v = z.rows[15 - i][strip], scaled = v * normaliser;
-      if constexpr (kPlanes < 4) energy.Add(scaled * scaled, i, strip);
-      // A comparison gives -1, so this shifts its bit in.
-      if constexpr (kPlanes == 1) {
-        words[0] += words[0] - (v < 0);
-      } else if constexpr (kPlanes == 4) {
-        const Ints level = __builtin_convertvector(FourBitLevel(scaled, inverse_spacing), Ints);
-        PADDLE_EXT_UNROLL
-        for (int plane = 0; plane < 4; ++plane) words[plane] += words[plane] + (level >> plane & 1);
-        alignment.Add(v * __builtin_convertvector(15 - 2 * level, Floats), i, strip);
-      } else {
-        words[0] += words[0] - (v <= threshold);
-        words[1] += words[1] - (v < -threshold);
-        alignment.Add(Abs(v) > threshold ? Abs(v) : 0, i, strip);
-      }
-    }
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      Store(packet + plane * kPlaneBytes + 2 * kLanes * strip,
-            __builtin_convertvector(words[plane], Vector<uint16_t>));
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const Bits words = bytes_[strip][0] >> 24 | bytes_[strip][1] >> 16;
+      Store(to + 2 * kLanes * strip, __builtin_convertvector(words, Vector<uint16_t>));
     }
   }
-  const uint16_t scale =
-      BlockScale(energy.Total(), kPlanes == 1 ? l1 : alignment.Total(), normaliser);
-  Store(packet + kPlanes * kPlaneBytes, scale);
+
+ private:
+  Bits bytes_[kStrips][2];
+};
+
+// Turns what BeginHadamard has made of D x into z = H D x, and fills a packet from that.
+template <int kPlanes>
+__attribute__((noinline)) void Quantise(Block& z, uint8_t* packet) {
+  BlockSum magnitudes, squares, alignment;
+  Plane planes[kPlanes];
+  EndHadamard(z, [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
+    z.rows[row][strip] = v;
+    magnitudes.Add(Abs(v), row, strip);
+    squares.Add(v * v, row, strip);
+    if constexpr (kPlanes == 1) planes[0].Add(v < 0, row, strip);
+  });
+  const float l1 = magnitudes.Total(), normaliser = Normaliser(l1);
+  const float energy = l1 > 0x1p-30f && l1 < 0x1p60f ? squares.Total() * normaliser * normaliser
+                                                     : NormalisedEnergy(z, normaliser);
+  if constexpr (kPlanes == 2) {
+    const float threshold = l1 * (kTernaryThreshold / kBlock);
+    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+      const Floats v = z.rows[row][strip];
+      planes[0].Add(v <= threshold, row, strip);
+      planes[1].Add(v < -threshold, row, strip);
+      alignment.Add(Abs(v) > threshold ? Abs(v) : 0, row, strip);
+    });
+  } else if constexpr (kPlanes == 4) {
+    const float inverse_spacing = InverseSpacing(energy);
+    ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+      const Floats v = z.rows[row][strip];
+      const Ints level =
+          __builtin_convertvector(FourBitLevel(v * normaliser, inverse_spacing), Ints);
+      PADDLE_EXT_UNROLL
+      for (int i = 0; i < 4; ++i) planes[i].Add(BitCast<Bits>(level) << (31 - i), row, strip);
+      alignment.Add(v * __builtin_convertvector(15 - 2 * level, Floats), row, strip);
+    });
+  }
+  PADDLE_EXT_UNROLL
+  for (int i = 0; i < kPlanes; ++i) planes[i].StoreTo(packet + i * kPlaneBytes);
+  Store(packet + kPlanes * kPlaneBytes,
+        BlockScale(energy, kPlanes == 1 ? l1 : alignment.Total(), normaliser));
 }
 
 // H times the 8 signs of a byte, for the low and the high byte of a row's word.
@@ -180,60 +234,66 @@ struct ByteTransforms {
 };
 constexpr ByteTransforms kByteTransforms;
 
-// Gives write(value, row, strip) the decoded block. H q is small integers, so the transform runs
-// in 16 bits: a table look-up along the rows, and butterflies across them.
-template <int kPlanes, typename Write>
-PADDLE_EXT_INLINE void Decode(const uint8_t* packet, const Signs& signs, Write write) {
-  constexpr int kWidth = Min(2 * kLanes, 16);
-  using Shorts = Vector<int16_t, kWidth>;
-  alignas(64) int16_t transformed[16][16];
-  for (int column = 0; column < 16; column += kWidth) {
-    Shorts v[16] = {};
-    PADDLE_EXT_UNROLL
-    for (int row = 0; row < 16; ++row) {
+// A packet's block. H q is small whole numbers, so the transform runs in 16 bits: a table look-up
+// along the rows, and butterflies across them.
+class Decoded {
+ public:
+  template <int kPlanes>
+  __attribute__((noinline)) void Unpack(const uint8_t* packet, const Signs& signs) {
+    if (DecodeFactor(packet, kPlanes) == 0)
+      return void(__builtin_memset(whole_, 0, sizeof(whole_)));
+    for (int strip = 0; strip < kShortStrips; ++strip) {
+      const int column = strip * kShortLanes;
+      Shorts v[16] = {};
       PADDLE_EXT_UNROLL
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        const uint8_t* word = packet + plane * kPlaneBytes + 2 * row;
-        v[row] += (Load<Shorts>(kByteTransforms.of[0][word[0]] + column) +
-                   Load<Shorts>(kByteTransforms.of[1][word[1]] + column)) *
-                  static_cast<int16_t>(PlaneWeight(kPlanes, plane));
+      for (int row = 0; row < 16; ++row) {
+        PADDLE_EXT_UNROLL
+        for (int plane = 0; plane < kPlanes; ++plane) {
+          const uint8_t* word = packet + plane * kPlaneBytes + 2 * row;
+          v[row] += (Load<Shorts>(kByteTransforms.of[0][word[0]] + column) +
+                     Load<Shorts>(kByteTransforms.of[1][word[1]] + column)) *
+                    static_cast<int16_t>(PlaneWeight(kPlanes, plane));
+        }
       }
+      Butterflies(v);
+      signs.Apply(v, strip);
+      PADDLE_EXT_UNROLL
+      for (int row = 0; row < 16; ++row) Store(whole_[row] + column, v[row]);
     }
-    Butterflies(v);
-    PADDLE_EXT_UNROLL
-    for (int row = 0; row < 16; ++row) Store(transformed[row] + column, v[row]);
   }
-  const float factor = DecodeFactor(packet, kPlanes);
-  ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
-    const Ints whole = Extend<int16_t>(Load<Vector<int16_t>>(transformed[row] + strip * kLanes));
-    write(signs.Apply(__builtin_convertvector(whole, Floats) * factor, row, strip), row, strip);
-  });
-}
+
+  PADDLE_EXT_INLINE Floats At(int row, int strip) const {
+    const Ints whole = Extend<int16_t>(Load<Vector<int16_t>>(whole_[row] + strip * kLanes));
+    return __builtin_convertvector(whole, Floats);
+  }
+
+ private:
+  alignas(64) int16_t whole_[16][16];
+};
 
 // packet = Q(the block that read(row, strip) gives).
 template <int kPlanes, typename Read>
 PADDLE_EXT_INLINE void Pack(Read read, const Signs& signs, uint8_t* packet) {
   Block z;
-  BlockSum l1;
-  Hadamard([&](int row, int strip)
-               PADDLE_EXT_LAMBDA { return signs.Apply(read(row, strip), row, strip); },
-           [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
-             z.rows[row][strip] = v;
-             l1.Add(Abs(v), row, strip);
-           });
-  Quantise<kPlanes>(z, l1.Total(), packet);
+  BeginHadamard([&](int row, int strip)
+                    PADDLE_EXT_LAMBDA { return signs.Apply(read(row, strip), row, strip); },
+                z);
+  Quantise<kPlanes>(z, packet);
 }
 
 // Gives write(error, row, strip) what the packet has lost of the block that read(row, strip) gives.
 // A block too small for a scale loses nothing, so that no denormal stays in a residual.
 template <int kPlanes, typename Read, typename Write>
 PADDLE_EXT_INLINE void ErrorOf(const uint8_t* packet, const Signs& signs, Read read, Write write) {
-  if (DecodeFactor(packet, kPlanes) == 0) {
+  Decoded sent;
+  sent.Unpack<kPlanes>(packet, signs);
+  const float factor = DecodeFactor(packet, kPlanes);
+  if (factor == 0) {
     return ForEachInBlock([&](int row, int strip)
                               PADDLE_EXT_LAMBDA { write(Floats{}, row, strip); });
   }
-  Decode<kPlanes>(packet, signs, [&](Floats sent, int row, int strip) PADDLE_EXT_LAMBDA {
-    write(read(row, strip) - sent, row, strip);
+  ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+    write(read(row, strip) - sent.At(row, strip) * factor, row, strip);
   });
 }
 
@@ -270,21 +330,27 @@ PADDLE_EXT_INLINE void EncodeWithFeedback(Read read, Write write, const Signs& s
       write);
 }
 
-// The mean of `count` packets, `stride` bytes apart. They share D, so one transform serves all.
-template <int kPlanes>
-void DecodeMean(const uint8_t* packets, int64_t stride, int64_t count, const Signs& signs,
-                Block& mean) {
-  // Two transforms in integers cost less than one in floats.
-  if (count <= 2) {
-    Decode<kPlanes>(packets, signs, [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
-      mean.rows[row][strip] = v;
+// Gives write(value, row, strip) the mean of `count` packets, `stride` bytes apart.
+template <int kPlanes, typename Write>
+PADDLE_EXT_INLINE void DecodeMean(const uint8_t* packets, int64_t stride, int64_t count,
+                                  const Signs& signs, Write write) {
+  const float factor = DecodeFactor(packets, kPlanes);
+  Decoded first, second;
+  if (count <= 2) first.Unpack<kPlanes>(packets, signs);
+  if (count == 1) {
+    return ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+      write(first.At(row, strip) * factor, row, strip);
     });
-    if (count == 1) return;
-    Decode<kPlanes>(packets + stride, signs, [&](Floats v, int row, int strip) PADDLE_EXT_LAMBDA {
-      mean.rows[row][strip] = (mean.rows[row][strip] + v) * 0.5f;
-    });
-    return;
   }
+  // Two transforms in integers cost less than one in floats.
+  if (count == 2) {
+    second.Unpack<kPlanes>(packets + stride, signs);
+    const float a = factor / 2, b = DecodeFactor(packets + stride, kPlanes) / 2;
+    return ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+      write(first.At(row, strip) * a + second.At(row, strip) * b, row, strip);
+    });
+  }
+  // The packets share D, so one transform serves all.
   Block rotated{};
   const float share = 1.0f / static_cast<float>(count);
   for (int strip = 0; strip < kStrips; ++strip) {
@@ -308,9 +374,11 @@ void DecodeMean(const uint8_t* packets, int64_t stride, int64_t count, const Sig
       }
     }
   }
-  Hadamard([&](int row, int strip) PADDLE_EXT_LAMBDA { return rotated.rows[row][strip]; },
-           [&](Floats v, int row, int strip)
-               PADDLE_EXT_LAMBDA { mean.rows[row][strip] = signs.Apply(v, row, strip); });
+  Block halfway;
+  BeginHadamard([&](int row, int strip) PADDLE_EXT_LAMBDA { return rotated.rows[row][strip]; },
+                halfway);
+  EndHadamard(halfway, [&](Floats v, int row, int strip)
+                           PADDLE_EXT_LAMBDA { write(signs.Apply(v, row, strip), row, strip); });
 }
 
 }  // namespace

@@ -9,13 +9,22 @@ namespace paddle_ext::cpu {
 namespace {
 
 // The codec computes for long enough to stall the hardware's prefetcher.
-constexpr int64_t kPrefetchAhead = 2 * kBlock;
+constexpr int64_t kPrefetchAhead = 4 * kBlock;
 
-// Prefetches one of the 16 parts of the block that comes kPrefetchAhead after `offset`.
-PADDLE_EXT_INLINE void PrefetchPart(const void* data, int element_size, int64_t offset,
-                                    int64_t part) {
-  Prefetch(data, (offset + kPrefetchAhead + 16 * part) * element_size);
-}
+// The block that comes kPrefetchAhead after `offset`, to prefetch in 16 parts.
+class Upcoming {
+ public:
+  PADDLE_EXT_INLINE Upcoming(Array array, int64_t offset)
+      : start_(reinterpret_cast<uintptr_t>(array.data) +
+               (offset + kPrefetchAhead) * SizeOf(array.dtype)) {}
+
+  PADDLE_EXT_INLINE void operator()(int part) const {
+    Prefetch(reinterpret_cast<const void*>(start_), 16 * sizeof(float) * part);
+  }
+
+ private:
+  uintptr_t start_;
+};
 
 template <typename Body>
 PADDLE_EXT_INLINE void WithPlanes(Codec codec, Body body) {
@@ -37,9 +46,10 @@ PADDLE_EXT_LOOP float LargestMagnitude(const GradientView& t, int64_t begin, int
   Ints largest{};
   for (int64_t offset = begin * kBlock; offset < end * kBlock; offset += kBlock) {
     const float* grad = WholeBlock(t.grad, offset, Min<int64_t>(t.numel - offset, kBlock), scratch);
+    const Upcoming prefetch(t.grad, offset);
     PADDLE_EXT_UNROLL
     for (int row = 0; row < 16; ++row) {
-      PrefetchPart(t.grad.data, SizeOf(t.grad.dtype), offset, row);
+      prefetch(row);
       PADDLE_EXT_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
         largest = LargerMagnitude(largest, Load<Floats>(grad + IndexOf(row, strip)));
@@ -53,7 +63,6 @@ template <int kPlanes>
 void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t begin,
                       int64_t end) {
   const uint32_t key = RotationKey(options.seed, *t.span.step, Leg::kUp);
-  const int grad_size = SizeOf(t.grad.dtype), residual_size = SizeOf(t.residual.dtype);
   SlotCursor slot(t.span.first_slot + begin, options.packets.shards);
   BlockUnits units(t.span);
   Block grad_scratch, residual_scratch{};
@@ -68,14 +77,10 @@ void EncodeBlocksWith(const EncodeTensor t, const EncodeOptions options, int64_t
       float* residual = t.residual.data ? WholeBlock(t.residual, offset, valid, residual_scratch)
                                         : residual_scratch.Data();
       units.MoveTo(block);
-      units.Encode<kPlanes, false>(
-          grad, residual, Signs(key, block), to, options.halves, [&](int tick) PADDLE_EXT_LAMBDA {
-            if (tick % 2) {
-              PrefetchPart(t.residual.data, residual_size, offset, tick / 2);
-            } else {
-              PrefetchPart(t.grad.data, grad_size, offset, tick / 2);
-            }
-          });
+      const Upcoming prefetch[] = {{t.grad, offset}, {t.residual, offset}};
+      units.Encode<kPlanes, false>(grad, residual, Signs(key, block), to, options.halves,
+                                   [&](int tick)
+                                       PADDLE_EXT_LAMBDA { prefetch[tick % 2](tick / 2); });
       if (residual == residual_scratch.Data() && !options.halves.omits_residual) {
         NarrowInto(residual, valid, t.residual, offset);
       }
@@ -125,8 +130,8 @@ void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t
       if (options.received.codec == Codec::kDense) {
         DenseMean(from, stride, options.sources, mean.Data());
       } else if constexpr (kPlanes > 0) {
-        DecodeMean<kPlanes>(from, stride, options.sources, Signs(key_in, block), mean);
-        units.Multiply(mean, false);
+        units.Decode<kPlanes>(from, stride, options.sources, Signs(key_in, block), false, mean,
+                              [](int) {});
       }
       ZeroPadding(mean.Data(), t.span.Valid(block));
       rework(mean.Data(), block, offset);
@@ -136,7 +141,7 @@ void ReduceBlocksWith(const ReduceTensor t, const ReduceOptions options, int64_t
         float* residual = t.residual + offset;
         units.Encode<kPlanes, kSendsDirection>(
             mean.Data(), residual, Signs(key_out, block), to, {}, [&](int tick) PADDLE_EXT_LAMBDA {
-              if (tick % 2) PrefetchPart(residual, sizeof(float), 0, tick / 2);
+              if (tick % 2) Upcoming({residual, DType::kFloat32}, 0)(tick / 2);
             });
         ZeroPadding(residual, t.span.Valid(block));
       }

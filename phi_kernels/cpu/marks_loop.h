@@ -15,6 +15,9 @@ PADDLE_EXT_LOOP void MarkBlocks(const MarkTensor& t, const MarkOptions&, int64_t
     const int64_t block = t.BlockOf(unit);
     const int valid = Min<int64_t>(t.numel - block * kBlock, kBlock);
     const float* x = WholeBlock(t.x, block * kBlock, valid, scratch);
+    const Upcoming prefetch(t.x, block * kBlock);
+    PADDLE_EXT_UNROLL
+    for (int part = 0; part < 16; ++part) prefetch(part);
     uint8_t found[kMarkBytes];
     for (int byte = 0; byte < kMarkBytes; byte += kLanes) {
       Ints bits{};
@@ -45,6 +48,17 @@ void KeepAs(Word* __restrict x, const uint8_t* __restrict marks, int valid) {
   }
 }
 
+PADDLE_EXT_INLINE void KeepWhole(uint32_t* x, const uint8_t* marks) {
+  for (int byte = 0; byte < kMarkBytes; byte += kLanes) {
+    const Ints bits = Extend<uint8_t>(Load<Vector<uint8_t>>(marks + byte));
+    PADDLE_EXT_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      uint32_t* at = x + kMarkBytes * i + byte;
+      Store(at, bits & (1 << i) ? Load<Ints>(at) : 0);
+    }
+  }
+}
+
 PADDLE_EXT_LOOP void KeepBlocks(const MarkTensor& t, const KeepOptions&, int64_t begin,
                                 int64_t end) {
   for (int64_t block = begin; block < end; ++block) {
@@ -53,9 +67,13 @@ PADDLE_EXT_LOOP void KeepBlocks(const MarkTensor& t, const KeepOptions&, int64_t
     for (int word = 0; word < kMarkWords; ++word) all &= words[word];
     if (all == ~0u) continue;
     const int valid = Min<int64_t>(t.numel - block * kBlock, kBlock), size = SizeOf(t.x.dtype);
+    const Upcoming prefetch(t.x, block * kBlock);
+    PADDLE_EXT_UNROLL
+    for (int part = 0; part < 16; ++part) prefetch(part);
     const auto* marks = reinterpret_cast<const uint8_t*>(words);
     if (size == 2) KeepAs(As<uint16_t>(t.x, block * kBlock), marks, valid);
-    if (size == 4) KeepAs(As<uint32_t>(t.x, block * kBlock), marks, valid);
+    if (size == 4 && valid == kBlock) KeepWhole(As<uint32_t>(t.x, block * kBlock), marks);
+    if (size == 4 && valid < kBlock) KeepAs(As<uint32_t>(t.x, block * kBlock), marks, valid);
     if (size == 8) KeepAs(As<uint64_t>(t.x, block * kBlock), marks, valid);
   }
 }

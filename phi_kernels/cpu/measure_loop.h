@@ -21,9 +21,10 @@ float SketchChunk(const MeasureTensor& t, uint32_t key, int64_t chunk, TokenSums
   for (int64_t block = chunk * kChunkBlocks; block < last; ++block) {
     const float* grad = WholeBlock(t.grad, block * kBlock, t.span.Valid(block), scratch);
     const Signs signs(key, block);
+    const Upcoming prefetch(t.grad, block * kBlock);
     Floats sums[kRows][kStrips] = {};
     ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
-      if (strip == 0) PrefetchPart(t.grad.data, SizeOf(t.grad.dtype), block * kBlock, row);
+      if (strip == 0) prefetch(row);
       const Floats x = Load<Floats>(grad + IndexOf(row, strip));
       largest[row % 4] = LargerMagnitude(largest[row % 4], x);
       sums[row % kRows][strip] += signs.Apply(x, row, strip);
@@ -61,21 +62,32 @@ class Squares {
  private:
   void Fill(int64_t block, float* to) {
     const int valid = t_.span.Valid(block);
-    const float* grad = Widen(t_.grad, block * kBlock, valid, to);
+    Block grad_scratch, up_scratch;
+    const float* grad = WholeBlock(t_.grad, block * kBlock, valid, grad_scratch);
+    // A residual that is held in shards has whole blocks.
     const float *up = options_.Up(t_, block), *down = options_.Down(t_, block);
-    Block scratch;
-    if (options_.HasWholeUp(t_)) up = Widen(t_.up_residual, block * kBlock, valid, scratch.Data());
-    const float up_gain = options_.UpGain(), down_gain = options_.DownGain();
-    ForEachVector<kLanes>(valid, [&](int i, int count) PADDLE_EXT_LAMBDA {
-      Prefetch(t_.grad.data, (block * kBlock + i + kPrefetchAhead) * SizeOf(t_.grad.dtype));
-      Floats x = Load<Floats>(grad + i, count);
-      if (up) {
-        Prefetch(up + i, kPrefetchAhead * sizeof(float));
-        x += up_gain * Load<Floats>(up + i, count);
-      }
-      x = BoundedSquare(x);
-      if (down) x += BoundedSquare(down_gain * Load<Floats>(down + i, count));
-      Store(to + i, x);
+    if (options_.HasWholeUp(t_)) up = WholeBlock(t_.up_residual, block * kBlock, valid, up_scratch);
+    const Upcoming next_grad(t_.grad, block * kBlock);
+    const auto fill = [&](auto owed) PADDLE_EXT_LAMBDA {
+      ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
+        if (strip == 0) next_grad(row);
+        Store(to + IndexOf(row, strip), BoundedSquare(owed(row, strip)));
+      });
+    };
+    const auto at = [](const float* x, int row, int strip)
+                        PADDLE_EXT_LAMBDA { return Load<Floats>(x + IndexOf(row, strip)); };
+    if (up) {
+      fill([&, gain = options_.UpGain()](int row, int strip) PADDLE_EXT_LAMBDA {
+        if (strip == 0) Prefetch(up, (kPrefetchAhead + 16 * row) * sizeof(float));
+        return at(grad, row, strip) + gain * at(up, row, strip);
+      });
+    } else {
+      fill([&](int row, int strip) PADDLE_EXT_LAMBDA { return at(grad, row, strip); });
+    }
+    if (!down) return;
+    ForEachInBlock([&, gain = options_.DownGain()](int row, int strip) PADDLE_EXT_LAMBDA {
+      Store(to + IndexOf(row, strip),
+            at(to, row, strip) + BoundedSquare(gain * at(down, row, strip)));
     });
   }
 

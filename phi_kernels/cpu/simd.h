@@ -86,6 +86,16 @@ PADDLE_EXT_INLINE Floats Negate(Floats x, Bits signs) {
   return BitCast<Floats>(BitCast<Bits>(x) ^ (signs & kSignBit));
 }
 
+// x, negated where `signs` is negative. No lane of `signs` may be zero.
+template <typename V>
+PADDLE_EXT_INLINE V TimesSignOf(V x, V signs) {
+#ifdef __AVX2__
+  return BitCast<V>(_mm256_sign_epi16(BitCast<__m256i>(x), BitCast<__m256i>(signs)));
+#else
+  return signs < 0 ? -x : x;
+#endif
+}
+
 // GCC widens a vector half by half, so x86 gets the single instruction by name.
 template <typename T>
 PADDLE_EXT_INLINE Ints Extend(Vector<T> narrow) {

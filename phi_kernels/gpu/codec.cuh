@@ -89,8 +89,10 @@ struct Levels {
     PADDLE_EXT_FOR_EACH(stage, 2) ButterfliesInLane(y.pairs, 1 << stage);
     Floats x = y.Sum();
     ButterfliesInLane(x.at, 4);
-    PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] *= factor;
-    return signs.Apply(x);
+    x = signs.Apply(x);
+    // Adding 0 turns -0 into the CPU's +0.
+    PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] = fmaf(x[i], factor, 0.0f);
+    return x;
   }
 };
 
