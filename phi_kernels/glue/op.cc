@@ -51,9 +51,12 @@ const phi::Kernel& SelectKernel(const Op& op, const Call& call, const phi::Place
   return kernel;
 }
 
-bool HoldsData(const phi::DenseTensor& tensor, const phi::Place& place) {
-  return (tensor.initialized() && tensor.place() == place) || tensor.numel() == 0;
+bool IsWritten(const Op& op, int input) {
+  return std::any_of(op.outputs.begin(), op.outputs.end(),
+                     [&](const Op::Output& output) { return output.input == input; });
 }
+
+}  // namespace
 
 bool IsContiguous(const phi::DenseTensorMeta& meta) {
   int64_t stride = 1;
@@ -71,12 +74,17 @@ const phi::DenseTensor* DenseOf(const paddle::Tensor& tensor) {
   return is_dense ? static_cast<const phi::DenseTensor*>(impl) : nullptr;
 }
 
-bool IsWritten(const Op& op, int input) {
-  return std::any_of(op.outputs.begin(), op.outputs.end(),
-                     [&](const Op::Output& output) { return output.input == input; });
+void Prefetch(const std::vector<const paddle::Tensor*>& tensors) {
+  for (const paddle::Tensor* tensor : tensors) __builtin_prefetch(tensor);
+  for (const paddle::Tensor* tensor : tensors) {
+    const char* impl = reinterpret_cast<const char*>(tensor->impl().get());
+    for (size_t at = 0; impl && at < sizeof(phi::DenseTensor); at += 64)
+      __builtin_prefetch(impl + at);
+  }
+  for (const paddle::Tensor* tensor : tensors) {
+    if (const phi::DenseTensor* dense = DenseOf(*tensor)) __builtin_prefetch(dense->Holder().get());
+  }
 }
-
-}  // namespace
 
 MetaList MetaListAt(phi::KernelContext& ctx, int index, const char* op, const char* name) {
   const auto [begin, end] = ctx.InputRangeAt(index);
@@ -108,22 +116,25 @@ bool Run(const Op& op, const Call& call, bool checks_strides) {
     const Op::Input& input = op.inputs[i];
     if (call.inputs[i].empty()) tensors[i].push_back(nullptr);
     tensors[i].reserve(call.inputs[i].size());
+    Prefetch(call.inputs[i]);
     for (const paddle::Tensor* tensor : call.inputs[i]) {
       const phi::DenseTensor* dense = DenseOf(*tensor);
       PADDLE_EXT_REQUIRE(dense, "%s: %s must be dense.", op.name, input.name);
       if (checks_strides && !IsContiguous(dense->meta())) return false;
+      const bool has_data = dense->initialized(), is_here = has_data && dense->place() == place;
       // Static AMP hands Adam its flag on the host, and a DataLoader gives pinned tensors.
-      if (dense->initialized() && dense->place() != place && !IsWritten(op, i) &&
+      if (has_data && !is_here && !IsWritten(op, i) &&
           ((!input.is_list && dense->numel() == 1) || IsPinned(*tensor))) {
         dense =
             DenseOf(*(tensor = &copies.emplace_back(tensor->copy_to(place, /*blocking=*/true))));
+      } else {
+        PADDLE_EXT_REQUIRE(is_here || dense->numel() == 0,
+                           "%s: %s must hold data on %s, like the other tensors.", op.name,
+                           input.name, place.DebugString());
       }
       if (input.trans_dtype && tensor->dtype() != kernel.InputAt(i).dtype) {
         dense = DenseOf(copies.emplace_back(tensor->cast(kernel.InputAt(i).dtype)));
       }
-      PADDLE_EXT_REQUIRE(HoldsData(*dense, place),
-                         "%s: %s must hold data on %s, like the other tensors.", op.name,
-                         input.name, place.DebugString());
       tensors[i].push_back(dense);
     }
     ctx.EmplaceBackInputs(tensors[i]);

@@ -46,6 +46,13 @@ struct Call {
 // In the order of ops.yaml.
 const Op& OpAt(int64_t index);
 
+// Null unless it is dense.
+const phi::DenseTensor* DenseOf(const paddle::Tensor& tensor);
+bool IsContiguous(const phi::DenseTensorMeta& meta);
+// A tensor's data is three pointers away. Waiting for each in turn would take longer than updating
+// a small tensor.
+void Prefetch(const std::vector<const paddle::Tensor*>& tensors);
+
 Meta MetaAt(phi::KernelContext& ctx, int index, const char* op, const char* name);
 MetaList MetaListAt(phi::KernelContext& ctx, int index, const char* op, const char* name);
 

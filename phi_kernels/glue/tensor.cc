@@ -48,6 +48,34 @@ extern "C" Status paddle_ext_digest(const int64_t* addresses, int64_t count, int
   });
 }
 
+// Fills a row of `Facts` in tensor_list.py for each tensor that is dense and has data. The other
+// rows stay zero, as do those whose address is 0.
+extern "C" Status paddle_ext_describe(const int64_t* addresses, int64_t count, int64_t header_bytes,
+                                      int64_t (*rows)[6]) noexcept {
+  return Guarded([&] {
+    static const paddle::Tensor kAbsent;
+    std::vector<const paddle::Tensor*> tensors(count, &kAbsent);
+    for (int64_t i = 0; i < count; ++i) {
+      if (addresses[i]) tensors[i] = reinterpret_cast<paddle::Tensor*>(addresses[i] + header_bytes);
+    }
+    Prefetch(tensors);
+    for (int64_t i = 0; i < count; ++i) {
+      const phi::DenseTensor* dense = DenseOf(*tensors[i]);
+      if (!dense || !dense->initialized()) continue;
+      const phi::Place& place = dense->place();
+      const bool is_on_cpu = place.GetType() == phi::AllocationType::CPU;
+      const int64_t row[] = {
+          reinterpret_cast<int64_t>(dense->data()),
+          dense->numel(),
+          is_on_cpu ? 1 : static_cast<int>(place.GetType()) << 8 | place.GetDeviceId(),
+          IsContiguous(dense->meta()),
+          dense->dtype() == DataType::FLOAT32,
+          dense->dtype() == DataType::FLOAT64};
+      std::copy(std::begin(row), std::end(row), rows[i]);
+    }
+  });
+}
+
 // Turns a contiguous tensor, in place, into a view of itself from the element `first` on.
 extern "C" Status paddle_ext_narrow(paddle::Tensor* tensor, int64_t first, const int64_t* shape,
                                     int64_t rank) noexcept {

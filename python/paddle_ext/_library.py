@@ -38,6 +38,7 @@ _INT, _POINTER = ctypes.c_int64, ctypes.c_void_p
 _GUARDED = {
     "call": (_INT, ctypes.c_char_p, _INT),
     "check_layout": (_POINTER, _INT, ctypes.c_char_p, _INT, _INT, _POINTER),
+    "describe": (ctypes.c_char_p, _INT, _INT, _POINTER),
     "digest": (ctypes.c_char_p, _INT, _INT, _POINTER),
     "narrow": (_POINTER, _INT, _POINTER, _INT),
     "release_group": (_INT, _INT),
@@ -136,6 +137,12 @@ def shared_tensor(address: int) -> Any:
     tensor = paddle.to_tensor(0, place=paddle.CPUPlace())
     _check(_library.paddle_ext_share(id(tensor) + _HEADER, address))
     return tensor
+
+
+def describe(addresses: bytes) -> Any:
+    rows = np.zeros((len(addresses) // 8, 6), np.int64)
+    _check(_library.paddle_ext_describe(addresses, len(rows), _HEADER, rows.ctypes.data))
+    return rows
 
 
 def digest(addresses: bytes) -> int:

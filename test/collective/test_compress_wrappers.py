@@ -373,6 +373,9 @@ def close_gives_back_everything():
             dist.barrier()
             # A thread that has ended is listed for a moment longer.
             time.sleep(0.1)
+        deadline = time.monotonic() + 10
+        while held() != before and time.monotonic() < deadline:
+            time.sleep(0.1)
         assert held() == before, (held(), before)
         assert (patched(), set(vars(optimizer))) == (functions, attributes)
         own = paddle.grad(loss_of(model._layers, 1), model.parameters()[0])[0].numpy()

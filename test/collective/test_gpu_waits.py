@@ -170,17 +170,17 @@ def test_a_rank_whose_gpu_is_stuck_says_so_and_can_end(ranks, way, ending):
 
 def with_offloaded_moments():
     """A build without a GPU has no pinned memory, so the moments are only said to lie there."""
-    is_at, copies = devices.is_at, []
+    copies = []
 
-    def is_on_the_gpu(tensor, device):
-        return "moment2" not in tensor.name and is_at(tensor, device)
+    def are_with(tensors, others):
+        return np.array(["moment2" not in tensor.name for tensor in tensors])
 
     def moved(tensor, device):
         if "moment2" in tensor.name:
             copies.append(tensor.name)
         return tensor.clone()
 
-    with mock.patch.multiple(devices, is_at=is_on_the_gpu, moved=moved):
+    with mock.patch.multiple(devices, are_with=are_with, moved=moved):
         return train(paddle.optimizer.AdamW, ADAM), len(copies)
 
 

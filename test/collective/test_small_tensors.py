@@ -10,13 +10,16 @@ from paddle_ext.distributed import compress
 from paddle_ext.distributed._exchange import evenness
 
 
-def train(shapes, grad_of, steps, resumes_at=None):
+def train(shapes, grad_of, steps, resumes_at=None, frozen=()):
     """The weights, and the bytes of each step."""
     with in_mode("dynamic"):
         ones = paddle.nn.initializer.Constant(1)
         params = [paddle.create_parameter(s, "float32", default_initializer=ones) for s in shapes]
-        optimizer = paddle.optimizer.AdamW(0.01, parameters=params, weight_decay=0.0)
-        with compress(paddle.nn.ParameterList(params), optimizer) as exchange:
+        base = [paddle.create_parameter(s, "float32", default_initializer=ones) for s in frozen]
+        for i, param in enumerate(base):
+            param.stop_gradient = i != dist.get_rank() - 1 or len(base) == 1
+        optimizer = paddle.optimizer.AdamW(0.01, parameters=params + base, weight_decay=0.0)
+        with compress(paddle.nn.ParameterList(params + base), optimizer) as exchange:
             sent = [0]
             for step in range(steps):
                 if step == resumes_at:
@@ -52,6 +55,15 @@ def test_only_a_model_of_many_small_tensors_has_short_sketches(ranks, shapes, su
     _, sent = ranks(2).run(train, shapes, zero_at_first, 7)[0]
     beside_packets = sent[-1] - 34 * sum(numel for (numel,) in shapes) // 256
     assert 0 <= beside_packets - 2 * sums < 200
+
+
+def test_frozen_weights_count_for_the_sketches_only_if_some_rank_trains_them(ranks):
+    def last_step(*frozen):
+        return ranks(2).run(train, [(256,)] * 16, zero_at_first, 7, None, frozen)[0][1][-1]
+
+    assert last_step((2**20,)) == last_step()
+    # The second rank has not frozen the first of these.
+    assert last_step((2**20,), (5,)) == last_step() + 16 * 2 * (64 - 16)
 
 
 def an_idle_row(grad, *_):

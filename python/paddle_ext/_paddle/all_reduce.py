@@ -279,8 +279,9 @@ def _after_backward() -> None:
     for client in _clients:
         client.after_backward(ended)
     for model, synced in models:
-        params = (p for p in _members(model).values() if not p.stop_gradient)
-        others = [p for p in params if not (is_averaged(p) or fleet.is_local(p))]
+        own, taken = _members(model), set[int]().union(*(one.param_ids for one in _clients))
+        left = map(own.__getitem__, itertools.filterfalse(taken.__contains__, own))
+        others = [p for p in left if not (p.stop_gradient or fleet.is_local(p))]
         if synced and others and (clients := _clients_of(model)):
             clients[0].average_densely(others)
         elif synced and others:

@@ -19,6 +19,7 @@ from paddle.base.layer_helper import LayerHelper
 
 from paddle_ext._paddle import fleet, modes, storage
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import Mask, TensorList
 
 _KNOWN_MODULES = ("paddle.", "paddle_ext.")
 
@@ -145,34 +146,36 @@ def create_accumulators(optimizer: Any, of: list[Tensor], group: Mapping[str, An
     optimizer._create_accumulators(block, {**group, "params": of} if group else of)
 
 
-def _accumulator(optimizer: Any, name: str, param: Tensor) -> Tensor | None:
+def state_keys(optimizer: Any, of: Sequence[Tensor]) -> list[str]:
+    """The names under which their state is filed: their own, or their master weights'."""
+    if optimizer._multi_precision and (masters := optimizer._master_weights):
+        of = [masters.get(p.name, p) if "16" in storage.dtype_of(p) else p for p in of]
+    return list(map(operator.attrgetter("name"), of))
+
+
+def accumulators(optimizer: Any, name: str, keys: Sequence[str]) -> TensorList:
+    """With None for one that has not been made."""
     label = f"{optimizer._name}_{name}" if optimizer._name else name
-    has_master = optimizer._multi_precision and "16" in storage.dtype_of(param)
-    owner = optimizer._master_weights.get(param.name, param) if has_master else param
-    return optimizer._accumulators.get(label, {}).get(owner.name)
+    return TensorList(map(optimizer._accumulators.get(label, {}).get, keys))
 
 
 def beta2_power(optimizer: Any, param: Tensor) -> float:
     """beta2 to the power of one more than the steps taken, or 0 if a subclass keeps none."""
-    power = _accumulator(optimizer, "beta2_pow_acc", param)
+    (power,) = accumulators(optimizer, "beta2_pow_acc", state_keys(optimizer, [param]))
     return 0.0 if power is None else float(power.item())
 
 
 def second_moments(
-    optimizer: Any, of: Sequence[Tensor], group: Mapping[str, Any]
-) -> list[Tensor | None]:
-    """Adam's `moment2`, made now if need be. None where it is narrower or smaller than stock's."""
-    find = functools.partial(_accumulator, optimizer, "moment2")
-    moments = list(map(find, of))
-    if missing := [param for param, v in zip(of, moments, strict=True) if v is None]:
+    optimizer: Any, of: TensorList, group: Mapping[str, Any]
+) -> tuple[TensorList, Mask]:
+    """Adam's `moment2`, made now if need be, and whether each is as wide and large as stock's."""
+    moments = accumulators(optimizer, "moment2", state_keys(optimizer, of))
+    if moments.others:
+        missing = [param for param, v in zip(of, moments, strict=True) if v is None]
         create_accumulators(optimizer, missing, group)
-        moments = list(map(find, of))
-    return [
-        v
-        if v is not None and v.dtype in (paddle.float32, paddle.float64) and v.shape == param.shape
-        else None
-        for param, v in zip(of, moments, strict=True)
-    ]
+        moments = accumulators(optimizer, "moment2", state_keys(optimizer, of))
+    facts = moments.facts()
+    return moments, (facts.is_float32 | facts.is_float64) & (facts.numel == of.facts().numel)
 
 
 def keeps_adams_moments(optimizer: Any) -> bool:
@@ -194,7 +197,7 @@ def keeps_adams_moments(optimizer: Any) -> bool:
     zeros = paddle.nn.initializer.Constant()
     with unique_name.guard("paddle_ext_probe_"):
         matrices = [paddle.create_parameter([2, 2], d, default_initializer=zeros) for d in dtypes]
-        return all(v is not None for v in second_moments(probe, matrices, {}))
+        return bool(second_moments(probe, TensorList(matrices), {})[1].all())
 
 
 def restart_master(optimizer: Any, param: Tensor) -> None:

@@ -10,6 +10,7 @@ import paddle
 from paddle.base import framework
 
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import Mask, TensorList
 
 
 def current() -> Any:
@@ -49,6 +50,11 @@ def moved(tensor: Tensor, device: Any) -> Tensor:
 
 def is_at(tensor: Tensor, device: Any) -> bool:
     return bool(tensor.place._equals(device))
+
+
+def are_with(tensors: TensorList, others: TensorList) -> Mask:
+    """In dynamic mode: whether each is on the device of its counterpart."""
+    return tensors.facts().place == others.facts().place
 
 
 @contextlib.contextmanager

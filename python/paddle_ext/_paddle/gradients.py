@@ -18,7 +18,7 @@ from paddle.base.layer_helper import LayerHelper
 
 from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext._paddle.tensor_list import TensorList
+from paddle_ext._paddle.tensor_list import Mask, TensorList
 
 
 def attributes(params: Iterable[Tensor]) -> list[dict[str, Any]]:
@@ -53,6 +53,12 @@ def is_same(a: Tensor, b: Tensor) -> bool:
     if a is b or 0 in a.shape or a.is_selected_rows() or b.is_selected_rows():
         return a.is_selected_rows() == b.is_selected_rows()
     return bool(a.data_ptr() == b.data_ptr())
+
+
+def are_own(params: Sequence[Tensor], grads: TensorList) -> Mask:
+    """In dynamic mode: whether each has the memory of its parameter's gradient."""
+    data = grads.facts().data
+    return (data != 0) & (data == TensorList(of(params)).facts().data)
 
 
 def zeros(param: Tensor) -> Tensor:
@@ -105,9 +111,10 @@ def densified(
 
 def plain(params: Sequence[Tensor], grads: Sequence[Tensor]) -> TensorList:
     """In dynamic mode: the gradients, or copies that are dense and contiguous."""
+    grads = TensorList.of(grads)
+    if grads.facts().is_contiguous.all():
+        return grads
     grads = densified(params, grads, lambda _: False)
-    if all(map(paddle.Tensor.is_contiguous, grads)):
-        return TensorList.of(grads)
     return TensorList(grad if grad.is_contiguous() else grad.detach().clone() for grad in grads)
 
 

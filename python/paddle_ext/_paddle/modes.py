@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import paddle
@@ -13,6 +13,8 @@ from paddle.base import core, framework
 
 # A paddle.Tensor, a PIR value or a legacy variable.
 Tensor: TypeAlias = Any
+# Parameters with their gradients.
+Pairs: TypeAlias = Sequence[tuple[Tensor, Tensor]]
 Array: TypeAlias = NDArray[Any]
 LegacyProgram = framework.Program
 TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, framework.Variable)

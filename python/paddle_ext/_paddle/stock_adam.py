@@ -6,21 +6,23 @@ On a GPU it keeps the betas' powers on the host, where our kernel can't read the
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import BuiltinFunctionType
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import _C_ops
 from paddle.base.layer_helper import LayerHelper
 
 from paddle_ext import _ops
-from paddle_ext._paddle import any_optimizer, versions
-from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle import any_optimizer, gradients, versions
+from paddle_ext._paddle.modes import Pairs
+from paddle_ext._paddle.tensor_list import TensorList
 
-Pairs = Sequence[tuple[Tensor, Tensor]]
 # All that stock calls between its clip and its op.
 _METHODS = (
     "append_regularization_ops",
@@ -60,55 +62,56 @@ def update(adam: Any, pairs: Pairs, group: Mapping[str, Any]) -> Pairs:
     # Our op refuses a negative rate, which stock applies.
     if not all(isinstance(value, float) for value in numbers.values()) or not adam.get_lr() >= 0:
         return pairs
-    batches, left = _batches(adam, pairs, numbers.pop("weight_decay", None))
+    params, grads = map(TensorList, zip(*pairs, strict=True))
+    keys = any_optimizer.state_keys(adam, params)
+    batches = _batches(adam, params, grads, keys, numbers.pop("weight_decay", None))
+    left = batches.pop(None, [])
     adam.helper = LayerHelper(type(adam).__name__)
     adam._create_global_learning_rate()
-    prefix = f"{adam._name}_" if adam._name else ""
     kinds = ["moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc"]
     kinds += ["moment2_max"] * getattr(adam, "_amsgrad", False)
-    for (lr_scale, decay), batch in batches.items():
-        params, grads, keys = zip(*batch, strict=True)
-        if not adam._accumulators[f"{prefix}moment1"].keys() >= set(keys):
-            any_optimizer.create_accumulators(adam, list(params), group)
-        state: dict[str, Any] = {
-            kind.removesuffix("_acc"): list(map(adam._accumulators[prefix + kind].get, keys))
-            for kind in kinds
-        }
+    for options, places in batches.items():
+        index, own_keys = np.array(places), list(map(keys.__getitem__, places))
+        find = functools.partial(any_optimizer.accumulators, adam, keys=own_keys)
+        if find("moment1").others:
+            any_optimizer.create_accumulators(adam, list(params.take(index)), group)
+        state: dict[str, Any] = {kind.removesuffix("_acc"): find(kind) for kind in kinds}
         _ops.adam_(
-            param=params,
-            grad=grads,
+            param=params.take(index),
+            grad=grads.take(index),
             learning_rate=adam._global_learning_rate(),
-            lr_scale=float(lr_scale),
-            weight_decay=float(decay),
+            lr_scale=options[0],
+            weight_decay=options[1],
             decoupled=is_decoupled,
             **state,
             **numbers,
         )
-    return left
+    return [pairs[i] for i in left]
 
 
 def _batches(
-    adam: Any, pairs: Pairs, decoupled: float | None
-) -> tuple[dict[tuple[float, float], list[tuple[Tensor, Tensor, str]]], Pairs]:
-    """By their scale of the rate and their decay, and the rest."""
-    batches, left = defaultdict(list), []
-    decays = getattr(adam, "_apply_decay_param_fun", None)
-    for pair, l2 in zip(pairs, any_optimizer.l2_decays(adam, [p for p, _ in pairs]), strict=True):
-        (param, grad), name = pair, pair[0].name
-        lr_scale = (getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0)
-        if (
-            grad is None
-            or not (
-                param.dtype == grad.dtype == paddle.float32 and isinstance(lr_scale, float | int)
-            )
-            or not (grad.is_dense() and grad.is_contiguous() and param.is_contiguous())
-            or param.stop_gradient
-            or not (param._is_initialized() and param.place.is_cpu_place())
-            or l2 is None
-            or (l2 and decoupled is not None)
-        ):
-            left.append(pair)
-            continue
-        decay = l2 if decoupled is None else decoupled * bool(decays is None or decays(name))
-        batches[lr_scale, decay].append((param, grad, name))
-    return batches, left
+    adam: Any, params: TensorList, grads: TensorList, names: list[str], decoupled: float | None
+) -> dict[Any, list[int]]:
+    """Their places, by their scale of the rate and their decay. Those under None are stock's."""
+    fits = np.logical_and.reduce(
+        [x.is_float32 & x.is_contiguous & x.is_on_cpu for x in (params.facts(), grads.facts())]
+    )
+    batches, decays = (
+        defaultdict[Any, list[int]](list),
+        getattr(adam, "_apply_decay_param_fun", None),
+    )
+    rows = (
+        params,
+        fits.tolist(),
+        gradients.attributes(params),
+        any_optimizer.l2_decays(adam, params),
+    )
+    for i, (param, is_fit, attributes, l2) in enumerate(zip(*rows, strict=True)):
+        lr_scale = (attributes.get("optimize_attr") or {}).get("learning_rate", 1.0)
+        is_l2 = l2 is not None and not (l2 and decoupled is not None)
+        if is_fit and is_l2 and isinstance(lr_scale, (float, int)) and not param.stop_gradient:
+            decay = l2 if decoupled is None else decoupled * bool(not decays or decays(names[i]))
+            batches[lr_scale, decay].append(i)
+        else:
+            batches[None].append(i)
+    return batches

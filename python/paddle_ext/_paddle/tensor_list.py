@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -16,6 +15,28 @@ from paddle_ext import _library
 
 # Places in a list.
 Index = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+class Facts(NamedTuple):
+    """An array of each, over a list's tensors. All are 0 unless a tensor is dense and has data."""
+
+    data: Index
+    numel: Index
+    # Equal for tensors on one device.
+    place: Index
+    is_contiguous: Mask
+    is_float32: Mask
+    is_float64: Mask
+
+    @property
+    def is_on_cpu(self) -> Mask:
+        return self.place == 1
+
+
+def words_of(objects: Iterable[Any]) -> bytes:
+    """Their ids, packed. An array of objects holds just those."""
+    return np.fromiter(objects, object).tobytes()
 
 
 class TensorList(Sequence[Any]):
@@ -26,7 +47,7 @@ class TensorList(Sequence[Any]):
 
     def __init__(self, tensors: Iterable[Any]) -> None:
         self._all = list(tensors)
-        self.words = struct.pack(f"{len(self._all)}q", *map(id, self._all))
+        self.words = words_of(self._all)
         self.addresses: Index = np.frombuffer(self.words, np.int64)
         # The library takes the addresses on trust.
         self.others = [k for k in set(map(type, self._all)) if paddle.Tensor not in k.__mro__]
@@ -73,6 +94,14 @@ class TensorList(Sequence[Any]):
     def _sorted(self) -> tuple[Index, Index]:
         order = self.addresses.argsort()
         return order, self.addresses[order]
+
+    def facts(self) -> Facts:
+        """In dynamic mode. Asking each tensor in Python takes longer than updating a small one."""
+        addresses = self.addresses
+        if self.others:
+            addresses = addresses * [isinstance(one, paddle.Tensor) for one in self]
+        columns = _library.describe(addresses.tobytes()).T
+        return Facts._make([*columns[:3], *columns[3:].astype(bool)])
 
     def digest(self) -> int | None:
         """Of the names and types, in dynamic mode. Reading each in Python is slow."""

@@ -11,6 +11,7 @@ import paddle
 from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.any_optimizer import Insides
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.tensor_list import words_of
 
 HALF_TYPES = ("float16", "bfloat16")
 ITEM_SIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
@@ -55,14 +56,14 @@ class State:
         self._added: dict[str, dict[str, StateSpec]] = {}
         # Where each tensor was filed: its label and its owner's name, by its own two names.
         self._filed: dict[tuple[str, str], tuple[str, str]] = {}
-        self._ids: list[tuple[int, ...]] = []
+        self._ids: list[bytes] = []
         # Held, so that no other tensor can get their ids.
         self._masters: dict[str, Tensor] = {}
 
     def follow_script(self) -> bool:
         """Returns whether a script has replaced or removed state, as restarts of Adam do."""
         accumulators, masters = self._insides.accumulators, self._insides.masters
-        ids = [tuple(map(id, one.values())) for one in (masters, *accumulators.values())]
+        ids = [words_of(one.values()) for one in (masters, *accumulators.values())]
         if ids == self._ids:
             return False
         has_changed = any(masters.get(name) is not one for name, one in self._masters.items())

@@ -6,7 +6,6 @@ linear in `u`.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,12 +14,12 @@ import paddle
 
 from paddle_ext import _ops
 from paddle_ext._paddle import any_optimizer, devices, gradients, stock_adam, storage
-from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.modes import Pairs, Tensor
 from paddle_ext._paddle.readings import Reading
-from paddle_ext._paddle.tensor_list import TensorList
+from paddle_ext._paddle.tensor_list import Index, Mask, TensorList
 from paddle_ext.distributed._attach.members import Member
 from paddle_ext.distributed._attach.shown import Shown
-from paddle_ext.distributed._exchange.clipping import Clipping, Pairs
+from paddle_ext.distributed._exchange.clipping import Clipping
 from paddle_ext.distributed._wire.codec import DENSE, UNCORRECTED_STEPS
 
 _SMALLEST_RHO = 1 / 20
@@ -69,9 +68,8 @@ class Update:
             if is_edited is not None:
                 factors, roots = (_or_1(is_edited, one) for one in (factors, roots))
             undo = factors.reciprocal() if shown.is_shown else paddle.ones_like(factors)
-            self._turn(_Given(params, TensorList(grads), undo, roots, is_edited), group)
-            held = enumerate(zip(grads, gradients.of(params), strict=True))
-            in_place = [i for i, (a, b) in held if b is not None and gradients.is_same(a, b)]
+            self._turn(given := _Given(params, TensorList(grads), undo, roots, is_edited), group)
+            in_place = gradients.are_own(params, given.grads).nonzero()[0].tolist()
             self._turned.append((params, factors, in_place))
         return member.lazy_rows.sparse_again(pairs) if member.lazy_rows else pairs
 
@@ -97,54 +95,57 @@ class Update:
     def _turn(self, given: _Given, group: Mapping[str, Any]) -> None:
         left = np.ones(len(given.grads), bool)
         if self._member.corrects_v and self._shown.average.norms:
-            left[self._correct_v(given, group)] = False
+            left = ~self._correct_v(given, group)
         if self._shown.is_shown and len(index := left.nonzero()[0]):
             _ops.rescale_(x=given.grads.take(index), factor=given.undo, index=index)
 
-    def _correct_v(self, given: _Given, group: Mapping[str, Any]) -> list[int]:
+    def _correct_v(self, given: _Given, group: Mapping[str, Any]) -> Mask:
         """The update will add (1 - beta2) u^2 to beta2 * v, so taking (1 - beta2) / beta2 *
         (1 - rho) u^2 off v leaves it with rho * u^2. That pass also turns the gradients back.
-        Returns the places of those that it has turned."""
-        adam, params = self._member.optimizer, list(given.params)
+        Returns which it has turned."""
+        adam, params = self._member.optimizer, given.params
         if not (beta2 := any_optimizer.beta2(adam, group)):
-            return []
-        moments, gain = any_optimizer.second_moments(adam, params, group), (1 - beta2) / beta2
-        decays, token_roots = any_optimizer.l2_decays(adam, params), self._shown.average.token_roots
-        by_decay, turned = defaultdict[float, list[int]](list), []
-        for i, (param, moment2, decay) in enumerate(zip(params, moments, decays, strict=True)):
-            if moment2 is None:
-                self._uncorrected.add(id(param))
-            elif self._is_past_start(param, moment2, beta2):
-                turned.append(i)
-                is_plain = id(param) not in token_roots
-                if decay is not None and is_plain and devices.is_at(moment2, param.place):
-                    by_decay[decay].append(i)
-                    continue
-                # A suite may keep the moments in pinned memory between their updates.
-                with devices.borrowed(moment2, param.place) as own:
-                    self._correct_one(given, i, own, gain, decay)
-        for decay, places in by_decay.items():
-            _rescale(given, places, [moments[i] for i in places], gain, decay, root=given.roots)
+            return np.zeros(len(params), bool)
+        moments, is_full = any_optimizer.second_moments(adam, params, group)
+        self._uncorrected.update(params.addresses[~is_full].tolist())
+        turned, gain = self._are_past_start(params, moments, is_full, beta2), (1 - beta2) / beta2
+        # A regularizer that is not L2 decay gives NaN.
+        decays = np.array(any_optimizer.l2_decays(adam, params), float)
+        is_plain = turned & ~np.isnan(decays) & devices.are_with(moments, params)
+        is_plain &= ~np.isin(params.addresses, list(self._shown.average.token_roots))
+        for decay in np.unique(decays[is_plain]):
+            index = (is_plain & (decays == decay)).nonzero()[0]
+            _rescale(given, index, moments.take(index), gain, decay, root=given.roots)
+        for i in (turned & ~is_plain).nonzero()[0].tolist():
+            # A suite may keep the moments in pinned memory between their updates.
+            with devices.borrowed(moments[i], params[i].place) as own:
+                self._correct_one(given, i, own, gain, decays[i])
         return turned
 
-    def _is_past_start(self, param: Tensor, moment2: Tensor, beta2: float) -> bool:
-        """Its power of beta2 is read only until it says so."""
-        grown = self._member.grown_moments
-        if id(moment2) not in grown:
-            power = any_optimizer.beta2_power(self._member.optimizer, param)
+    def _are_past_start(
+        self, params: TensorList, moments: TensorList, is_full: Mask, beta2: float
+    ) -> Mask:
+        """A tensor's power of beta2 is read only until it says so."""
+        grown, keys = self._member.grown_moments, moments.addresses.tolist()
+        are_past = is_full & np.fromiter(map(grown.__contains__, keys), bool)
+        for i in (is_full & ~are_past).nonzero()[0]:
+            power = any_optimizer.beta2_power(self._member.optimizer, params[i])
             if power < beta2 ** (UNCORRECTED_STEPS + 0.5):
-                grown.add(id(moment2))
-        return id(moment2) in grown
+                grown.add(keys[i])
+                are_past[i] = True
+        return are_past
 
     def _correct_one(
-        self, given: _Given, i: int, moment2: Tensor, gain: float, decay: float | None
+        self, given: _Given, i: int, moment2: Tensor, gain: float, decay: float
     ) -> None:
         param, grad = given.params[i], given.grads[i]
         roots, first_token = self._shown.average.token_roots.get(id(param), (given.roots, -1))
         if first_token >= 0 and given.is_edited is not None:
             roots = _or_1(given.is_edited[i], roots)
-        if decay is not None:
-            _rescale(given, [i], [moment2], gain, decay, root=roots, first_token=[first_token])
+        if not np.isnan(decay):
+            _rescale(
+                given, np.array([i]), [moment2], gain, decay, root=roots, first_token=[first_token]
+            )
             return
         # As the op does for L2 decay: the regularizer's term has no noise.
         _ops.rescale_(x=[grad], factor=given.undo, index=[i])
@@ -155,18 +156,18 @@ class Update:
             .square()
             for one in (grad, grad * root)
         )
-        moment2.subtract_(gain * (seen - paddle.maximum(wanted, _SMALLEST_RHO * seen)))
+        noise = seen - paddle.maximum(wanted, _SMALLEST_RHO * seen)
+        moment2.subtract_(gain * noise.reshape(moment2.shape))
 
 
 def _rescale(
     given: _Given,
-    places: Sequence[int],
+    index: Index,
     moments: Sequence[Tensor],
     gain: float,
     decay: float,
     **roots: Any,
 ) -> None:
-    index = np.array(places)
     _ops.rescale_(
         x=given.grads.take(index),
         moment2=moments,

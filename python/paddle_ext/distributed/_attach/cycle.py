@@ -91,11 +91,9 @@ class Cycle:
         member, own = self.member, set(map(id, self.member.params()))
         params, grads = gradients.present(param for param in average.params if id(param) in own)
         ratios, prints = average.norms.ratios(params) if average.norms and params else None, None
-        is_noisy = member.encoding.codec.needs_correction and not (average.care or average.skipped)
-        # Other optimizers take shorter steps as the noise grows.
         if average.part_prints:
             self._listen_for_echo(average.own_prints.values(), average.part_prints)
-        elif is_noisy and member.is_linear and params:
+        elif member.may_echo(average) and params:
             prints = fingerprints.table(grads)
             mine = (average.own_prints[id(p)] for p in params if id(p) in average.own_prints)
             true_norm = self._listen_for_echo(mine, Reading(prints))

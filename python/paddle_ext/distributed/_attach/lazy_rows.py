@@ -13,8 +13,7 @@ import numpy as np
 import paddle
 
 from paddle_ext._paddle import gradients, sparse_embeddings, storage
-from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed._exchange.clipping import Pairs
+from paddle_ext._paddle.modes import Pairs, Tensor
 from paddle_ext.distributed._exchange.replicas import Replicas
 
 

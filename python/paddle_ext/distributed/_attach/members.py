@@ -122,8 +122,7 @@ class Member:
         lent = self._slices.lend_gradients(params)
         try:
             result = average(lent)
-            is_noisy = self.encoding.codec.needs_correction and not (result.care or result.skipped)
-            prints = self._prints(lent) if self.is_linear and is_noisy else None
+            prints = self._prints(lent) if self.may_echo(result) else None
         finally:
             # Fleet may free the gradients between steps.
             for part in lent:
@@ -133,6 +132,11 @@ class Member:
         norms = result.norms and result.norms.joined(by_param)
         own = result.own_prints
         return Average(params, result.skipped, result.care, norms, {}, own, part_prints=prints)
+
+    def may_echo(self, average: Average) -> bool:
+        """Other optimizers than linear ones take shorter steps as the noise grows."""
+        is_noisy = self.encoding.codec.needs_correction and not (average.care or average.skipped)
+        return self.is_linear and is_noisy
 
     def _prints(self, lent: list[Tensor]) -> Reading:
         """Of the mean in this rank's parts."""

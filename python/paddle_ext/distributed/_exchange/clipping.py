@@ -13,12 +13,11 @@ from typing import Any
 import paddle
 
 from paddle_ext._paddle import modes
-from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.modes import Pairs, Tensor
 from paddle_ext.distributed._exchange.replicas import Replicas
 from paddle_ext.distributed._ranks import waiting
 from paddle_ext.distributed._wire.transfer import Flight
 
-Pairs = Sequence[tuple[Tensor, Tensor]]
 # A gradient of zeros still needs a factor, for what its residual sends.
 _SMALLEST_NORM = 1e-18
 

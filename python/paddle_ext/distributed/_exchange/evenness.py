@@ -39,8 +39,7 @@ class Evenness:
 
     def wants(self, key: int, step: int) -> bool:
         """Whether to judge this matrix's units, if they have travelled."""
-        is_due = step < _STEPS_WITH_UNITS or step % _EVERY == _STEPS_WITH_UNITS - 1
-        return is_due and key not in self.uneven
+        return is_due(step) and key not in self.uneven
 
     def judge(self, key: int, codes: Array, columns: int) -> None:
         if not codes.any():
@@ -54,6 +53,10 @@ class Evenness:
     def keep_units(self, key: int) -> None:
         self.even.discard(key)
         self.uneven.add(key)
+
+
+def is_due(step: int) -> bool:
+    return step < _STEPS_WITH_UNITS or step % _EVERY == _STEPS_WITH_UNITS - 1
 
 
 def thin_matrices(flight: Flight) -> Iterator[tuple[int, slice, int]]:

@@ -114,8 +114,10 @@ class IntoGradients(Sink):
             yield flight
 
     def _judge_units(self, flight: Flight) -> None:
+        if not any(evenness.is_due(precision.steps) for precision in self._precisions):
+            return
         side_info = None
-        for key, codes, columns in evenness.thin_matrices(flight) if self._precision_of else ():
+        for key, codes, columns in evenness.thin_matrices(flight):
             assert self._precision_of and flight.side_info is not None
             precision = self._precision_of(key)
             if precision.evenness.wants(key, precision.steps):

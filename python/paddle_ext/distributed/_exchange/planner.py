@@ -55,12 +55,14 @@ class Recipe:
         return self.care, self.edited, self.unfit, self.even
 
 
-def _sketch_lengths(numels: Sequence[int]) -> list[int]:
+def _has_short_sketches(params: Sequence[Tensor]) -> bool:
     """A short sketch gives a noisier norm, so it is only for a model of many small tensors. There
     full ones would add over 3% to the bytes, and the errors of many norms cancel in the whole."""
-    if len(numels) < 16 or sum(numels) >= 2**15 * len(numels):
-        return [64] * len(numels)
-    return [16 if numel < 2**12 else 32 if numel < 2**13 else 64 for numel in numels]
+    return len(params) >= 16 and sum(math.prod(one.shape) for one in params) < 2**15 * len(params)
+
+
+def _short_sketch(numel: int) -> int:
+    return 16 if numel < 2**12 else 32 if numel < 2**13 else 64
 
 
 @dataclass
@@ -100,9 +102,9 @@ class Planner:
         if id(param) not in placements:
             self._replicas.connect()
             slots: dict[tuple[bool, Route], int] = {}
-            members = self._source.params()
-            sketches = _sketch_lengths([math.prod(member.shape) for member in members])
-            for member, sums in zip(members, sketches, strict=True):
+            is_short = _has_short_sketches(self._replicas.trainable)
+            for member in self._source.params():
+                sums = _short_sketch(math.prod(member.shape)) if is_short else 64
                 encoding, route = self._source.encoding(member), self._replicas.route
                 if fleet.is_local(member):
                     encoding, route = encoding.dense(), Route()

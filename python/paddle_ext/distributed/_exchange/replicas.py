@@ -106,13 +106,15 @@ class Replicas:
         # The parameters that the ranks have compared, and those of them that the replicas share.
         self._known: TensorList | None = None
         self.shared: list[Tensor] = []
+        # Those that any replica trained at that time.
+        self.trainable: list[Tensor] = []
         # Where each known one stands among the shared, or else -1.
         self._shared_places = np.zeros(0, np.int64)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Replicas:
         """The copy talks to the same ranks, and compares its own parameters at its first step."""
         twin = memo[id(self)] = copy.copy(self)
-        names = "_source", "_residuals", "counters", "shared"
+        names = "_source", "_residuals", "counters", "shared", "trainable"
         vars(twin).update({name: copy.deepcopy(vars(self)[name], memo) for name in names})
         twin.compare_again()
         if self._peers:
@@ -238,6 +240,10 @@ class Replicas:
         params = self._source.params()
         self.shared = [param for param in params if not fleet.is_local(param)]
         self.agreement.compare(self._facts, len(params), self._rate_count)
+        own = np.array([[not param.stop_gradient for param in self.shared]], bool)
+        anywhere = self.agreement.for_copy(Counters()).vote(False, own).marks
+        assert anywhere is not None
+        self.trainable = list(itertools.compress(self.shared, anywhere[0]))
 
     def _facts(self) -> dict[str, Any]:
         encodings = list(map(self._source.encoding, self.shared))
