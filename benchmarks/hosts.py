@@ -7,6 +7,8 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import psutil
+
 
 def _run(*arguments: str) -> str:
     return subprocess.run(arguments, check=True, capture_output=True, text=True).stdout
@@ -36,6 +38,11 @@ class Host:
     def limit(self, rate: str) -> None:
         shaper = ["root", "tbf", "rate", rate, "burst", "128kb", "latency", "50ms"]
         _run(*self.prefix, "tc", "qdisc", "replace", "dev", self.interface, *shaper)
+
+
+def own_bytes_sent() -> int:
+    """For a process that runs on one of the hosts."""
+    return int(psutil.net_io_counters(pernic=True)[Host.interface].bytes_sent)
 
 
 @contextlib.contextmanager

@@ -30,14 +30,14 @@ class Job(NamedTuple):
         return f"{self.optimizer}{f', {self.bits} bit' if self.bits else ''}, {self.model}"
 
 
-TARGETS = {
-    Job("width 768", "BinarySGD"): 28,
-    Job("width 768", "TernarySGD"): 14,
-    Job("width 768", bits=1): 27,
-    Job("width 768", bits=4): 7,
-    Job("words", bits=1): 21,
-    Job("tied words", bits=1): 21,
-}
+JOBS = [
+    Job("width 768", "BinarySGD"),
+    Job("width 768", "TernarySGD"),
+    Job("width 768", bits=1),
+    Job("width 768", bits=4),
+    Job("words", bits=1),
+    Job("tied words", bits=1),
+]
 
 
 def begin(name: str, optimizer_name: str, bits: int | None) -> None:
@@ -74,22 +74,23 @@ def savings(size: int) -> dict[Job, float]:
         # All ranks share one namespace, whose loopback is given Ethernet's frames.
         host.ip("link", "set", "lo", "mtu", "1500", "gso_max_segs", "1")
         with ranks.start(size, [host]) as pool:
-            for job in (*map(Job, _MODELS), *TARGETS):
+            for job in (*map(Job, _MODELS), *JOBS):
                 pool.run(traffic.begin, *job)
                 before = host.bytes_sent("lo")
                 pool.run(traffic.train, STEPS)
                 sent[job] = host.bytes_sent("lo") - before
-    return {job: sent[Job(job.model)] / sent[job] for job in TARGETS}
+    return {job: sent[Job(job.model)] / sent[job] for job in JOBS}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3, 4, 8])
     results = {size: savings(size) for size in parser.parse_args().ranks}
+    print("In brackets stands the saving against an all-reduce of half the bytes.")
     with figures.panels("traffic") as (axes,):
-        for job, target in TARGETS.items():
+        for job in JOBS:
             found = [by_job[job] for by_job in results.values()]
-            print(f"{job!s:28} target {target:2}×:", *(f"{saving:5.1f}×" for saving in found))
+            print(f"{job!s:28}", *(f"{saving:5.1f}× ({saving / 2:4.1f}×)" for saving in found))
             axes.plot(list(results), found, "o-", label=str(job))
         axes.set(xlabel="ranks", ylabel="times fewer bytes than DataParallel", ylim=(0, 32))
         axes.legend(ncols=2, loc="lower center", fontsize="small")

@@ -1,14 +1,13 @@
-"""Makes the runs that are still missing, then prints the tables and draws the learning curves."""
+"""Makes the runs that are still missing, then prints the tables and draws the plots."""
 
 import argparse
 import itertools
 import json
+import operator
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from benchmarks import ranks
 from benchmarks.convergence import pretrained, report, studies, training, wall_clock
@@ -22,7 +21,9 @@ _REPORTS = {
     report.show_resuming: studies.RESUMING_RUNS,
     report.show_resnet: studies.RESNET_RUNS,
     report.show_rates: studies.RATE_RUNS,
-    report.show_from_scratch: studies.FROM_SCRATCH_RUNS,
+    report.show_by_ranks: studies.BY_RANKS_RUNS,
+    report.show_other_methods: studies.OTHER_METHODS_RUNS,
+    report.show_long: studies.LONG_RUNS,
 }
 
 
@@ -33,9 +34,7 @@ def _save(result: dict[str, Any], path: Path) -> None:
 
 
 def _make(pool: ranks.Ranks, run: Run, path: Path) -> None:
-    parts = pool.run(training.train, run, timeout=3600)
-    result = parts[0] | {key: sum(part[key] for part in parts) for key in ("loss", "accuracy")}
-    result["curve"] = np.mean([part["curve"] for part in parts], axis=0).tolist()
+    result = training.joined(pool.run(training.train, run, timeout=3600))
     _save(result, path)
     print("{}: loss {loss:.4f}, {accuracy:.2f}%, {seconds:.0f} s".format(path.stem, **result))
 
@@ -55,19 +54,21 @@ def main() -> None:
     options = parser.parse_args()
     options.results.mkdir(parents=True, exist_ok=True)
 
-    def paths_of(runs: Iterable[Run], prefix: str = "") -> dict[Run, Path]:
-        return {run: options.results / f"{prefix}{'-'.join(map(str, run))}.json" for run in runs}
+    processes = operator.attrgetter("processes")
+
+    def paths_of(runs: Iterable[Run]) -> dict[Run, Path]:
+        return {run: options.results / f"{'-'.join(map(str, run))}.json" for run in runs}
 
     def missing(paths: dict[Run, Path]) -> list[Run]:
         wanted = (run for run, path in paths.items() if any(map(path.match, options.only)))
-        return sorted((run for run in wanted if not paths[run].exists()), key=lambda run: run.ranks)
+        return sorted((run for run in wanted if not paths[run].exists()), key=processes)
 
     paths = paths_of(itertools.chain(*_REPORTS.values()))
-    timed = paths_of(wall_clock.RUNS, "timed_")
+    timed = paths_of(wall_clock.RUNS)
     os.environ.update(training.FASTER | os.environ)
     if any(run.task in FINE_TUNING for run in missing(paths)):
         pretrained.check_logits()
-    for size, runs in itertools.groupby(missing(paths), key=lambda run: run.ranks):
+    for size, runs in itertools.groupby(missing(paths), key=processes):
         with ranks.start(size) as pool:
             pool.run(training.join)
             for run in runs:

@@ -17,8 +17,7 @@ DENSE_SHARE = 0.2
 _OUR_SAVING = 26
 
 
-def ring_bytes(payload: int) -> int:
-    world = dist.get_world_size()
+def ring_bytes(payload: int, world: int) -> int:
     return 2 * (world - 1) * payload // world
 
 
@@ -51,7 +50,7 @@ class Baseline:
             param.get_tensor().set(part.reshape(param.shape), paddle.CPUPlace())
 
     def _mean(self, x: Any, payload: int) -> Any:
-        self.bytes_sent += ring_bytes(payload)
+        self.bytes_sent += ring_bytes(payload, dist.get_world_size())
         total = paddle.to_tensor(x)
         dist.all_reduce(total)
         return total.numpy() / dist.get_world_size()

@@ -1,4 +1,4 @@
-"""Each method against the dense run of the same seed: tables, and learning curves."""
+"""Each method against the dense run of the same seed, in tables and plots."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +9,8 @@ from scipy import stats
 from benchmarks import figures
 from benchmarks.convergence import studies
 from benchmarks.convergence.studies import Study
-from benchmarks.convergence.tasks import ADAMW_TASKS, RATES, TASKS
-from benchmarks.convergence.training import CURVE_POINTS, Run
+from benchmarks.convergence.tasks import TASKS
+from benchmarks.convergence.training import Run
 
 LABELS = {
     "1bit": "`compress`, 1 bit",
@@ -56,46 +56,47 @@ def _dense(results: Results, pooled: Sequence[Study]) -> str:
 
 
 def _saving(results: Results, pooled: Sequence[Study]) -> str:
-    return f"{min(results[study.runs()[0]]['saving'] for study in pooled):.1f}×"
+    """Against an all-reduce in float32, and one in 16 bits."""
+    saving = min(results[study.runs()[0]]["saving"] for study in pooled)
+    return f"{saving:.1f}× ({saving / 2:.1f}×)"
 
 
 def _print(*cells: Any) -> None:
     print(f"| {' | '.join(map(str, cells))} |")
 
 
-def show_from_scratch(results: Results) -> None:
-    sizes = [f"{ranks} ranks" for ranks in studies.RANKS]
-    _print("job", "bits", "seeds", "dense", *sizes, "all three", "saving")
-    print("|---" + "|--:" * 8 + "|")
-    for task, row in studies.BY_RANKS.items():
-        gaps = [_gap(results, pooled) for pooled in (*([study] for study in row), row)]
-        head = (
-            TASKS[task].title,
-            row[0].method[0],
-            len({s for study in row for s in study.seeds}),
-            _dense(results, row),
-        )
-        _print(*head, *gaps, _saving(results, row))
+def show_by_ranks(results: Results) -> None:
+    print()
+    _print("job", "bits", "seeds", "dense", *(f"{n} ranks" for n in studies.RANKS), "all", "saving")
+    print("|---" + "|--:" * (5 + len(studies.RANKS)) + "|")
+    for row in studies.BY_RANKS:
+        seeds = sum(len(study.seeds) for study in row)
+        gaps = [_gap(results, [study]) for study in row] + [""] * (len(studies.RANKS) - len(row))
+        head = TASKS[row[0].task].title, row[0].method[0], seeds, _dense(results, row)
+        _print(*head, *gaps, _gap(results, row), _saving(results, row))
+
+
+def show_other_methods(results: Results) -> None:
     print("\n| job | method | dense | against dense | saving |\n|---|---|--:|--:|--:|")
     for study in studies.OTHER_METHODS:
         cells = (cell(results, [study]) for cell in (_dense, _gap, _saving))
         _print(TASKS[study.task].title, LABELS[study.method], *cells)
-    _draw(results)
 
 
-def _draw(results: Results) -> None:
-    with figures.panels("convergence", len(ADAMW_TASKS), columns=2) as panels:
-        for panel, (name, task) in zip(panels, ADAMW_TASKS.items(), strict=True):
-            steps = (np.arange(CURVE_POINTS) + 0.5) * task.steps / CURVE_POINTS
-            row = studies.BY_RANKS[name]
-            for study in row:
-                curve = _values(results, study.runs(), "curve").mean(axis=0)
-                panel.plot(steps, curve, label=f"1 bit, {study.ranks} ranks", linewidth=1.2)
-            dense = _values(results, row[0].dense_runs(), "curve").mean(axis=0)
-            panel.plot(steps, dense, "k--", label="dense", linewidth=1.2)
-            panel.set_ylim(0.97 * dense.min(), 1.05 * dense[CURVE_POINTS // 10])
-            panel.set(title=task.title, xlabel="step", ylabel="training loss")
-            panel.legend(fontsize="small")
+def show_long(results: Results) -> None:
+    task, runs = TASKS[studies.LONG.task], (studies.LONG.dense_runs(), studies.LONG.runs())
+    dense, own = (np.array(results[run]["timeline"]["losses"][1:]) for (run,) in runs)
+    steps, gaps = np.linspace(0, task.steps, len(own) + 1)[1:], 100 * (own / dense - 1)
+    print(f"\n{task.title}: {dense[-1]:.4f} dense, and {own[-1]:.4f} compressed.")
+    print(f"The saving is {_saving(results, [studies.LONG])}, and the gaps are {gaps.round(2)}%.")
+    with figures.panels("long_run", 2) as (losses, gap):
+        losses.plot(steps, own, label=f"1 bit, {studies.LONG.ranks} ranks")
+        losses.plot(steps, dense, "k--", label="dense")
+        losses.set(title=task.title, xlabel="step", ylabel="held-out loss")
+        losses.legend(fontsize="small")
+        gap.plot(steps, gaps, "o-", markersize=3)
+        gap.axhline(0, color="k", linestyle="--")
+        gap.set(title="The gap to dense", xlabel="step", ylabel="% of the held-out loss")
 
 
 def show_fine_tuned(results: Results) -> None:
@@ -143,21 +144,8 @@ def show_resnet(results: Results) -> None:
 
 
 def show_rates(results: Results) -> None:
-    labels = [
-        f"1 bit, {n} ranks" if method == "1bit" else "PowerSGD" for method, n in studies.SWEPT
-    ]
-    rows, rates = list(studies.BY_RATE.values()), [task.peak_rate for task in RATES.values()]
-    print(f"\n| rate | dense | {' | '.join(labels)} |\n" + "|--:" * (2 + len(labels)) + "|")
-    for rate, row in zip(rates, rows, strict=True):
-        _print(rate, _dense(results, row), *(_gap(results, [study]) for study in row))
-    _print("saving", "", *(_saving(results, [study]) for study in rows[0]))
-    with figures.panels("rates") as (axes,):
-        for label, column in zip(labels, zip(*rows, strict=True), strict=True):
-            losses = [_values(results, study.runs(), "loss").mean() for study in column]
-            axes.semilogx(rates, losses, "o-", label=label, markersize=3)
-        dense = [_values(results, row[0].dense_runs(), "loss").mean() for row in rows]
-        axes.semilogx(rates, dense, "ko--", label="dense", markersize=3)
-        axes.set(title="Llama, 300 steps of 8", xlabel="peak rate", ylabel="held-out loss")
-        axes.set_xticks(rates, map(str, rates))
-        axes.minorticks_off()
-        axes.legend(fontsize="small")
+    print("\n| rate | dense | 1 bit | PowerSGD |\n|--:|--:|--:|--:|")
+    for task, row in studies.BY_RATE.items():
+        gaps = (_gap(results, [study]) for study in row)
+        _print(TASKS[task].peak_rate, _dense(results, row), *gaps)
+    _print("saving", "", *(_saving(results, [study]) for study in row))

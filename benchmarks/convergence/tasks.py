@@ -92,6 +92,8 @@ class Task:
     skewed: bool = False
     # Whether the dense result depends on the number of ranks, beyond rounding.
     depends_on_ranks: bool = False
+    # The held-out loss is taken after each so many steps, and not only at the end.
+    evaluated_every: int | None = None
 
 
 _WORDS = Task(
@@ -116,23 +118,19 @@ _LLAMA = Task(
     batch=8,
     steps=300,
 )
-ADAMW_TASKS = {
+TASKS = {
     "words": _WORDS,
     "tied": replace(
         _WORDS,
         title="Words, tied embeddings",
         build=lambda: LanguageModel(WORDS, WORD_CONTEXT, tied=True),
     ),
-    "llama300": _LLAMA,
-    "llama100": replace(_LLAMA, title="Llama, 100 steps of 32", batch=32, steps=100),
-}
-TASKS = ADAMW_TASKS | {
-    f"{name}_quarter": replace(
-        task, title=f"{task.title}, a quarter of the rate", peak_rate=task.peak_rate / 4
-    )
-    for name, task in ADAMW_TASKS.items()
-}
-TASKS |= {
+    "short": replace(
+        _LLAMA, title="Llama, 100 steps of 32, rate 0.00025", batch=32, steps=100, peak_rate=0.00025
+    ),
+    "long": replace(
+        _LLAMA, title="Llama, 10,000 steps of 8", steps=10_000, peak_rate=0.002, evaluated_every=500
+    ),
     "lamb": replace(_LLAMA, title="Llama, Lamb", optimizer="Lamb", options={}, peak_rate=0.02),
     "rmsprop": replace(
         _LLAMA,
@@ -184,7 +182,7 @@ FINE_TUNING = {
     for rate in ("2e-5", "1e-4")
 }
 RATES = {
-    f"llama_{rate}": replace(_LLAMA, peak_rate=rate)
+    f"llama_{rate}": replace(_LLAMA, title=f"{_LLAMA.title}, rate {rate}", peak_rate=rate)
     for rate in (0.0005, 0.001, 0.002, 0.004, 0.008)
 }
 IN_BFLOAT16 = {
@@ -196,6 +194,7 @@ IN_BFLOAT16 = {
     for name, task in FINE_TUNING.items()
 }
 TASKS |= FINE_TUNING | IN_BFLOAT16 | RATES
+TASKS["timed"] = replace(TASKS["gpt2_1e-4"], evaluated_every=10)
 TASKS["lora"] = replace(
     TASKS["gpt2_1e-4"],
     title="distilgpt2, LoRA of rank 8",

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,11 @@ import paddle.distributed as dist
 import paddle_ext.optimizer
 from benchmarks import fleet_on_cpu
 from benchmarks.convergence import baselines
+from benchmarks.convergence.replay import Replay
 from benchmarks.convergence.tasks import TASKS, Examples, Task
 from paddle_ext._paddle.fleet import is_sharded
 from paddle_ext.distributed import compress
 
-CURVE_POINTS = 20
 # The method that takes no step.
 UNTRAINED = "untrained"
 # They shorten a step, and change no method more than another.
@@ -28,6 +29,8 @@ FASTER = {
 }
 # At 1 bit, and loads its own checkpoint so often, which drops the residuals as a restart does.
 RESUMED, _RESUMES_EVERY = "resumed", 50
+# At 1 bit, with all its ranks in one process.
+REPLAYED = "replayed"
 _BITS = {RESUMED: 1, "1bit": 1, "2bit": 2, "4bit": 4}
 _BASELINES = {
     "sign": baselines.SignFeedback,
@@ -42,6 +45,10 @@ class Run(NamedTuple):
     method: str
     ranks: int
     seed: int
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.method == REPLAYED else self.ranks
 
 
 def join() -> None:
@@ -58,7 +65,7 @@ def batches(run: Run, task: Task, targets: Any) -> Any:
         batch //= run.ranks
     epochs = [rng.permutation(pool) for _ in range(-(-task.steps * batch // len(pool)))]
     rows = np.concatenate(epochs)[: task.steps * batch].reshape(task.steps, batch)
-    return rows if task.skewed else np.array_split(rows, run.ranks, axis=1)[rank]
+    return rows if task.skewed else np.array_split(rows, run.processes, axis=1)[rank]
 
 
 def _optimizer(method: str, task: Task, schedule: Any, params: list[Any]) -> Any:
@@ -67,6 +74,8 @@ def _optimizer(method: str, task: Task, schedule: Any, params: list[Any]) -> Any
     make = getattr(paddle.optimizer, task.optimizer)
     if method == "sharded":
         make = functools.partial(paddle_ext.optimizer.BinaryAdamW, shard_moments=True)
+    if method == REPLAYED:
+        return paddle_ext.optimizer.AdamW(schedule, parameters=params, **task.options)
     if task.options.get("multi_precision"):
         # Stock's has no half types on a CPU.
         make = paddle_ext.optimizer.AdamW
@@ -106,47 +115,70 @@ def _evaluate(model: Any, test: Examples) -> dict[str, float]:
     return sums
 
 
-def train(run: Run, every: int = 0) -> dict[str, Any]:
-    """With `every`, a timeline has the seconds and the held-out loss after each so many steps."""
+def train(run: Run, bytes_on_wire: Callable[[], int] = int) -> dict[str, Any]:
+    """The timeline has the seconds of training, their bytes on the wire and this rank's part of the
+    held-out loss, at each evaluation."""
     task, began = TASKS[run.task], time.perf_counter()
     (inputs, targets), test = task.load()
     paddle.seed(run.seed)
     model = task.build()
     if run.method == UNTRAINED:
-        return _evaluate(model, test) | {"curve": [], "seconds": time.perf_counter() - began}
+        return _evaluate(model, test) | {"timeline": [], "seconds": time.perf_counter() - began}
     params = [param for param in model.parameters() if not param.stop_gradient]
     schedule = schedule_of(task)
     # Under compress, DataParallel changes only the time.
-    if (run.method == "dense" or every) and not is_sharded():
+    if (run.method == "dense" or task.evaluated_every) and not is_sharded():
         model = paddle.DataParallel(model)
     optimizer = sender = _optimizer(run.method, task, schedule, params)
 
-    losses, seconds = [], 0.0
-    timeline = [(seconds, _evaluate(model, test)["loss"])] if every else []
+    def loss_of(rows: Any) -> Any:
+        # The ranks' parts of a batch may differ by one example.
+        weight = len(rows) * run.ranks / task.batch
+        return weight * _loss(model(paddle.to_tensor(inputs[rows])), targets[rows])
+
+    seconds, on_wire = 0.0, 0
+    timeline = [(seconds, on_wire, _evaluate(model, test)["loss"])] if task.evaluated_every else []
     with contextlib.ExitStack() as stack:
         if is_sharded():
             optimizer = stack.enter_context(fleet_on_cpu.split_params(model, optimizer))
         if run.method in _BITS:
             sender = stack.enter_context(compress(model, optimizer, bits=_BITS[run.method]))
-        for examples in batches(run, task, targets):
-            start = time.perf_counter()
-            # The ranks' parts of a batch may differ by one example.
-            weight = len(examples) * run.ranks / task.batch
-            loss = weight * _loss(model(paddle.to_tensor(inputs[examples])), targets[examples])
-            loss.backward()
-            optimizer.step()
+        if run.method == REPLAYED:
+            sender = Replay(optimizer, run.ranks, task.clip_norm or np.inf)
+        for step, examples in enumerate(batches(run, task, targets), 1):
+            start, before = time.perf_counter(), bytes_on_wire()
+            if run.method == REPLAYED:
+                sender.step(map(loss_of, np.array_split(examples, run.ranks)))
+            else:
+                loss_of(examples).backward()
+                optimizer.step()
             optimizer.clear_grad() if is_sharded() else model.clear_gradients(set_to_zero=False)
             schedule.step()
-            losses.append(loss.item())
+            on_wire += bytes_on_wire() - before
             seconds += time.perf_counter() - start
-            if run.method == RESUMED and len(losses) % _RESUMES_EVERY == 0:
+            if run.method == RESUMED and step % _RESUMES_EVERY == 0:
                 optimizer.set_state_dict(optimizer.state_dict())
-            if every and len(losses) % every == 0:
-                timeline.append((seconds, _evaluate(model, test)["loss"]))
+            if task.evaluated_every and step % task.evaluated_every == 0:
+                timeline.append((seconds, on_wire, _evaluate(model, test)["loss"]))
                 dist.barrier()
 
-    dense = task.steps * baselines.ring_bytes(4 * sum(int(param.size) for param in params))
-    sent = dense if run.method == "dense" else getattr(sender, "stats", sender).bytes_sent
-    curve = [float(part.mean()) for part in np.array_split(np.array(losses), CURVE_POINTS)]
-    result = {"saving": dense / sent, "curve": curve, "seconds": time.perf_counter() - began}
-    return {"timeline": timeline} if every else _evaluate(model, test) | result
+    dense = task.steps * baselines.ring_bytes(4 * sum(int(p.size) for p in params), run.ranks)
+    saving = 1 if run.method == "dense" else dense / getattr(sender, "stats", sender).bytes_sent
+    result = {"saving": saving, "timeline": timeline, "seconds": time.perf_counter() - began}
+    return _evaluate(model, test) | result
+
+
+def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """One result of the ranks' own. The bytes are the first rank's."""
+    result = parts[0] | {
+        key: sum(part.get(key, 0) for part in parts) for key in ("loss", "accuracy")
+    }
+    seconds, on_wire, losses = (
+        np.array([part["timeline"] for part in parts]).reshape(len(parts), -1, 3).T
+    )
+    timeline = {
+        "seconds": seconds.max(axis=1),
+        "bytes": on_wire[:, 0],
+        "losses": losses.sum(axis=1),
+    }
+    return result | {"timeline": {name: values.tolist() for name, values in timeline.items()}}

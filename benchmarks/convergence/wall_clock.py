@@ -1,4 +1,4 @@
-"""Held-out loss against time, for distilgpt2 on two hosts with a link of 1 Gbit/s. Needs root."""
+"""Held-out loss against time and bytes, for distilgpt2 on two hosts at 1 Gbit/s. Needs root."""
 
 import time
 from typing import Any
@@ -11,7 +11,6 @@ from benchmarks.convergence import pretrained, training
 from benchmarks.convergence.tasks import TASKS
 from benchmarks.convergence.training import Run
 
-EVERY = 10
 # At this rank, PowerSGD sends about as many bytes as we do.
 POWER_RANK = 22
 LABELS = {
@@ -19,7 +18,7 @@ LABELS = {
     "1bit": "Paddle, under compress",
     "torch_powersgd": f"PyTorch, PowerSGD at rank {POWER_RANK}",
 }
-RUNS = [Run("gpt2_1e-4", method, 2, 0) for method in LABELS]
+RUNS = [Run("timed", method, 2, 0) for method in LABELS]
 
 
 def _in_pytorch(run: Run, first_address: str) -> dict[str, Any]:
@@ -50,10 +49,13 @@ def _in_pytorch(run: Run, first_address: str) -> dict[str, Any]:
         parts = training.own_parts(len(test[0]))
         return sum(share * loss_of(bare, test[0][i], test[1][i]).item() for i, share in parts)
 
-    schedule, timeline = training.schedule_of(task), [(0.0, held_out())]
-    for examples in np.split(training.batches(run, task, targets), task.steps // EVERY):
+    schedule, timeline = training.schedule_of(task), [(0.0, 0, held_out())]
+    assert task.evaluated_every
+    for examples in np.split(
+        training.batches(run, task, targets), task.steps // task.evaluated_every
+    ):
         dist.barrier()
-        start = time.perf_counter()
+        start, before = time.perf_counter(), hosts.own_bytes_sent()
         for rows in examples:
             optimizer.param_groups[0]["lr"] = schedule()
             loss_of(model, inputs[rows], targets[rows]).backward()
@@ -61,12 +63,14 @@ def _in_pytorch(run: Run, first_address: str) -> dict[str, Any]:
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-        timeline.append((timeline[-1][0] + time.perf_counter() - start, held_out()))
+        seconds, on_wire, _ = timeline[-1]
+        seconds += time.perf_counter() - start
+        timeline.append((seconds, on_wire + hosts.own_bytes_sent() - before, held_out()))
     return {"timeline": timeline}
 
 
 def measure(run: Run) -> dict[str, Any]:
-    """The clock stops for evaluation. The bytes are all that the first host sent."""
+    """The clock stops for evaluation. The bytes are all that the first host sent in the steps."""
     # The hosts can't reach the model hub.
     with pretrained.found_beforehand(), hosts.two_hosts() as pair, ranks.start(1, pair) as pool:
         pool.run(training.join)
@@ -76,23 +80,28 @@ def measure(run: Run) -> dict[str, Any]:
         job = (
             (_in_pytorch, run, pair[0].address)
             if "torch" in run.method
-            else (training.train, run, EVERY)
+            else (training.train, run, hosts.own_bytes_sent)
         )
-        timelines = np.array([part["timeline"] for part in pool.run(*job, timeout=3600)])
-        return {
-            "seconds": timelines[..., 0].max(axis=0).tolist(),
-            "losses": timelines[..., 1].sum(axis=0).tolist(),
-            "bytes": pair[0].bytes_sent(),
-        }
+        return training.joined(pool.run(*job, timeout=3600))
 
 
 def show(results: dict[Run, dict[str, Any]]) -> None:
+    timelines = {LABELS[run.method]: one["timeline"] for run, one in results.items()}
     print("\n| method | seconds | held-out loss | MB sent |\n|---|--:|--:|--:|")
-    with figures.panels("fine_tuning") as (axes,):
-        for (run, one), style in zip(results.items(), ("ko--", "C0o-", "C1o-"), strict=True):
-            label, seconds, losses = LABELS[run.method], one["seconds"], one["losses"]
-            print(f"| {label} | {seconds[-1]:.0f} | {losses[-1]:.3f} | {one['bytes'] / 1e6:,.0f} |")
-            axes.plot(seconds, losses, style, label=label, markersize=3)
-        title = "Fine-tuning distilgpt2 on two CPU ranks, at 1 Gbit/s"
-        axes.set(title=title, xlabel="seconds of training", ylabel="held-out loss")
-        axes.legend(fontsize="small")
+    for label, one in timelines.items():
+        seconds, loss, sent = (one[key][-1] for key in ("seconds", "losses", "bytes"))
+        print(f"| {label} | {seconds:.0f} | {loss:.3f} | {sent / 1e6:,.0f} |")
+    with (
+        figures.panels("loss_against_time") as (by_time,),
+        figures.panels("loss_against_bytes") as (by_bytes,),
+    ):
+        for (label, one), style in zip(timelines.items(), ("ko--", "C0o-", "C1o-"), strict=True):
+            by_time.plot(one["seconds"], one["losses"], style, label=label, markersize=3)
+            megabytes = np.array(one["bytes"][1:]) / 1e6
+            by_bytes.semilogx(megabytes, one["losses"][1:], style, label=label, markersize=3)
+        title = "Fine-tuning distilgpt2 on two ranks"
+        by_time.set(title=f"{title}, at 1 Gbit/s", xlabel="seconds of training")
+        by_bytes.set(title=title, xlabel="megabytes that a host has sent")
+        for axes in (by_time, by_bytes):
+            axes.set_ylabel("held-out loss")
+            axes.legend(fontsize="small")

@@ -55,14 +55,14 @@ class Recipe:
         return self.care, self.edited, self.unfit, self.even
 
 
-def _has_short_sketches(params: Sequence[Tensor]) -> bool:
+def sketch_lengths(params: Sequence[Tensor], trainable: Sequence[Tensor]) -> list[int]:
     """A short sketch gives a noisier norm, so it is only for a model of many small tensors. There
     full ones would add over 3% to the bytes, and the errors of many norms cancel in the whole."""
-    return len(params) >= 16 and sum(math.prod(one.shape) for one in params) < 2**15 * len(params)
-
-
-def _short_sketch(numel: int) -> int:
-    return 16 if numel < 2**12 else 32 if numel < 2**13 else 64
+    count, total = len(trainable), sum(math.prod(param.shape) for param in trainable)
+    if count < 16 or total >= 2**15 * count:
+        return [64] * len(params)
+    numels = (math.prod(param.shape) for param in params)
+    return [16 if numel < 2**12 else 32 if numel < 2**13 else 64 for numel in numels]
 
 
 @dataclass
@@ -102,9 +102,9 @@ class Planner:
         if id(param) not in placements:
             self._replicas.connect()
             slots: dict[tuple[bool, Route], int] = {}
-            is_short = _has_short_sketches(self._replicas.trainable)
-            for member in self._source.params():
-                sums = _short_sketch(math.prod(member.shape)) if is_short else 64
+            members = self._source.params()
+            sketches = sketch_lengths(members, self._replicas.trainable)
+            for member, sums in zip(members, sketches, strict=True):
                 encoding, route = self._source.encoding(member), self._replicas.route
                 if fleet.is_local(member):
                     encoding, route = encoding.dense(), Route()
