@@ -63,7 +63,7 @@ def main() -> None:
         wanted = (run for run, path in paths.items() if any(map(path.match, options.only)))
         return sorted((run for run in wanted if not paths[run].exists()), key=processes)
 
-    paths = paths_of(itertools.chain(*_REPORTS.values()))
+    paths = paths_of(itertools.chain(*_REPORTS.values(), [wall_clock.DENSE]))
     timed = paths_of(wall_clock.RUNS)
     os.environ.update(training.FASTER | os.environ)
     if any(run.task in FINE_TUNING for run in missing(paths)):
@@ -78,7 +78,7 @@ def main() -> None:
     for show, needed in _REPORTS.items():
         if results := _load(paths_of(needed)):
             show(results)
-    if results := _load(timed):
+    if results := _load(timed | paths_of([wall_clock.DENSE])):
         wall_clock.show(results)
 
 

@@ -10,10 +10,11 @@ from benchmarks import figures
 from benchmarks.convergence import studies
 from benchmarks.convergence.studies import Study
 from benchmarks.convergence.tasks import TASKS
-from benchmarks.convergence.training import Run
+from benchmarks.convergence.training import REPLAYED, Run
 
 LABELS = {
     "1bit": "`compress`, 1 bit",
+    REPLAYED: "`compress`, 1 bit, replayed",
     "2bit": "`compress`, 2 bits",
     "sharded": "`BinaryAdamW(shard_moments=True)`",
     "sign": "signs with error feedback",

@@ -49,10 +49,10 @@ BY_RANKS = [
 ]
 LONG = Study("long", "1bit", 2, range(1))
 OTHER_METHODS = [
-    Study("llama_0.001", method, 4, range(3))
-    for method in ("1bit", "2bit", "sharded", "sign", "onebit_adam")
+    Study("llama_0.001", method, 2 if method in ("2bit", "sharded") else 4, range(3))
+    for method in (REPLAYED, "2bit", "sharded", "sign", "onebit_adam")
 ] + [Study("vit_skewed", method, 4, range(3)) for method in ("1bit", "local_moments")]
-FINE_TUNED = [Study(task, "1bit", 2, range(3)) for task in FINE_TUNING]
+FINE_TUNED = [Study(task, "1bit", 2, range(n)) for task, n in zip(FINE_TUNING, (2, 3), strict=True)]
 BEFORE_FINE_TUNING = Run(FINE_TUNED[0].task, UNTRAINED, 2, 0)
 LORA = Study("lora", "1bit", 2, range(4))
 BEFORE_LORA = Run(LORA.task, UNTRAINED, 2, 0)

@@ -160,11 +160,18 @@ def train(run: Run, bytes_on_wire: Callable[[], int] = int) -> dict[str, Any]:
                 optimizer.set_state_dict(optimizer.state_dict())
             if task.evaluated_every and step % task.evaluated_every == 0:
                 timeline.append((seconds, on_wire, _evaluate(model, test)["loss"]))
-                dist.barrier()
+                if run.processes > 1:
+                    dist.barrier()
 
-    dense = task.steps * baselines.ring_bytes(4 * sum(int(p.size) for p in params), run.ranks)
+    payload = 4 * sum(int(param.size) for param in params)
+    dense = task.steps * baselines.ring_bytes(payload, run.ranks)
     saving = 1 if run.method == "dense" else dense / getattr(sender, "stats", sender).bytes_sent
-    result = {"saving": saving, "timeline": timeline, "seconds": time.perf_counter() - began}
+    result = {
+        "payload": payload,
+        "saving": saving,
+        "timeline": timeline,
+        "seconds": time.perf_counter() - began,
+    }
     return _evaluate(model, test) | result
 
 

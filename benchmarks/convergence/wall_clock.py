@@ -14,11 +14,12 @@ from benchmarks.convergence.training import Run
 # At this rank, PowerSGD sends about as many bytes as we do.
 POWER_RANK = 22
 LABELS = {
-    "dense": "Paddle, dense",
     "1bit": "Paddle, under compress",
     "torch_powersgd": f"PyTorch, PowerSGD at rank {POWER_RANK}",
 }
 RUNS = [Run("timed", method, 2, 0) for method in LABELS]
+# On the link it would take over ten minutes, and its bytes are known without that.
+DENSE = Run("timed", "dense", 1, 0)
 
 
 def _in_pytorch(run: Run, first_address: str) -> dict[str, Any]:
@@ -86,22 +87,19 @@ def measure(run: Run) -> dict[str, Any]:
 
 
 def show(results: dict[Run, dict[str, Any]]) -> None:
-    timelines = {LABELS[run.method]: one["timeline"] for run, one in results.items()}
+    timelines = {LABELS[run.method]: one["timeline"] for run, one in results.items() if run in RUNS}
     print("\n| method | seconds | held-out loss | MB sent |\n|---|--:|--:|--:|")
     for label, one in timelines.items():
         seconds, loss, sent = (one[key][-1] for key in ("seconds", "losses", "bytes"))
         print(f"| {label} | {seconds:.0f} | {loss:.3f} | {sent / 1e6:,.0f} |")
-    with (
-        figures.panels("loss_against_time") as (by_time,),
-        figures.panels("loss_against_bytes") as (by_bytes,),
-    ):
-        for (label, one), style in zip(timelines.items(), ("ko--", "C0o-", "C1o-"), strict=True):
-            by_time.plot(one["seconds"], one["losses"], style, label=label, markersize=3)
+    dense = results[DENSE]["timeline"]["losses"]
+    sent = np.linspace(0, TASKS[DENSE.task].steps * results[DENSE]["payload"], len(dense))
+    print(f"| dense | | {dense[-1]:.3f} | {sent[-1] / 1e6:,.0f} |")
+    with figures.panels("fine_tuning") as (axes,):
+        lines = {"Paddle, dense": {"bytes": sent, "losses": dense}} | timelines
+        for (label, one), style in zip(lines.items(), ("ko--", "C0o-", "C1o-"), strict=True):
             megabytes = np.array(one["bytes"][1:]) / 1e6
-            by_bytes.semilogx(megabytes, one["losses"][1:], style, label=label, markersize=3)
+            axes.semilogx(megabytes, one["losses"][1:], style, label=label, markersize=3)
         title = "Fine-tuning distilgpt2 on two ranks"
-        by_time.set(title=f"{title}, at 1 Gbit/s", xlabel="seconds of training")
-        by_bytes.set(title=title, xlabel="megabytes that a host has sent")
-        for axes in (by_time, by_bytes):
-            axes.set_ylabel("held-out loss")
-            axes.legend(fontsize="small")
+        axes.set(title=title, xlabel="megabytes that a rank has sent", ylabel="held-out loss")
+        axes.legend(fontsize="small")
