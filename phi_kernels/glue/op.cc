@@ -13,6 +13,11 @@ bool IsPinned(const paddle::Tensor& tensor) {
   return tensor.initialized() && tensor.place().GetType() == phi::AllocationType::GPUPINNED;
 }
 
+// Paddle's == hashes both places, in another library.
+bool IsSame(const phi::Place& a, const phi::Place& b) {
+  return a.GetType() == b.GetType() && a.GetDeviceId() == b.GetDeviceId();
+}
+
 // A kernel runs where it writes. Tensors with no elements may have no place, and no kernel runs on
 // pinned memory.
 phi::Place PlaceOf(const Op& op, const Call& call) {
@@ -51,6 +56,15 @@ const phi::Kernel& SelectKernel(const Op& op, const Call& call, const phi::Place
   return kernel;
 }
 
+// The object may be absent, and need not begin a cache line.
+template <typename T>
+void PrefetchWhole(const void* object) {
+  const auto first = reinterpret_cast<uintptr_t>(object);
+  for (uintptr_t line = first / 64; line <= (first + sizeof(T) - 1) / 64; ++line) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line * 64));
+  }
+}
+
 bool IsWritten(const Op& op, int input) {
   return std::any_of(op.outputs.begin(), op.outputs.end(),
                      [&](const Op::Output& output) { return output.input == input; });
@@ -76,13 +90,11 @@ const phi::DenseTensor* DenseOf(const paddle::Tensor& tensor) {
 
 void Prefetch(const std::vector<const paddle::Tensor*>& tensors) {
   for (const paddle::Tensor* tensor : tensors) __builtin_prefetch(tensor);
+  for (const paddle::Tensor* tensor : tensors)
+    PrefetchWhole<phi::DenseTensor>(tensor->impl().get());
   for (const paddle::Tensor* tensor : tensors) {
-    const char* impl = reinterpret_cast<const char*>(tensor->impl().get());
-    for (size_t at = 0; impl && at < sizeof(phi::DenseTensor); at += 64)
-      __builtin_prefetch(impl + at);
-  }
-  for (const paddle::Tensor* tensor : tensors) {
-    if (const phi::DenseTensor* dense = DenseOf(*tensor)) __builtin_prefetch(dense->Holder().get());
+    if (const phi::DenseTensor* dense = DenseOf(*tensor))
+      PrefetchWhole<phi::Allocation>(dense->Holder().get());
   }
 }
 
@@ -121,7 +133,8 @@ bool Run(const Op& op, const Call& call, bool checks_strides) {
       const phi::DenseTensor* dense = DenseOf(*tensor);
       PADDLE_EXT_REQUIRE(dense, "%s: %s must be dense.", op.name, input.name);
       if (checks_strides && !IsContiguous(dense->meta())) return false;
-      const bool has_data = dense->initialized(), is_here = has_data && dense->place() == place;
+      const bool has_data = dense->initialized(),
+                 is_here = has_data && IsSame(dense->place(), place);
       // Static AMP hands Adam its flag on the host, and a DataLoader gives pinned tensors.
       if (has_data && !is_here && !IsWritten(op, i) &&
           ((!input.is_list && dense->numel() == 1) || IsPinned(*tensor))) {

@@ -7,7 +7,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress, repeat
+from itertools import compress, filterfalse, repeat
 from typing import Any
 
 import numpy as np
@@ -42,8 +42,10 @@ def has_main_grad(param: Tensor) -> bool:
 
 def present(params: Iterable[Tensor]) -> tuple[TensorList, TensorList]:
     """In dynamic mode: the trainable parameters that have a gradient, and those gradients."""
-    trainable = [param for param in params if not param.stop_gradient]
-    grads = of(trainable)
+    trainable = TensorList(filterfalse(operator.attrgetter("stop_gradient"), params))
+    grads = TensorList(of(trainable))
+    if not grads.others:
+        return trainable, grads
     present = [grad is not None for grad in grads]
     return TensorList(compress(trainable, present)), TensorList(compress(grads, present))
 
