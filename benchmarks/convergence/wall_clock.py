@@ -102,4 +102,5 @@ def show(results: dict[Run, dict[str, Any]]) -> None:
             axes.semilogx(megabytes, one["losses"][1:], style, label=label, markersize=3)
         title = "Fine-tuning distilgpt2 on two ranks"
         axes.set(title=title, xlabel="megabytes that a rank has sent", ylabel="held-out loss")
-        axes.legend(fontsize="small")
+        axes.margins(y=0.15)
+        axes.legend(fontsize="x-small", loc="upper center", ncols=len(lines))
