@@ -103,4 +103,4 @@ def show(results: dict[Run, dict[str, Any]]) -> None:
         title = "Fine-tuning distilgpt2 on two ranks"
         axes.set(title=title, xlabel="megabytes that a rank has sent", ylabel="held-out loss")
         axes.margins(y=0.15)
-        axes.legend(fontsize="x-small", loc="upper center", ncols=len(lines))
+        axes.legend(fontsize="x-small", loc="upper center", ncols=len(lines), columnspacing=0.8)
