@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import threading
 import time
 
 import jobs
@@ -355,7 +354,8 @@ def patched():
 def close_gives_back_everything():
     def held():
         process = psutil.Process()
-        return process.num_fds(), process.num_threads(), threading.active_count()
+        # The system's count: Python's may include a thread that is long gone.
+        return process.num_fds(), process.num_threads()
 
     with in_mode("dynamic"):
         kept.append(model := paddle.DataParallel(start_weights(mlp())))
