@@ -115,9 +115,10 @@ def default_clip() -> Any:
 
 def is_variable(value: Any) -> bool:
     """Whether it is a tensor of a program, which has a value only in a run."""
-    return isinstance(value, paddle.pir.Value | framework.Variable) and not isinstance(
-        value, paddle.Tensor
-    )
+    # Variable's own check is slow, and takes a dynamic tensor for one.
+    if isinstance(value, float | paddle.Tensor):
+        return False
+    return isinstance(value, paddle.pir.Value | framework.Variable)
 
 
 def known_now(flag: Any) -> tuple[bool, Tensor | None]:

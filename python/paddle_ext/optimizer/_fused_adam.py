@@ -36,8 +36,6 @@ class FusedAdam(ExtensibleOptimizer):
 
     def _fed(self, group: Group) -> list[str]:
         """The options that are a program's variables, whose values are unknown yet."""
-        if modes.is_dynamic():
-            return []
         values = ((name, option(self, group, name)) for name in NUMBERS)
         return [name for name, value in values if modes.is_variable(value)]
 
