@@ -13,10 +13,11 @@ from jobs import assert_replicas
 from flows import assign, in_mode, snapshot
 from format1 import write
 from format2 import write as write2
+from format3 import write as write3
 from paddle_ext.distributed._exchange import evenness
 from paddle_ext.optimizer import binary_adamw
 
-FOLDER, FOLDER2 = (Path(module.__file__).parent for module in (write, write2))
+FOLDER, FOLDER2, FOLDER3 = (Path(module.__file__).parent for module in (write, write2, write3))
 KINDS = [("BinarySGD", {}), ("BinaryAdamW", {}), ("BinaryAdamW", {"shard_moments": True})]
 
 
@@ -129,6 +130,65 @@ def test_an_exchange_of_format_2_resumes_with_the_bits_that_its_release_gave(ran
     assert_replicas(results, list(np.load(f"{stem}.npz").values()), 0)
 
 
+@pytest.mark.parametrize("kind", write3.KINDS)
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_format_3_resumes_with_the_bits_that_its_release_gave(ranks, kind, size):
+    stem = FOLDER3 / f"checkpoints/{kind}-{size}"
+    results = ranks(size).run(resume, *write3.KINDS[kind], size, "rank{}", stem)
+    assert_opens_whole(results, *write3.KINDS[kind], size, stem)
+    assert_replicas([values for _, values in results], [*np.load(f"{stem}.npz").values()][3:], 0)
+
+
+@pytest.mark.parametrize("kind", write3.KINDS)
+@pytest.mark.parametrize(("saved_size", "file", "size"), [(4, "consolidated", 2), (1, "rank0", 3)])
+def test_a_whole_checkpoint_of_format_3_opens_at_another_size(ranks, kind, saved_size, file, size):
+    stem = FOLDER3 / f"checkpoints/{kind}-{saved_size}"
+    results = ranks(size).run(resume, *write3.KINDS[kind], saved_size, file, stem)
+    assert_opens_whole(results, *write3.KINDS[kind], saved_size, stem)
+
+
+@pytest.mark.parametrize("kind", write3.PLAIN)
+def test_format_3_of_the_other_optimizers_resumes_with_the_same_bits(kind):
+    stem = FOLDER3 / f"checkpoints/{kind}"
+    arrays = list(np.load(f"{stem}.npz").values())
+    with in_mode("dynamic"):
+        params, optimizer = write3.plain(kind)
+        for param, x in zip(params, arrays[:3], strict=True):
+            param.set_value(x)
+        optimizer.set_state_dict(paddle.load(f"{stem}.pdopt"))
+        np.testing.assert_equal(write3.train_plain(params, optimizer, range(3, 6)), arrays[3:])
+
+
+def resume_job(job, kind, stem, exchange_key="exchange"):
+    """Returns the weights at the end, once the exchange has given all its tensors back."""
+    with in_mode("dynamic"), job(kind) as (model, optimizer, exchange):
+        saved = paddle.load(f"{stem}-rank{dist.get_rank()}.pdstate")
+        model.set_state_dict(saved["model"])
+        optimizer.set_state_dict(saved["optimizer"])
+        exchange.set_state_dict(saved[exchange_key])
+        is_own = exchange_key == "exchange"
+        held = exchange.state_dict() if is_own else exchange.consolidated_state_dict()
+        for key, tensor in saved[exchange_key].items():
+            if not key.startswith("paddle_ext_"):
+                np.testing.assert_allclose(held[key], tensor, 0 if is_own else 1e-6, err_msg=key)
+        return write3.train(model, optimizer, range(write3.SAVED_AT, write3.END))
+
+
+@pytest.mark.parametrize("name", write3.STOCK)
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_job_under_compress_of_format_3_resumes_as_its_release_did(ranks, name, size):
+    stem = FOLDER3 / f"exchanges/{name}-{size}"
+    results = ranks(size).run(resume_job, write3.replicated, name, stem)
+    assert_replicas(results, list(np.load(f"{stem}.npz").values()))
+
+
+@pytest.mark.parametrize("name", write3.STOCK)
+def test_a_consolidated_exchange_of_format_3_opens_at_another_size(ranks, name):
+    stem = FOLDER3 / f"exchanges/{name}-3"
+    results = ranks(2).run(resume_job, write3.replicated, name, stem, "consolidated")
+    assert_replicas(results, results[0], 0)
+
+
 def run_saved_program(folder, name, mode):
     stem = folder / f"programs/{name}-{dist.get_world_size()}-rank{dist.get_rank()}-{mode}"
     with in_mode(mode):
@@ -149,7 +209,7 @@ def run_saved_program(folder, name, mode):
 
 PROGRAMS = [
     (path.parents[1], *re.fullmatch(r"(.*)-(\d)-rank0-(\w+)", path.stem).groups())
-    for folder in (FOLDER, FOLDER2)
+    for folder in (FOLDER, FOLDER2, FOLDER3)
     for path in sorted(folder.glob("programs/*-rank0-*.npz"))
 ]
 
