@@ -240,7 +240,7 @@
   optional: moment2, param, root, moment2_out
   inplace: (x -> x_out), (moment2 -> moment2_out)
 
-# gap[i] = x[i] - y[i], in float32. Each may be of any floating type.
+# gap[i] = x[i] - y[i], in float32 unless x[i] is float64. Each may be of any floating type.
 - op: difference_
   args: (Tensor[] x, Tensor[] y, Tensor[] gap)
   output: Tensor[](gap_out){x.size()}

@@ -88,6 +88,8 @@ class Task:
     batch: int
     steps: int
     clip_norm: float | None = 1.0
+    # Whether the rate falls to 0 along a cosine, or stays at its peak.
+    decays: bool = True
     # Whether each rank has only the examples of its own few labels.
     skewed: bool = False
     # Whether the dense result depends on the number of ranks, beyond rounding.
@@ -125,6 +127,7 @@ TASKS = {
         title="Words, tied embeddings",
         build=lambda: LanguageModel(WORDS, WORD_CONTEXT, tied=True),
     ),
+    "constant": replace(_WORDS, title="Words, at a constant rate", steps=300, decays=False),
     "short": replace(
         _LLAMA, title="Llama, 100 steps of 32, rate 0.00025", batch=32, steps=100, peak_rate=0.00025
     ),

@@ -98,7 +98,8 @@ def own_parts(count: int) -> list[tuple[Any, float]]:
 def schedule_of(task: Task) -> Any:
     warm_up = task.steps // 10
     decay = paddle.optimizer.lr.CosineAnnealingDecay(task.peak_rate, task.steps - warm_up)
-    return paddle.optimizer.lr.LinearWarmup(decay, warm_up, 0.0, task.peak_rate)
+    later = decay if task.decays else task.peak_rate
+    return paddle.optimizer.lr.LinearWarmup(later, warm_up, 0.0, task.peak_rate)
 
 
 @paddle.no_grad()

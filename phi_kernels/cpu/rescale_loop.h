@@ -48,18 +48,24 @@ PADDLE_EXT_LOOP void RescaleChunks(const RescaleTensor& t, const RescaleOptions&
   (is_double ? RescaleChunksAs<double> : RescaleChunksAs<float>)(t, options, begin, end);
 }
 
-PADDLE_EXT_LOOP void DifferenceChunks(const DifferenceTensor& t, const DifferenceOptions&,
-                                      int64_t begin, int64_t end) {
-  alignas(64) float scratch[2][kAdamChunk];
+template <typename T>
+void DifferenceChunksAs(const DifferenceTensor t, int64_t begin, int64_t end) {
+  using V = Register<T>;
+  alignas(64) T scratch[2][kAdamChunk];
   for (int64_t offset = begin * kAdamChunk; offset < end * kAdamChunk; offset += kAdamChunk) {
     const int size = static_cast<int>(Min(t.numel - offset, kAdamChunk));
-    const float *x = Widen(t.x, offset, size, scratch[0]),
-                *y = Widen(t.y, offset, size, scratch[1]);
-    ForEachVector<kLanes>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
-      Store(scratch[0] + i, Load<Floats>(x + i, count) - Load<Floats>(y + i, count));
+    const T *x = Widen(t.x, offset, size, scratch[0]), *y = Widen(t.y, offset, size, scratch[1]);
+    ForEachRegister<T>(size, [&](int i, int count) PADDLE_EXT_LAMBDA {
+      Store(scratch[0] + i, Load<V>(x + i, count) - Load<V>(y + i, count));
     });
     NarrowInto(scratch[0], size, t.out, offset);
   }
+}
+
+PADDLE_EXT_LOOP void DifferenceChunks(const DifferenceTensor& t, const DifferenceOptions&,
+                                      int64_t begin, int64_t end) {
+  const bool is_double = t.x.dtype == DType::kFloat64;
+  (is_double ? DifferenceChunksAs<double> : DifferenceChunksAs<float>)(t, begin, end);
 }
 
 }  // namespace

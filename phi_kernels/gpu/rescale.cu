@@ -45,12 +45,17 @@ PADDLE_EXT_INLINE int64_t Units(const DifferenceTensor& t, const DifferenceOptio
   return CeilDiv(t.numel, kBlock);
 }
 
-PADDLE_EXT_DEVICE void Process(const DifferenceTensor& t, const DifferenceOptions&, int64_t block) {
-  const Window window = WindowOf(block, t.numel);
-  Floats x = window.Load<float>(t.x);
-  const Floats y = window.Load<float>(t.y);
+template <typename T>
+PADDLE_EXT_DEVICE void DifferenceAs(const DifferenceTensor& t, Window window) {
+  Values<T> x = window.Load<T>(t.x);
+  const Values<T> y = window.Load<T>(t.y);
   PADDLE_EXT_FOR_EACH(i, kPerLane) x[i] -= y[i];
   window.Store(t.out, x);
+}
+
+PADDLE_EXT_DEVICE void Process(const DifferenceTensor& t, const DifferenceOptions&, int64_t block) {
+  const Window window = WindowOf(block, t.numel);
+  t.x.dtype == DType::kFloat64 ? DifferenceAs<double>(t, window) : DifferenceAs<float>(t, window);
 }
 
 template void Launch(Gpu, const std::vector<RescaleTensor>&, const RescaleOptions&);

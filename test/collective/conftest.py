@@ -5,6 +5,7 @@ import signal
 import jobs
 import nccl_stand_in
 import pytest
+import test_sharding
 
 from benchmarks import ranks as rank_pool
 
@@ -106,3 +107,31 @@ def ranks(awake, on_backend):
 def new_ranks(until_the_end, on_backend):
     """new_ranks(n) gives n ranks that have not joined, for a test that changes them for good."""
     return lambda size: on_backend(until_the_end.enter_context(rank_pool.start(size)))
+
+
+@pytest.fixture(scope="module")
+def kept_pools():
+    """Ranks that are sharded over all, by their number. One that has failed is replaced."""
+    with contextlib.ExitStack() as stack:
+        yield {}, stack
+
+
+def sharded_pool(kept_pools, size):
+    pools, stack = kept_pools
+    if size not in pools or pools[size].broken:
+        # Idle ranks keep a core busy.
+        stack.close()
+        pools.clear()
+        pools[size] = stack.enter_context(rank_pool.start(size))
+        pools[size].run(test_sharding.join, {"dp_degree": 1, "sharding_degree": size})
+    return pools[size]
+
+
+@pytest.fixture
+def two(kept_pools, on_backend):
+    return on_backend(sharded_pool(kept_pools, 2))
+
+
+@pytest.fixture
+def four(kept_pools, on_backend):
+    return on_backend(sharded_pool(kept_pools, 4))

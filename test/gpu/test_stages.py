@@ -443,6 +443,14 @@ def test_difference(device, dtype):
     assert_close([device.get(out)], [reference.rounded(np.float32(x - y), "bfloat16")], 0)
 
 
+def test_a_difference_of_float64_keeps_its_precision(device):
+    x, y = randoms(0, [(1300,)] * 2)
+    y, out = reference.rounded(1e-10 * y, "bfloat16"), device.zeros(1300, "float64")
+    tensor = {"x": device.put(x, "float64"), "y": device.put(y, "bfloat16"), "numel": 1300}
+    device.run("difference", [tensor | {"out": out}])
+    assert_close([device.get(out)], [x - y], 0)
+
+
 def test_a_decoded_float16_gradient_stays_finite(device):
     job = Job(device, "binary", "momentum", 1, shapes=[(300,)])
     sent = job.encode([6e4 * np.sign(*randoms(0, [(300,)]))], 0)

@@ -274,7 +274,7 @@ def test_a_deep_copy_keeps_the_options_that_go_by_name(dynamic, base, tmp_path):
     assert_close(stepped(None, range(4, 7), original).values(), after, 0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signals_handler_runs_after_the_whole_step(kind, dynamic, monkeypatch, number):
     def make(params):
         return kind[0](0.1, parameters=[{"params": [param]} for param in params])

@@ -8,8 +8,8 @@ import pytest
 
 from paddle_ext import _ops
 from paddle_ext.distributed._exchange import trial
+from paddle_ext.distributed._exchange.marks import words_of
 from paddle_ext.distributed._exchange.precision import Echo, Level
-from paddle_ext.distributed._exchange.zeros import words_of
 from paddle_ext.distributed._wire import fingerprints
 from reference import randoms, stored
 

@@ -6,6 +6,8 @@ Usage: llama_job.py paddleformers|paddlenlp TEXT [the Trainer's arguments]
 import atexit
 import importlib
 import json
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -17,6 +19,12 @@ CONTEXT = 64
 # The Trainers assume a GPU in these two calls.
 paddle.device.synchronize = lambda *args: None
 paddle.Tensor.cuda = lambda self, *args, **kwargs: self
+if "--zcc_save_ema_coef" in sys.argv:
+    # So does PaddleFormers' average of the weights, which also expects master weights.
+    paddle.Tensor.pin_memory = paddle.Tensor.clone
+    os.environ["FLAGS_selected_gpus"] = os.environ["PADDLE_TRAINER_ID"]
+    state_dict = paddle.optimizer.AdamW.state_dict
+    paddle.optimizer.AdamW.state_dict = lambda self: {"master_weights": {}} | state_dict(self)
 
 suite, text = sys.argv[1:3]
 if "--sharding" in sys.argv:
@@ -41,6 +49,19 @@ class Windows(paddle.io.Dataset):
         return {"input_ids": row[:-1], "labels": row[1:]}
 
 
+class SaveOnSigterm(training.TrainerCallback):
+    """The ranks get the signal at different times, and must save in the same step."""
+
+    def __init__(self):
+        self.signals = paddle.zeros([1])
+        signal.signal(signal.SIGTERM, lambda *_: self.signals.fill_(1))
+
+    def on_step_end(self, args, state, control, **kwargs):
+        paddle.distributed.all_reduce(anywhere := self.signals.clone())
+        if anywhere.item():
+            control.should_save = control.should_training_stop = True
+
+
 (args,) = training.PdArgumentParser(training.TrainingArguments).parse_args_into_dataclasses(
     sys.argv[3:]
 )
@@ -61,6 +82,8 @@ config = models.LlamaConfig(
 )
 model = models.LlamaForCausalLM(config)
 trainer = training.Trainer(model=model, args=args, train_dataset=Windows(rows[~is_held_out]))
+if "--zcc_save_ema_coef" in sys.argv:
+    trainer.add_callback(SaveOnSigterm())
 trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
 
 model.eval()

@@ -7,6 +7,7 @@ import re
 import statistics
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,7 @@ OWN_OPTIONS = {
     "paddleformers": f"--sharding_parallel_size 1 --amp_master_grad false {RECOMPUTE}",
     # Its defaults, which need AMP to be on. A CPU then still computes in float32.
     "paddleformers-sharded": f"--sharding stage1 --bf16 true {RECOMPUTE}",
+    "paddleformers-averaged": f"--sharding stage1 --bf16 true {RECOMPUTE} --zcc_save_ema_coef 0.99",
     "paddlenlp": "--recompute true",
     "paddlenlp-sharded": "--sharding stage1 --recompute true",
 }
@@ -79,12 +81,12 @@ def script(suite, output, seed, checkpoint):
     return [HERE / "llama_job.py", suite.partition("-")[0], "text", *options]
 
 
-def launch_on_two_hosts(suite, output, run, command):
-    """The bytes that the two interfaces sent."""
+def launch_on_two_hosts(suite, output, run, command, per_host=1, stop_at=None):
+    """The bytes that the two interfaces sent. SIGTERM is sent once the log has `stop_at`."""
     with hosts.two_hosts() as pair, contextlib.ExitStack() as stack:
         launchers = []
         for node, host in enumerate(pair):
-            launcher = launch.command(1, output / f"node{node}", host.address)
+            launcher = launch.command(per_host, output / f"node{node}", host.address)
             place = launcher.index(sys.executable)
             launcher[place : place + 1] = [*run, programs(suite) / "python"]
             job = ["--nnodes", "2", "--rank", node, "--master", f"{pair[0].address}:29400"]
@@ -92,6 +94,11 @@ def launch_on_two_hosts(suite, output, run, command):
             log = output / f"launcher{node}.log"
             started = launch.started([*map(str, arguments + command)], log, host.interface)
             launchers.append(stack.enter_context(started))
+        while stop_at and stop_at not in (output / "launcher0.log").read_text():
+            assert launchers[0].poll() is None
+            time.sleep(0.1)
+        for launcher in launchers if stop_at else ():
+            launcher.terminate()
         for launcher in launchers:
             launcher.wait(1800)
         return sum(host.bytes_sent() for host in pair)
@@ -185,3 +192,38 @@ def test_a_job_resumes_from_the_default_checkpoint(train, suite, saved_by, way):
     assert resumed.steps == whole.steps == STEPS
     assert resumed.loss == pytest.approx(whole.loss, rel=0.015)
     assert (f"in {STEPS // 2} exchanges" in resumed.log) == (way == "compressed")
+
+
+def test_paddleformers_with_an_average_is_stopped_saves_and_resumes(train, folder, monkeypatch):
+    suite, seed = "paddleformers-averaged", SEEDS[0]
+    dense, whole = (train(suite, way, seed) for way in ("dense", "compressed"))
+    assert dense.bytes_sent >= 25 * whole.bytes_sent
+    monkeypatch.chdir(folder)
+    (output := folder / "stopped").mkdir()
+    run = [programs(suite) / "paddle-ext", "run"]
+    command = script(suite, output, seed, None)
+    launch_on_two_hosts(suite, output, run, command, stop_at="global_step: 50,")
+    (checkpoint,) = output.glob("checkpoint-*")
+    assert any((checkpoint / "ema_state").iterdir())
+    (output := folder / "resumed").mkdir()
+    launch_on_two_hosts(suite, output, run, script(suite, output, seed, checkpoint))
+    first, second = (json.loads((output / f"result{rank}.json").read_text()) for rank in (0, 1))
+    print(f"\nresumed from {checkpoint.name}: held-out loss {first['loss']:.4f}", end=" ")
+    assert first["weights"] == second["weights"]
+    assert first["steps"] == STEPS
+    assert first["loss"] == pytest.approx(whole.loss, rel=0.005)
+
+
+def test_a_sharded_job_resumes_on_more_ranks(train, folder, monkeypatch):
+    whole = train(suite := "paddleformers-sharded", "compressed", SEEDS[0])
+    monkeypatch.chdir(folder)
+    (output := folder / "more-ranks").mkdir()
+    # With the same examples in a step.
+    command = [
+        *script(suite, output, SEEDS[0], whole.checkpoint),
+        "--gradient_accumulation_steps=1",
+    ]
+    launch_on_two_hosts(suite, output, [programs(suite) / "paddle-ext", "run"], command, per_host=2)
+    results = [json.loads((output / f"result{rank}.json").read_text()) for rank in range(4)]
+    assert {(one["weights"], one["steps"]) for one in results} == {(results[0]["weights"], STEPS)}
+    assert results[0]["loss"] == pytest.approx(whole.loss, rel=0.015)

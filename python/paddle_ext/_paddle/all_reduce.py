@@ -19,6 +19,7 @@ from paddle.distributed.communication import stream
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 from paddle.distributed.fleet.utils.tensor_fusion_helper import HOOK_ACTION, FusedCommBuffer
 
+from paddle_ext import _interrupts
 from paddle_ext._paddle import (
     any_optimizer,
     fleet,
@@ -244,6 +245,12 @@ def _forward(forward: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
     if _Backward.depth or not modes.is_dynamic():
         return backward(*args, **kwargs)
+    # A handler would run inside a gradient hook, where Paddle turns SystemExit into an error.
+    with _interrupts.held():
+        return _outermost_backward(backward, *args, **kwargs)
+
+
+def _outermost_backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
     models = list(_Backward.models.items())
     clients = [c for c in _clients if any(c in _clients_of(model) for model, _ in models)]
     try:

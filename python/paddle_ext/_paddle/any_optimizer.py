@@ -17,8 +17,9 @@ from paddle.base import unique_name
 from paddle.base.framework import EagerParamBase
 from paddle.base.layer_helper import LayerHelper
 
-from paddle_ext._paddle import fleet, modes, storage
+from paddle_ext._paddle import devices, fleet, modes, storage
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.patches import Patches
 from paddle_ext._paddle.tensor_list import Mask, TensorList
 
 _KNOWN_MODULES = ("paddle.", "paddle_ext.")
@@ -47,6 +48,11 @@ class Insides:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
+
+    @property
+    def masters_lead(self) -> bool:
+        """Whether the weights trail their masters, as they do in a compressed sharded job."""
+        return "_masters_lead" in vars(self.optimizer)
 
 
 def option(optimizer: Any, group: Mapping[str, Any], name: str) -> Any:
@@ -204,7 +210,14 @@ def restart_master(optimizer: Any, param: Tensor) -> None:
     """Where it no longer rounds to its weight, which stock's update would then undo."""
     master = getattr(optimizer, "_master_weights", {}).get(param.name)
     if master is not None and master.shape == param.shape:
-        storage.refresh_master(master, param)
+        # A suite may keep the masters in pinned memory between their updates.
+        with devices.borrowed(master, param.place) as own:
+            storage.refresh_master(own, param)
+
+
+def let_masters_lead(patches: Patches, optimizer: Any) -> None:
+    """Tells our optimizers that a master is right even where it doesn't round to its weight."""
+    patches.set(optimizer, "_masters_lead", True)
 
 
 def momentum(optimizer: Any) -> float:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -33,18 +33,18 @@ class AllParts:
     def __init__(self, stage_1: Any, columns_of: Callable[[Sequence[int]], int]) -> None:
         self._stage_1, self.rank = stage_1, stage_1._sharding_rank
         self._parts: dict[str, list[Part]] = {}
-        # By name: where this rank's range of a parameter begins, and its exact weights.
+        # By name: where this rank's range of a parameter begins, and the room for its target.
         self._begins: dict[str, int] = {}
-        self._exact: dict[str, Tensor] = {}
+        self._targets: dict[str, Tensor] = {}
         for whole, owner, begin, end in self._ranges():
             if owner == self.rank:
                 self._begins[whole.name] = begin
             for start, shape in sharding.cut(begin, end, columns_of(whole.shape)):
                 param = EagerParamBase(shape=shape, dtype=whole.dtype, name=whole.name)
-                self._parts.setdefault(whole.name, []).append(Part(param, whole, start, owner))
+                part = Part(param, whole, start, shape, owner)
+                self._parts.setdefault(whole.name, []).append(part)
         self.all = [part for parts in self._parts.values() for part in parts]
-        self._shapes = [list(part.param.shape) for part in self.all]
-        self.point_at_weights(range(len(self.all)))
+        self.point_at_weights()
 
     def _ranges(self) -> Iterator[tuple[Tensor, int, int, int]]:
         """Each parameter's, with their owners."""
@@ -85,58 +85,57 @@ class AllParts:
     def parts(self) -> dict[str, list[Part]]:
         return self._parts
 
-    def trainable(self) -> list[int]:
-        """Their places among all parts."""
-        return [i for i, part in enumerate(self.all) if not part.whole.stop_gradient]
+    def trainable(self) -> list[Part]:
+        return [part for part in self.all if not part.whole.stop_gradient]
 
-    def point_at_weights(self, places: Sequence[int]) -> None:
-        """Again and again, since a script may give a parameter other memory."""
-        for i in places:
-            part = self.all[i]
-            view = views.elements(part.whole, part.start, self._shapes[i])
-            view._share_buffer_to(part.param)
+    def point_at_weights(self) -> None:
+        """Again and again, since a script may give a parameter other memory, or another type."""
+        for part in self.all:
+            views.elements(part.whole, part.start, part.shape)._share_buffer_to(part.param)
+
+    def gradient(self, part: Part) -> Tensor:
+        grads, start = self._gradient(part.whole)
+        return views.elements(grads, start + part.start, part.shape)
 
     def lend_gradients(self, _: list[Tensor]) -> list[Tensor]:
         """Gives the parts views of their gradients, and returns those parts."""
-        for i in (places := self.trainable()):
-            part = self.all[i]
-            grads, start = self._gradient(part.whole)
-            part.param.main_grad = views.elements(grads, start + part.start, self._shapes[i])
-        return [self.all[i].param for i in places]
+        for part in (parts := self.trainable()):
+            part.param.main_grad = self.gradient(part)
+        return [part.param for part in parts]
 
-    def exact(self, places: Sequence[int]) -> dict[int, Tensor]:
-        """For those of these parts that this rank owns: the room for their exact weights."""
-        own = {i: self.all[i] for i in places if self.all[i].owner == self.rank}
-        wholes, before = {part.whole.name: part.whole for part in own.values()}, self._exact
-        self._exact = {
-            name: before[name] if name in before else self._updated(whole).detach().clone()
-            for name, whole in wholes.items()
-        }
-        return {
-            i: views.elements(
-                self._exact[part.whole.name],
-                part.start - self._begins[part.whole.name],
-                self._shapes[i],
-            )
-            for i, part in own.items()
-        }
+    def targets(self) -> list[tuple[Part, Tensor]]:
+        """The trainable parts that this rank owns, each with the room for its target."""
+        own = [part for part in self.trainable() if part.owner == self.rank]
+        before, self._targets = self._targets, {}
+        for name, whole in {part.whole.name: part.whole for part in own}.items():
+            room = before.pop(name, None)
+            if room is None or room.dtype != whole.dtype:
+                room = self._updated(whole).detach().clone()
+            self._targets[name] = room
+        return [(part, self._target(part)) for part in own]
+
+    def _target(self, part: Part) -> Tensor:
+        name = part.whole.name
+        return views.elements(self._targets[name], part.start - self._begins[name], part.shape)
+
+    def updated(self, names: Set[str]) -> list[Tensor]:
+        """What this rank's optimizer has for the parameters of these names."""
+        return [self._updated(self._parts[name][0].whole) for name in names]
 
     @contextlib.contextmanager
-    def exact_in_place(self) -> Iterator[None]:
-        """The optimizer finds the exact weights in its parameters. Nothing is copied."""
-        updated = [
-            (self._updated(self._parts[name][0].whole), x) for name, x in self._exact.items()
-        ]
-        replicas = [views.elements(param, 0, param.shape) for param, _ in updated]
-        for param, exact in updated:
-            exact._share_buffer_to(param)
+    def targets_in_place(self) -> Iterator[None]:
+        """The optimizer finds the targets in its parameters. Nothing is copied."""
+        params, targets = self.updated(self._targets.keys()), self._targets.values()
+        weights = [views.elements(param, 0, param.shape) for param in params]
+        for param, target in zip(params, targets, strict=True):
+            target._share_buffer_to(param)
         try:
             yield
         finally:
-            for (param, exact), replica in zip(updated, replicas, strict=True):
+            for param, target, own in zip(params, targets, weights, strict=True):
                 # An optimizer may have given the parameter other memory.
-                param._share_buffer_to(exact)
-                replica._share_buffer_to(param)
+                param._share_buffer_to(target)
+                own._share_buffer_to(param)
 
 
 class _Whole(AllParts):
@@ -232,8 +231,8 @@ def _stand_in_for(buffer: Any, patches: Patches) -> None:
 def _refusal(option: str) -> Callable[..., NoReturn]:
     def refuse(*_: Any) -> NoReturn:
         raise NotImplementedError(
-            f"{option} works on the memory of the weights, which under compression holds only an "
-            "approximation of them. Turn it off."
+            f"{option} takes over the memory of the sharded weights, which compression has not "
+            "been made to work with. Turn it off."
         )
 
     return refuse

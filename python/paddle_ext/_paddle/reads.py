@@ -1,14 +1,13 @@
-"""Tells when a script looks at a parameter's gradient, or at its weights."""
+"""Tells when a script looks at a parameter's gradient."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from paddle_ext._paddle import modes
 from paddle_ext._paddle.gradients import has_main_grad
 from paddle_ext._paddle.patches import Patches
 
@@ -46,32 +45,3 @@ def _telling(access: Callable[..., Any]) -> Callable[..., Any]:
         return access(param, *value)
 
     return call
-
-
-def hear_of_weights(patches: Patches, tell: Callable[[Sequence[Any]], None]) -> None:
-    """Before a script saves, loads, copies or exports some parameters."""
-
-    def of_layer(method: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        layers = layer.sublayers(include_self=True)
-        tell([param for one in layers for param in one._parameters.values()])
-        return method(layer, *args, **kwargs)
-
-    def of_param(method: Any, param: Any, *args: Any, **kwargs: Any) -> Any:
-        tell([param])
-        return method(param, *args, **kwargs)
-
-    patches.wrap(paddle.nn.Layer, "_state_dict_impl", of_layer)
-    for name in ("numpy", "__array__", "cpu", "clone", "__deepcopy__"):
-        patches.wrap(EagerParamBase, name, of_param)
-
-
-def hear_of_forward(patches: Patches, tell: Callable[[], None]) -> None:
-    """Before a layer computes, unless it is being exported."""
-
-    @modes.untraced
-    def call(method: Any, *args: Any, **kwargs: Any) -> Any:
-        if modes.is_dynamic():
-            tell()
-        return method(*args, **kwargs)
-
-    patches.wrap(paddle.nn.Layer, "__call__", call)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -12,10 +12,12 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
     DygraphShardingOptimizer,
     DygraphShardingOptimizerV2,
 )
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from paddle_ext._paddle import fleet, gradients, modes, views
 from paddle_ext._paddle.modes import Tensor
 
+PIPELINE = PipelineLayer
 STAGE_1 = (DygraphShardingOptimizer, DygraphShardingOptimizerV2)
 _OPTIONS_OF_LATER_RELEASES = ("param_allgather_fuse_mb", "gin_overlap")
 
@@ -80,8 +82,14 @@ def slices_of(stage_1: Any, columns_of: Callable[[Sequence[int]], int]) -> Slice
     return Slices(stage_1, columns_of) if isinstance(stage_1, DygraphShardingOptimizerV2) else None
 
 
-def is_tied_across_stages(param: Tensor) -> bool:
-    return hasattr(param, "is_firstly_shared")
+def tied_across_stages(models: Iterable[Any]) -> set[int]:
+    """The ids of the weights of which another pipeline stage has a copy. Paddle's own mark,
+    `is_firstly_shared`, is missing in some releases, and in others is set even with one stage."""
+    tied: set[int] = set()
+    for layer in (one for model in models for one in model.sublayers(include_self=True)):
+        for tie in layer.shared_comm.values() if isinstance(layer, PipelineLayer) else ():
+            tied.update(id(getattr(tie["layer"], name)) for name in tie["weight_attr"])
+    return tied
 
 
 def cut(begin: int, end: int, columns: int) -> Iterator[tuple[int, tuple[int, ...]]]:
@@ -105,6 +113,7 @@ class Part:
     whole: Tensor
     # In the slice.
     start: int
+    shape: tuple[int, ...]
     # Of the sharding group.
     owner: int = 0
 
@@ -137,6 +146,7 @@ class Slices:
                 EagerParamBase(shape=shape, dtype=whole.dtype, name=whole.name),
                 whole,
                 start - begin,
+                shape,
             )
             for start, shape in ranges
         ]
@@ -146,7 +156,6 @@ class Slices:
         lent = []
         for one, grad in zip(slices, gradients.of(slices), strict=True):
             for part in self.parts()[one.name] if grad is not None else ():
-                shape = list(part.param.shape)
-                part.param.main_grad = views.elements(grad, part.start, shape)
+                part.param.main_grad = views.elements(grad, part.start, part.shape)
                 lent.append(part.param)
         return lent

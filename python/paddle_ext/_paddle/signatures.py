@@ -40,7 +40,6 @@ _PARAMETERS = {
     f"{_STAGES}.group_sharded_optimizer_stage2:GroupShardedOptimizerStage2": "...",
     f"{_STAGES}.group_sharded_stage3:GroupShardedStage3": "...",
     "paddle.amp:AmpScaler.scale": "self, ...",
-    "paddle.nn:Layer._state_dict_impl": "self, ...",
     "paddle.optimizer:Optimizer.__init__": (
         "self, learning_rate, parameters, weight_decay, grad_clip, name, ..."
     ),
@@ -71,6 +70,7 @@ _WORDS = {
         "grad_storage sync_param_task"
     ),
     f"{_FUSION}:ShardingGradView": "_index _param _param_begin _param_end",
+    f"{_FLEET}.meta_parallel:PipelineLayer": "shared_comm weight_attr layer",
     f"{_WHOLE}": (
         "_broadcast_overlap _inner_opt _param2rank _parameter_list _rank2params _sharding_rank"
     ),

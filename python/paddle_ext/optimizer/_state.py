@@ -148,6 +148,8 @@ class State:
         """A stale one is mended in a copy. The weights may be there only for the moment, such as an
         average that one rank saves."""
         master = self.master(param)
+        if self._insides.masters_lead:
+            return master
         if isinstance(master, paddle.Tensor) and not (
             storage.has_memory(param) and storage.is_stale(master, param).any()
         ):

@@ -23,7 +23,7 @@ from paddle_ext._commands.self_test.replay import (
 from paddle_ext._paddle import storage, versions
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.process_groups import Group
-from paddle_ext.distributed._exchange.zeros import words_of
+from paddle_ext.distributed._exchange.marks import words_of
 from paddle_ext.distributed._wire import fingerprints
 from paddle_ext.distributed._wire.codec import BINARY, BLOCK, BY_BITS, DENSE, Codec, blocks_of
 

@@ -88,7 +88,7 @@ def compress(
     dense_ids = patterns.matching(patterns.checked(dense), [network])
     options = options.for_sharding()
     for member, stage_1 in zip(members, map(sharding.stage_1_of, given), strict=True):
-        member.dense_ids = dense_ids
+        member.dense_ids, member.tied_ids = dense_ids, sharding.tied_across_stages([network])
         if stage_1:
             member.follow_stage_1(stage_1, options.is_sharded)
     _check_members(network, members)

@@ -55,8 +55,9 @@ class Automatic:
         self._why_not = "no optimizer took a step"
         self._has_warned = False
         self._patches = Patches()
-        if dense:
-            self._patches.wrap(paddle.nn.Layer, "__init__", self._note_layer)
+        # Patterns need the names in every model, and tied weights only the pipelines.
+        noted = paddle.nn.Layer if dense else sharding.PIPELINE
+        self._patches.wrap(noted, "__init__", self._note_layer)
         _note_new_optimizers(self._note_new)
         all_reduce.watch(self)
         atexit.register(self.close)
@@ -120,6 +121,7 @@ class Automatic:
         member = Member(optimizer, fixed_bits(self._bits), is_found=True)
         member.only, member.has_stepped_alone = ids, optimizer in self._stepped_alone
         member.dense_ids = patterns.matching(self._dense, self._models())
+        member.tied_ids = sharding.tied_across_stages(self._models())
         attachment = Attachment(None, [member], options)
         attachment.open(ranks, self._bits == AUTO)
         self._open[attachment] = alive

@@ -26,7 +26,10 @@ _SMALLEST_RHO = 1 / 20
 
 
 class ClipFailedError(Exception):
-    """On another rank. It ends the optimizer's step before the update."""
+    """A clip has raised on some rank. This ends the optimizer's step before the update."""
+
+    def __init__(self, clipping: Clipping) -> None:
+        self.clipping = clipping
 
 
 class _Given(NamedTuple):
@@ -199,6 +202,6 @@ class Correction:
     def __call__(self, pairs: Pairs) -> Pairs:
         if self._clip:
             pairs = self._clipping.run(self._clip, pairs)
-            if self._clipping.has_failed() and self._clipping.report():
-                raise ClipFailedError
+            if self._clipping.has_failed():
+                raise ClipFailedError(self._clipping)
         return self._update.run_fused(self._update.turn_back(pairs, self._group), self._group)

@@ -13,10 +13,10 @@ from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed._attach import memory
 from paddle_ext.distributed._attach.attachment import Attachment
-from paddle_ext.distributed._exchange import checkpoints, migrations
+from paddle_ext.distributed._exchange import checkpoints, migrations, weights
 from paddle_ext.distributed._exchange.averager import Averager
 from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED, LAYOUT, Layout
-from paddle_ext.distributed._exchange.zeros import words_of
+from paddle_ext.distributed._exchange.marks import words_of
 from paddle_ext.distributed._ranks.stats import Stats
 from paddle_ext.distributed._wire.codec import DENSE
 from paddle_ext.distributed._wire.ownership import DOWN
@@ -93,7 +93,7 @@ class GradientExchange:
             return {}
         # A careful exchange may have freed some.
         residuals.fit(filter(residuals.of, [param]), self._averager.planner.placement)
-        return residuals.unscaled(param)
+        return residuals.unscaled(param) | self._averager.weights.state_of(param)
 
     def _memory(self) -> dict[str, Any]:
         params, marks = self._params(), self._averager.zeros.agreed
@@ -120,8 +120,8 @@ class GradientExchange:
         is_whole = theirs.loads_whole_in(planner.layout())
         # Under sharding, another job has cut the parameters into other parts.
         is_ours = theirs.matches(planner.layout()) or not self._averager.options.is_sharded
-        keys = state_dict if is_ours else ()
-        for number in {str(key).partition(".")[0] for key in keys} - {LAYOUT, memory.KEY}:
+        names = _names_by_number(state_dict) if is_ours else {}
+        for number in names:
             if number not in params:
                 raise ValueError(
                     f"The checkpoint has state for parameter {number!r}, but this exchange has "
@@ -129,13 +129,18 @@ class GradientExchange:
                 )
             read = functools.partial(_read, state_dict, number)
             states[number] = {"step": read("step", (1,), "int64")}
-            if is_whole:
-                placement, has_down = (
-                    planner.placement(params[number]),
-                    f"{number}.{DOWN}" in state_dict,
-                )
+            if is_whole and not migrations.was_sent_exactly(
+                self._averager.options.is_sharded, names[number]
+            ):
+                placement, has_down = planner.placement(params[number]), DOWN in names[number]
                 owed = checkpoints.saved_residuals(read, has_down, placement, theirs, False)
                 states[number] |= checkpoints.held(owed, placement, theirs)
+        unsent = {
+            number: weights.saved_state(
+                params[number], functools.partial(_read, state_dict, number), names[number]
+            )
+            for number in (states if self._averager.options.is_sharded else ())
+        }
         members = self._attachment.members.all
         learnt, watched = memory.without(len(members), bool(states)), list[str]()
         if states and migrations.has_memory(theirs.format_version):
@@ -153,6 +158,7 @@ class GradientExchange:
                 held = residuals.of(params[number])[name]
                 paddle.assign(storage.upload(np.asarray(value)).astype(held.dtype), held)
             self._averager.zeros.load(params[number], marks.get(number))
+            self._averager.weights.load(params[number], unsent.get(number, {}))
         for member, (precision, passes) in zip(members, learnt, strict=True):
             member.precision, member.passes = precision, passes
         self._attachment.has_just_loaded = True
@@ -168,6 +174,15 @@ def handle_of(attachment: Attachment) -> GradientExchange:
     handle = object.__new__(GradientExchange)
     vars(handle).update(_attachment=attachment, _averager=attachment.averager)
     return handle
+
+
+def _names_by_number(state_dict: Mapping[str, Any]) -> dict[str, set[str]]:
+    """The names of each parameter's entries."""
+    names: dict[str, set[str]] = {}
+    for key in state_dict.keys() - {LAYOUT, memory.KEY}:
+        number, _, name = str(key).partition(".")
+        names.setdefault(number, set()).add(name)
+    return names
 
 
 def _entry(state_dict: Mapping[str, Any], key: str) -> Array:

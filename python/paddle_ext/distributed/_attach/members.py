@@ -37,6 +37,8 @@ class Member:
         self.only: set[int] | None = set() if is_found else None
         # The ids of those that travel exactly.
         self.dense_ids: set[int] = set()
+        # The ids of those that another pipeline stage has a copy of.
+        self.tied_ids: set[int] = set()
         self.stage_1: Any = None
         self._slices: sharding.Slices | owners.AllParts | None = None
         # Where the sharding's own traffic is compressed.
@@ -177,7 +179,7 @@ class Members(Source):
         if id(part.whole if part else param) in member.dense_ids:
             return Encoding(DENSE)
         # Each stage cuts its copy in other places, and the copies must stay equal.
-        if part and sharding.is_tied_across_stages(part.whole):
+        if part and id(part.whole) in member.tied_ids:
             return Encoding(DENSE)
         return replace(member.encoding, by_tokens=False) if part else member.encoding
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 
 import numpy as np
 
@@ -24,14 +23,23 @@ def stored(members: list[Member], params: Mapping[str, Tensor], watched: list[st
     optimizers = [
         {
             "steps": member.precision.steps,
-            "level": asdict(member.precision.level),
-            "echo": asdict(member.precision.echo),
+            "level": {
+                "average": member.precision.level.average,
+                "peak": member.precision.level.peak,
+            },
+            "echo": {"excess": member.precision.echo.excess},
             "unstable_until": member.precision.unstable_until,
             "edited": sorted(numbers[key] for key in member.precision.edited),
             "noticed": sorted(numbers[key] for key in member.precision.noticed),
             "even": sorted(numbers[key] for key in member.precision.evenness.even),
             "uneven": sorted(numbers[key] for key in member.precision.evenness.uneven),
-            "passes": asdict(member.passes),
+            "passes": {
+                "count": member.passes.count,
+                "history": member.passes.history,
+                "agreed": member.passes.agreed,
+                "seen": member.passes.seen,
+                "has_looked": member.passes.has_looked,
+            },
         }
         for member in members
     ]
@@ -51,14 +59,20 @@ def read(array: Array, count: int, params: Mapping[str, Tensor]) -> tuple[Learnt
             (
                 Precision(
                     one["steps"],
-                    Level(**one["level"]),
-                    Echo(**one["echo"]),
+                    Level(average=one["level"]["average"], peak=one["level"]["peak"]),
+                    Echo(excess=one["echo"]["excess"]),
                     one["unstable_until"],
                     ids(one["edited"]),
                     ids(one["noticed"]),
                     Evenness(ids(one["even"]), ids(one["uneven"])),
                 ),
-                Passes(**one["passes"]),
+                Passes(
+                    count=one["passes"]["count"],
+                    history=one["passes"]["history"],
+                    agreed=one["passes"]["agreed"],
+                    seen=one["passes"]["seen"],
+                    has_looked=one["passes"]["has_looked"],
+                ),
             )
             for one in memory["optimizers"]
         ]

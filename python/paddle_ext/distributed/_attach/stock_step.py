@@ -75,10 +75,6 @@ class StockStep:
                 if call.ends and cycle.after_step:
                     cycle.after_step()
                 return result
-            except ClipFailedError:
-                # The rank that raised makes no calls for its other groups.
-                cycle.skipped = True
-                return None
             except BaseException:
                 call.ends = True
                 raise
@@ -165,8 +161,14 @@ class StockStep:
             }
         elif call.pairs is not None:
             call.pairs = self._averaged_pairs(shown, call.pairs, member.params())
-        with any_optimizer.clips_replaced(member.optimizer, corrected):
-            result = call.proceed()
+        try:
+            with any_optimizer.clips_replaced(member.optimizer, corrected):
+                result = call.proceed()
+        except ClipFailedError as failure:
+            # Every rank skips the rest of the step, also the one that now raises its clip's error.
+            self._cycle.skipped = True
+            failure.clipping.report()
+            return None
         if not call.ends:
             return result
         if shown.is_shown and member.is_watched:

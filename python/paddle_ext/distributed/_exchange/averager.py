@@ -25,6 +25,7 @@ from paddle_ext.distributed._exchange.planner import Planner
 from paddle_ext.distributed._exchange.replicas import Ballot, Remarks, Replicas, Step
 from paddle_ext.distributed._exchange.residuals import Residuals, Sent, observers
 from paddle_ext.distributed._exchange.sinks import Sink
+from paddle_ext.distributed._exchange.weights import Weights
 from paddle_ext.distributed._exchange.zeros import Zeros
 from paddle_ext.distributed._ranks import gloo
 from paddle_ext.distributed._wire import fingerprints
@@ -53,6 +54,7 @@ class Averager:
         self.planner = Planner(self.source, self.residuals, self.replicas, self.options)
         self.overlap = Overlap(self.replicas, self.planner, self.options.overlap is True)
         self.zeros = Zeros(self.replicas, self.planner.placement, self.source.watches_all_zeros)
+        self.weights = Weights(self.replicas, self.planner.placement, self.options.seed)
         self._audit = Audit(self.replicas, self.source)
         # Of the last step, as a guess at the next.
         self._was_edited = False
@@ -206,6 +208,7 @@ class Averager:
     def forget(self, params: Sequence[Tensor]) -> None:
         """Their next exchange is like a first one."""
         self.residuals.forget(params)
+        self.weights.forget(params)
         self.zeros.forget(set(map(id, params)))
         self.note_load()
 
@@ -220,4 +223,5 @@ class Averager:
         for route in filter(None, (self.replicas.route, self.overlap.route)):
             route.close()
         self.residuals.clear()
+        self.weights.forget(self.replicas.shared)
         self.planner.forget()

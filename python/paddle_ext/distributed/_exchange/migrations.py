@@ -6,6 +6,8 @@ nodes kept a down residual. Those load as any state of another kind does, and ne
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from paddle_ext.distributed._wire.codec import Encoding
 
 FORMAT = 3
@@ -23,6 +25,12 @@ def check_readable(numbers: list[int], key: str) -> None:
 def has_memory(format_version: int) -> bool:
     """Whether an exchange saved what it had learnt of its job."""
     return format_version != _FORMATS_1_AND_2
+
+
+def was_sent_exactly(is_sharded: bool, names: Set[str]) -> bool:
+    """Whether a sharded job's part, which has these entries, had no residual. Under Paddle 3.0,
+    format 3 sent a weight exactly even if it was tied only within one pipeline stage."""
+    return is_sharded and names == {"step"}
 
 
 def shrank_gradients(format_version: int) -> bool:

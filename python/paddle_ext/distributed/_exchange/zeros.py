@@ -6,22 +6,19 @@ The ranks tell each other of new marks, so nothing travels while the zeros stay 
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 import numpy as np
+import paddle
 
 from paddle_ext import _ops
 from paddle_ext._paddle import storage
 from paddle_ext._paddle.modes import Array, Tensor
-from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import TensorList
+from paddle_ext.distributed._exchange.marks import News, add_nonzero, packed, unpacked, words_of
 from paddle_ext.distributed._exchange.replicas import Replicas, Step
-from paddle_ext.distributed._wire.codec import BLOCK, DENSE, blocks_of
+from paddle_ext.distributed._wire.codec import BLOCK, DENSE
 from paddle_ext.distributed._wire.ownership import Placement
-
-# In a message, it stands for a tensor whose elements all have their mark.
-_ALL_MARKED = -1
 
 
 class Zeros:
@@ -51,6 +48,13 @@ class Zeros:
         """At all but the unfit."""
         self._marking = self._start_marking(_among(params, grads, self._marks.keys() - unfit))
 
+    def note_write(self, param: Tensor) -> None:
+        """The script has written to this tensor. Any weight that it has made zero is pruned."""
+        nonzero, before = storage.scratch([words_of(param)], "int32"), self._marks.get(id(param))
+        _, zeros = add_nonzero([param], [nonzero]).array[0]
+        if zeros and (before is None or paddle.count_nonzero(before & ~nonzero).item()):
+            self._pruned.add(id(param))
+
     def remarks(self) -> tuple[set[int], set[int]]:
         """After a look: the ids of the tensors that have new marks, and of those in which the
         script has set weights to zero."""
@@ -79,7 +83,7 @@ class Zeros:
                 self._start(param, id(param) in step.remarks.pruned)
         counts = self._start_marking(pairs)()
         news = [self._news(param) if unmarked else None for param, (_, unmarked) in counts]
-        by_rank = map(_unpacked, self._replicas.gather_bytes(_packed(news)))
+        by_rank = map(unpacked, self._replicas.gather_bytes(packed(news)))
         for (param, _), *all_news in zip(pairs, *by_rank, strict=True):
             self._merge(param, all_news)
 
@@ -107,6 +111,9 @@ class Zeros:
         return self._placement(param).encoding.codec != DENSE
 
     def _may_be_pruned(self, param: Tensor) -> bool:
+        """A sharded job needs no sample, since its owners know when the script has written."""
+        if self._replicas.route.owners:
+            return False
         return self._is_encoded(param) and (self._watches_all or param.ndim > 1)
 
     def _start_marking(
@@ -116,7 +123,7 @@ class Zeros:
         if not pairs:
             return list
         params, marks = [param for param, _ in pairs], [self._marks[id(p)] for p, _ in pairs]
-        counts = _counts([tensor for _, tensor in pairs], marks, skip)
+        counts = add_nonzero([tensor for _, tensor in pairs], marks, skip)
         return lambda: zip(params, counts.array, strict=True)
 
     def _start(self, param: Tensor, is_pruned: bool) -> None:
@@ -134,7 +141,7 @@ class Zeros:
         (places,) = (words != self.agreed[id(param)]).nonzero()
         return places, (words ^ self.agreed[id(param)])[places]
 
-    def _merge(self, param: Tensor, all_news: list[tuple[Array, Array] | None]) -> None:
+    def _merge(self, param: Tensor, all_news: list[News]) -> None:
         key, agreed = id(param), self.agreed[id(param)]
         self._unsent.discard(key)
         self._pruned.discard(key)
@@ -157,29 +164,6 @@ class Zeros:
         return bool(np.count_nonzero(matrix) == matrix.any(0).sum() * matrix.any(1).sum())
 
 
-def lasting_zeros(
-    replicas: Replicas, weights: Sequence[Tensor], exact: Mapping[int, Tensor]
-) -> dict[int, Tensor]:
-    """Collective. Marks for those of a sharded job's weights whose zeros have stayed zeros in the
-    owners' `exact` ones, but for a few. Both go by their places among the weights."""
-    marks, news = {}, list[tuple[Array, Array] | None]()
-    for i in _counts(weights, None).array[:, 1].nonzero()[0].tolist():
-        marks[i] = storage.scratch([words_of(weights[i])], "int32")
-        _counts([weights[i]], [marks[i]])
-        before = marks[i].numpy()
-        _counts([exact.get(i, weights[i])], [after := marks[i].clone()])
-        (changed,) = (added := after.numpy() ^ before).nonzero()
-        news.append((changed, added[changed]) if len(changed) <= len(before) // 64 else None)
-    by_rank = map(_unpacked, replicas.gather_bytes(_packed(news))) if marks else ()
-    for i, *all_news in zip(list(marks), *by_rank, strict=True):
-        words = marks.pop(i).numpy()
-        for changed, bits in filter(None, all_news):
-            words[changed] |= bits
-        if all(all_news):
-            marks[i] = storage.upload(words)
-    return marks
-
-
 class _Weights:
     """Counts the zeros in a sample of each tensor. Training makes none, so a script has."""
 
@@ -196,7 +180,7 @@ class _Weights:
         return params is self._all
 
     def count(self) -> None:
-        self._counts = _counts(self._params, None) if self._params else None
+        self._counts = add_nonzero(self._params, None) if self._params else None
 
     def newly_pruned(self) -> set[int]:
         """At the last count."""
@@ -213,38 +197,9 @@ class _Weights:
         return bool(self._zeros[self._params.addresses == id(param)].any())
 
 
-def words_of(param: Tensor) -> int:
-    """How many int32 numbers its marks take."""
-    return blocks_of(int(param.size)) * BLOCK // 32
-
-
 def _among(
     params: Sequence[Tensor], grads: Sequence[Tensor], keys: Set[int]
 ) -> list[tuple[Tensor, Tensor]]:
     return (
         [pair for pair in zip(params, grads, strict=False) if id(pair[0]) in keys] if keys else []
     )
-
-
-def _counts(
-    tensors: Sequence[Tensor], marks: Sequence[Tensor] | None, skip: Tensor = None
-) -> Reading:
-    counts = storage.scratch([len(tensors), 2], "int64")
-    return Reading(_ops.mark_nonzero_(x=tensors, marks=marks, counts=counts, skip_update=skip)[1])
-
-
-def _packed(news: Iterable[tuple[Array, Array] | None]) -> bytes:
-    """For each tensor: how many words have changed, the gaps between them, and their new bits."""
-    parts: list[Sequence[int] | Array] = []
-    for one in news:
-        parts += [[len(one[0])], np.diff(one[0], prepend=0), one[1]] if one else [[_ALL_MARKED]]
-    return zlib.compress(np.concatenate(parts).astype("<i4").tobytes())
-
-
-def _unpacked(message: bytes) -> Iterable[tuple[Array, Array] | None]:
-    numbers = np.frombuffer(zlib.decompress(message), "<i4")
-    while len(numbers):
-        count = max(int(numbers[0]), 0)
-        gaps, words = numbers[1:][:count], numbers[1 + count :][:count]
-        yield None if numbers[0] == _ALL_MARKED else (gaps.cumsum(), words)
-        numbers = numbers[1 + 2 * count :]

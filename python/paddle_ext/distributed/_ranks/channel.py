@@ -27,6 +27,10 @@ class Pending:
         return self.result()
 
 
+def all_of(started: list[Pending]) -> Pending:
+    return Pending(lambda: [one() for one in started], lambda: all(x.is_done() for x in started))
+
+
 # The first message of every call. All are one size, since Gloo aborts on sizes that differ. The
 # `owner` tells one optimizer's step from another's, and the last three are the caller's to fill.
 HEADER = np.dtype(
@@ -109,8 +113,10 @@ class Channel:
         return headers
 
     def gather_ragged(self, message: bytes, call: Call, interruptible: bool = True) -> list[bytes]:
-        """Every rank's message. They may differ in length, but one must not be empty."""
+        """Every rank's message. They may differ in length."""
         lengths = self.begin(call, interruptible, value=len(message))["value"]
+        if not lengths.any():
+            return [b""] * self.size
         padded = self.gather_bytes(np.frombuffer(message.ljust(lengths.max()), np.uint8))
         return [one[:length].tobytes() for one, length in zip(padded, lengths, strict=True)]
 

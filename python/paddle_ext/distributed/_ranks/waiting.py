@@ -41,7 +41,6 @@ class Call(enum.IntEnum):
     LOSS = enum.auto()
     PROGRAM = enum.auto()
     AUDIT = enum.auto()
-    CLOSE = enum.auto()
     READ = enum.auto()
 
     def describe(self) -> str:
@@ -57,7 +56,6 @@ class Call(enum.IntEnum):
             Call.LOSS: "contrastive_loss()",
             Call.PROGRAM: "a run of a static program",
             Call.AUDIT: "a training step's comparison of the replicas",
-            Call.CLOSE: "close(), or the end of the script",
             Call.READ: "a read from the GPU",
         }[self]
 
@@ -145,7 +143,8 @@ def all_come(name: str, ranks: Sequence[int]) -> bool:
 
 def wait(is_done: Callable[[float], bool], ranks: Sequence[int], interruptible: bool) -> None:
     """`is_done` waits for up to so many seconds. Only a wait that comes before any change of state
-    is `interruptible`, and only once it is slow: otherwise all ranks can finish the step."""
+    is `interruptible`, and only once it is slow: otherwise all ranks can finish the step. Any wait
+    that lasts long enough to be reported lets signal handlers run."""
     try:
         is_in_time = _ends_in_time(_Process.call, is_done, ranks, interruptible)
     except BaseException:
@@ -166,10 +165,12 @@ def _ends_in_time(
 ) -> bool:
     _start_watchdog()
     _Process.waits += 1
-    _Process.wait, deadline = _Wait(call, ranks, _Process.waits), time.monotonic() + TIMEOUT_SECONDS
+    _Process.wait, start = _Wait(call, ranks, _Process.waits), time.monotonic()
     try:
-        while not (done := is_done(_TICK_SECONDS)) and time.monotonic() < deadline:
-            if interruptible:
+        while not (done := is_done(_TICK_SECONDS)):
+            if (waited := time.monotonic() - start) >= TIMEOUT_SECONDS:
+                break
+            if interruptible or waited >= _REPORT_SECONDS:
                 _interrupts.deliver()
     finally:
         _Process.wait = None

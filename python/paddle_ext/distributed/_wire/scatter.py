@@ -1,11 +1,11 @@
-"""A sharded job's two legs: gradients go up to their owners, and changes of weights come down.
+"""A sharded job's up leg: gradients go to their owners.
 
 Every owner has one row of packets. The rows are equally long, since Gloo needs that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,21 +14,20 @@ import paddle
 
 from paddle_ext import _ops
 from paddle_ext._paddle import storage
-from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
-from paddle_ext.distributed._ranks.channel import Pending
+from paddle_ext.distributed._ranks.channel import all_of
 from paddle_ext.distributed._ranks.stats import Counters
-from paddle_ext.distributed._ranks.topology import Owners, Route
+from paddle_ext.distributed._ranks.topology import Route
 from paddle_ext.distributed._wire import buckets
 from paddle_ext.distributed._wire.buckets import Table
-from paddle_ext.distributed._wire.codec import DENSE, Codec
+from paddle_ext.distributed._wire.codec import DENSE
 from paddle_ext.distributed._wire.links import Link, Links
 from paddle_ext.distributed._wire.ownership import UP
 from paddle_ext.distributed._wire.pipeline import Stages
 from paddle_ext.distributed._wire.transfer import Feedback, Flight, Transfer
 
 # Each leg needs rotations of its own, since it encodes what another has decoded.
-_UP_SEED, _DOWN_SEED = 1 << 40, 1 << 41
+_UP_SEED = 1 << 40
 
 
 class Scatter:
@@ -117,59 +116,4 @@ class Scatter:
 def _means(link: Link, roots: Index, grads: TensorList) -> Stages:
     """In place, so that it takes no memory. Dividing first keeps float16 from overflowing."""
     _ops.rescale_(x=grads, factor=paddle.full([len(grads)], 1 / link.size, "float32"))
-    yield _all([link.sum_at(*pair) for pair in zip(roots.tolist(), grads, strict=True)])
-
-
-def _all(started: list[Pending]) -> Pending:
-    return Pending(lambda: [one() for one in started], lambda: all(x.is_done() for x in started))
-
-
-class Gather:
-    """The down leg. Every rank, the owner too, adds the decoded changes to its weights."""
-
-    def __init__(self, owners: Owners, seed: int, counters: Counters) -> None:
-        self._owners, self._seed, self._counters = owners, seed ^ _DOWN_SEED, counters
-        self._links, self._steps = Links(owners.route, counters), 0
-
-    def encoded(
-        self, codec: Codec, roots: Sequence[int], weights: TensorList, changes: Sequence[Tensor]
-    ) -> Stages:
-        """`changes` are those of the weights that this rank owns, in their order."""
-        owners, numels = self._owners, np.array([weight.size for weight in weights], np.int64)
-        # The order in which the links gather.
-        rows = np.array(
-            [owners.place_in_node(r) * owners.route.nodes + owners.node_of(r) for r in roots]
-        )
-        order = rows.argsort(kind="stable")
-        slots, length = buckets.side_by_side(numels[order], rows[order])
-        packets = storage.scratch([1, length, codec.packet_bytes], "uint8")
-        self._steps += 1
-        # A new seed in each step saves a count for each tensor.
-        given: dict[str, Any] = {"bits": codec.bits, "seed": self._seed ^ self._steps}
-        steps = [storage.scratch([1], "int64") for _ in weights]
-        if changes:
-            own = slots[np.array(roots)[order] == owners.all.rank] % length
-            _ops.encode_(
-                grad=changes, step=steps[: len(own)], packets=packets, first_slot=own, **given
-            )
-        packets = yield from self._links.gathered(packets)
-        _ops.decode_(
-            packets=packets.reshape([1, -1, codec.packet_bytes]),
-            grad=weights.take(order),
-            step=steps,
-            first_slot=slots,
-            numel=numels[order],
-            first_shard=0,
-            world_size=1,
-            keep=1.0,
-            **given,
-        )
-
-    def exactly(self, roots: Sequence[int], weights: Sequence[Tensor]) -> Stages:
-        """All ranks get the weights that the owners hold."""
-        link = Link(self._owners.all, self._counters, False)
-        yield _all([link.spread_from(*pair) for pair in zip(roots, weights, strict=True)])
-
-    def count_dense(self, weights: Sequence[Tensor]) -> None:
-        size = sum(weight.size * weight.element_size() for weight in weights)
-        self._counters.dense_bytes += (self._owners.route.nodes - 1) * size // self._owners.all.size
+    yield all_of([link.sum_at(*pair) for pair in zip(roots.tolist(), grads, strict=True)])
