@@ -233,14 +233,9 @@ class Exchange:
         self.sends_direction = False
         # Under `compress`: for how many more of the job's steps it is careful.
         self.careful, self.shrinks = 0, True
-        # Under `compress`: whether it is a thin matrix that can do without units, once known.
-        self.is_even = False
 
     def under_compress(self):
-        self.careful, self.shrinks, matrix = 2, False, as_matrix(self.down)
-        self.is_even = (
-            None if matrix is not None and 16 * sum(matrix.shape) > matrix.size else False
-        )
+        self.careful, self.shrinks = 2, False
         return self
 
     def by_node(self, grads):
@@ -261,8 +256,6 @@ class Exchange:
     def units(self, nodes):
         if not self.has_units or self.codec == "dense" or as_matrix(self.down) is None:
             return np.ones_like(self.down)
-        if self.is_even:
-            return np.ones_like(self.down)
         count, per_node = nodes.shape[:2]
         index = np.arange(self.down.size).reshape(self.down.shape)
         shard = (self.first_shard + index // BLOCK) % (count * per_node)
@@ -280,12 +273,7 @@ class Exchange:
 
         both = combined([combined([measured(n, r) for r in range(per_node)]) for n in range(count)])
         rows = len(as_matrix(self.down))
-        units = np.outer(both[:rows], both[rows:]).reshape(self.down.shape)
-        if self.is_even is None and units.any():
-            means = (blocks(units) ** 2).sum(1) / blocks(np.ones_like(units)).sum(1)
-            drowned = units**2 < unblock(np.repeat(means, BLOCK), units) / 64
-            self.is_even = bool(units.all() and drowned.mean() <= 0.25)
-        return units
+        return np.outer(both[:rows], both[rows:]).reshape(self.down.shape)
 
     def send(self, owed, unit, leg):
         quotient = np.divide(owed, unit, out=np.zeros_like(unit), where=unit > 0)
@@ -298,8 +286,7 @@ class Exchange:
             exact = copy.copy(self)
             exact.codec, exact.careful, exact.up, exact.down = "4-bit", 0, {}, 0 * self.down
             self.up, self.down, self.steps = {}, 0 * self.down, self.steps + 1
-            mean, self.is_even = exact.average(grads), exact.is_even
-            return mean
+            return exact.average(grads)
         nodes, arrived = self.by_node(grads), []
         unit = self.units(nodes)
         for node, grad in enumerate(nodes.mean(axis=1)):

@@ -114,6 +114,42 @@ print(paddle.get_flags("FLAGS_check_nan_inf_level"))
     assert line == "paddle-ext: nothing was compressed: no optimizer took a step."
 
 
+@pytest.mark.parametrize("environment", [TWO_RANKS, {}])
+@pytest.mark.parametrize(
+    ("first_line", "status", "said"),
+    [("", 3, "ran with x"), ("#!/no/such/shell", 126, "#! line"), ("#!/bin/sh\r", 126, "Windows")],
+)
+def test_a_script_with_no_or_a_bad_first_line(tmp_path, environment, first_line, status, said):
+    (script := tmp_path / "train").write_text(f"{first_line}\necho ran with $1; exit 3\n")
+    script.chmod(0o755)
+    done = subprocess.run(
+        [*COMMAND, script, "x"], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert (done.returncode, said in done.stdout + done.stderr) == (status, True)
+    assert "Traceback" not in done.stderr
+
+
+def test_a_rank_prints_the_last_line_if_the_temporary_folder_is_removed(start, tmp_path):
+    (folder := tmp_path / "temporary").mkdir()
+    text = f"""
+import os, shutil
+shutil.rmtree({str(folder)!r})
+os.environ.update({TWO_RANKS})
+import paddle
+"""
+    (status, _, errors), lines = outcome(start(COMMAND, text, environment={"TMPDIR": str(folder)}))
+    assert (status, "Traceback" in "".join(errors)) == (0, False)
+    assert lines == ["paddle-ext: nothing was compressed: no optimizer took a step."]
+
+
+def test_an_ignored_sigchld_hangs_nothing():
+    def ignore():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    done = subprocess.run([*COMMAND, "sh", "-c", "exit 5"], preexec_fn=ignore, timeout=30)
+    assert done.returncode == 5
+
+
 def test_only_rank_0_prints(start):
     second = TWO_RANKS | {"PADDLE_TRAINER_ID": "1"}
     assert outcome(start(COMMAND, "import paddle", environment=second))[1] == []

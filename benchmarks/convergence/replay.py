@@ -1,6 +1,6 @@
 """Many ranks of `compress` with AdamW, replayed in one process on the product's plans and kernels.
 
-It leaves out the votes, so only the first steps are careful, and no tensor has marks or is even.
+It leaves out the votes, so only the first steps are careful, and no tensor has marks.
 """
 
 import itertools

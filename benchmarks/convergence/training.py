@@ -31,7 +31,8 @@ FASTER = {
 RESUMED, _RESUMES_EVERY = "resumed", 50
 # At 1 bit, with all its ranks in one process.
 REPLAYED = "replayed"
-_BITS = {RESUMED: 1, "1bit": 1, "2bit": 2, "4bit": 4}
+# 1 bit is left to the default, so that the runs show what its rules cost.
+_BITS = {RESUMED: None, "1bit": None, "2bit": 2, "4bit": 4}
 _BASELINES = {
     "sign": baselines.SignFeedback,
     "onebit_adam": baselines.OneBitAdam,

@@ -5,11 +5,11 @@ import argparse
 import numpy as np
 
 from benchmarks import fleet_on_cpu, ranks
-from benchmarks.scripts import habits, job, reader
+from benchmarks.scripts import demands, habits, job, reader
 from benchmarks.scripts.report import paired
 
 _READERS = reader.leaves_the_plateau, reader.crnn_leaves_the_plateau
-SCRIPTS = {script.__name__: script for script in (*habits.ALL, *_READERS)}
+SCRIPTS = {script.__name__: script for script in (*habits.ALL, *demands.ALL, *_READERS)}
 
 
 def main() -> None:

@@ -58,12 +58,13 @@ class Job:
         _wrappers.append(self.models[-1])
         return self.models[-1]
 
-    def optimizer(self, model: Any, name: str = "Momentum", rate: float = 0.05, **own: Any) -> Any:
+    def optimizer(self, model: Any, name: Any = "Momentum", rate: float = 0.05, **own: Any) -> Any:
+        """`name` is that of one of Paddle's optimizers, or else a class."""
         own.setdefault("parameters", model.parameters())
         if self.way == CLASS:
             made = getattr(paddle_ext.optimizer, _TWINS[name])(rate, **own, **self.options)
         else:
-            made = getattr(paddle.optimizer, name)(rate, **own)
+            made = (getattr(paddle.optimizer, name) if isinstance(name, str) else name)(rate, **own)
         if self.way == COMPRESS:
             self.cleanup.enter_context(paddle_ext.distributed.compress(model, made, **self.options))
         self.optimizers.append(fleet.distributed_optimizer(made) if is_sharded() else made)

@@ -8,7 +8,8 @@ from benchmarks.convergence.report import interval
 from benchmarks.convergence.tasks import IN_BFLOAT16, TASKS
 from benchmarks.convergence.training import UNTRAINED, Run
 
-SEEDS = {"words": 3, "llama_0.001": 4} | dict.fromkeys(IN_BFLOAT16, 2)
+FROM_SCRATCH = {"words": 3, "constant": 3, "llama_0.001": 4}
+SEEDS = FROM_SCRATCH | dict.fromkeys(IN_BFLOAT16, 2)
 
 
 def _losses(pool: ranks.Ranks, task: str, method: str, seeds: int) -> np.ndarray:
@@ -23,7 +24,7 @@ def show_from_scratch() -> None:
     for size in (2, 4, 8):
         with ranks.start(size) as pool:
             pool.run(fleet_on_cpu.shard_over_all)
-            for task in ("words", "llama_0.001"):
+            for task in FROM_SCRATCH:
                 if task not in dense:
                     dense[task] = _losses(pool, task, "dense", SEEDS[task])
                 gaps = 100 * (_losses(pool, task, "1bit", SEEDS[task]) / dense[task] - 1)

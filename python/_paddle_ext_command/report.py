@@ -12,6 +12,7 @@ _REASONS = {
     "start": "at the start",
     "spike": "for an unusual norm",
     "unstable": "for a rate at which SGD would magnify the noise",
+    "varying factor": "for a varying factor on the gradients",
     "not finite": "for values that were not finite",
 }
 
@@ -62,7 +63,7 @@ def last_line(reports: list[Report]) -> str:
         f", {totals['dense_bytes'] / totals['bytes_sent']:.1f} times fewer than dense. It waited "
         f"{totals['wait_seconds']:.1f} s, and spent {totals['codec_seconds']:.1f} s in the codec."
         + f" Exchanges at 4 bits or more: {reasons}." * bool(careful)
-        + f" Tensors at 4 bits, because the script edits their gradients: {edited}." * bool(edited)
+        + f" Tensors at 4 bits, whose gradients the script works with: {edited}." * bool(edited)
         + f" Steps skipped for bad gradients: {skipped}." * bool(skipped)
         + f" In another job, {why_not}." * bool(why_not)
     )

@@ -1,12 +1,15 @@
 """Run any command or script, and compress the gradients of every Paddle job that it starts."""
 
 import argparse
+import errno
+import functools
 import json
 import os
 import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -58,15 +61,18 @@ def _start(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoRetur
             else [sys.executable, "-u", "--", *command]
         )
     options = {"bits": args.bits, "dense": sorted(args.dense)}
-    # Python ignores these, which its children would inherit.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+    # Python ignores the first two, which its children would inherit. While SIGCHLD is ignored, the
+    # command's end can't be awaited.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     if is_rank():
         # A launcher has started this process as a rank, which prints its own last line.
-        os.execvpe(command[0], command, os.environ | {VARIABLE: json.dumps(options)})
+        _execute(os.execvpe, command, options)
     with tempfile.TemporaryDirectory(prefix="paddle-ext-") as folder:
         status = _wait_for(command, options | {"reports": folder})
-        report.say(report.last_line(report.read_all(Path(folder))))
+        # If the folder has been removed, the first rank has printed the line itself.
+        if Path(folder).exists():
+            report.say(report.last_line(report.read_all(Path(folder))))
     if status < 0:
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
@@ -75,11 +81,24 @@ def _start(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoRetur
     sys.exit(status)
 
 
+def _execute(start: Callable[..., int], command: list[str], options: dict[str, Any]) -> int:
+    """As a shell would, it runs a script that has no `#!` line under bash, and ends with status 126
+    if the command can't be started."""
+    environment, path = os.environ | {VARIABLE: json.dumps(options)}, shutil.which(command[0])
+    try:
+        return start(command[0], command, environment)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and path:
+            return start("bash", ["bash", "--", path, *command[1:]], environment)
+        hint = "Check the program on its #! line, and that the line has no Windows ending."
+        report.say(f"{command[0]!r} can't be started: {error.strerror}. {hint}")
+        sys.exit(126)
+
+
 def _wait_for(command: list[str], options: dict[str, Any]) -> int:
     """Returns its exit status, or minus the signal that has ended it."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited := {*_PASSED_ON, signal.SIGCHLD})
-    environment = os.environ | {VARIABLE: json.dumps(options)}
-    child = os.posix_spawnp(command[0], command, environment, setsigmask=mask)
+    child = _execute(functools.partial(os.posix_spawnp, setsigmask=mask), command, options)
     while True:
         found = signal.sigwaitinfo(awaited)
         # A terminal's signals have no sender, and have reached the command too.

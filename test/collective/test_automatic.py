@@ -178,6 +178,8 @@ def what_cannot_be_replaced():
             train(model, [optimizer], average=lambda: dist.all_reduce(model[0].weight.grad))
         with pytest.raises(NotImplementedError, match="--sharding stage1"):
             GroupShardedOptimizerStage2(model.parameters(), optim=optimizer)
+        with pytest.raises(NotImplementedError, match="--enable_auto_parallel false"):
+            dist.shard_optimizer(optimizer)
     with in_mode("pir"), pytest.raises(NotImplementedError, match="enable_static or to_static"):
         paddle.optimizer.SGD().minimize(mlp()(paddle.static.data("x", [2, 6])).sum())
     test_sharding.join({"dp_degree": 1, "sharding_degree": 2})

@@ -55,7 +55,7 @@ def test_the_pass_that_measures_finds_a_bad_gradient(ranks, bad):
 
 
 def test_clipping_does_not_hide_an_infinity(ranks):
-    options = {"grad_clip": paddle.nn.ClipGradByValue(100.0)}
+    options = {"grad_clip": paddle.nn.ClipGradByNorm(1e9)}
     expected = follow(references(shapes=SHAPES[:4]), range(4), 2, SHAPES[:4])
     assert_replicas(ranks(2).run(one_bad_gradient, "dynamic", np.inf, options), expected)
 

@@ -96,7 +96,6 @@ def train(overlap, case, adam, options):
         kept.append(model := paddle.DataParallel(network))
         make = paddle.optimizer.AdamW if adam else paddle.optimizer.Momentum
         clip = paddle.nn.ClipGradByGlobalNorm(1.0) if adam else None
-        clip = paddle.nn.ClipGradByValue(0.1) if case == "clip by value" else clip
         options = {"bucket_numel": 700} | options
         if fused := options.pop("fused", False):
             make = functools.partial(BinaryAdamW if adam else BinarySGD, **options)
@@ -186,7 +185,7 @@ def test_an_owners_residuals_wait_for_the_vote_too(ranks, case, size, options):
 @pytest.mark.parametrize(
     ("case", "adam"),
     [
-        *((case, False) for case in ("plain", "accumulate", "failure", "edit", "clip by value")),
+        *((case, False) for case in ("plain", "accumulate", "failure", "edit")),
         *((case, True) for case in ("plain", "unused", "surprise", "collective", "late nan")),
         *((case, True) for case in ("scaler", "edit", "resume in a step")),
         ("collective and a skipped layer", True),
@@ -196,7 +195,7 @@ def test_an_owners_residuals_wait_for_the_vote_too(ranks, case, size, options):
 def test_a_compressed_optimizer_overlaps_too(ranks, case, adam):
     stats, early = assert_alike(ranks(2), case, adam, {"fused": True})
     assert stats.skipped_steps == (case == "late nan")
-    assert adam or case == "edit" or (early >= 1) == (case != "clip by value")
+    assert adam or case == "edit" or early >= 1
 
 
 @pytest.mark.parametrize(

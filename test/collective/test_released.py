@@ -14,7 +14,6 @@ from flows import assign, in_mode, snapshot
 from format1 import write
 from format2 import write as write2
 from format3 import write as write3
-from paddle_ext.distributed._exchange import evenness
 from paddle_ext.optimizer import binary_adamw
 
 FOLDER, FOLDER2, FOLDER3 = (Path(module.__file__).parent for module in (write, write2, write3))
@@ -114,8 +113,7 @@ def test_a_whole_checkpoint_of_format_2_opens_at_another_size(ranks, kind, saved
 
 
 def resume_exchange(name, stem):
-    """In that release a thin matrix always had units."""
-    with in_mode("dynamic"), mock.patch.object(evenness, "_THIN", 0):
+    with in_mode("dynamic"):
         layer, optimizer, exchange = write2.compressed(name)
         with exchange:
             exchange.set_state_dict(paddle.load(f"{stem}-rank{dist.get_rank()}.pdopt"))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import warnings
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -18,7 +17,6 @@ from benchmarks.scripts.job import CLASS, COMPRESS, DENSE, RUN, job, run
 from flows import snapshot
 from paddle_ext.distributed._attach.attachment import open_attachments
 from paddle_ext.distributed._attach.handle import handle_of
-from paddle_ext.distributed._ranks import waiting
 
 EXACT = habits.drops_batches, habits.prunes
 WORST = habits.meets_a_spike, habits.diverges_and_reloads
@@ -172,21 +170,33 @@ def train(own, model, optimizer, steps, passes=1, look=lambda step, part: None):
     return [param.numpy() for param in model.parameters()]
 
 
-def looks_on_one_rank():
-    with job(COMPRESS) as own, mock.patch.object(waiting, "_MEETING_SECONDS", 0.2):
-        model, optimizer = own.start()
+def looks_on_one_rank(way):
+    with job(way) as own:
+        (model, optimizer), norms = own.start(), []
 
         def look(step, part):
-            if (step, part, dist.get_rank()) == (4, 0, 0):
-                assert model.parameters()[0].grad.any()
+            if (step, part, dist.get_rank()) == (10, 0, 0):
+                norms.append(float(model.parameters()[2].grad.norm()))
+                norms.append(model.parameters()[2].grad.numpy())
 
-        return train(own, model, optimizer, range(7), 3, look), own.stats().steps
+        weights = train(own, model, optimizer, range(11), 2, look)
+        return weights, norms
 
 
-def test_a_look_on_one_rank_at_a_mean_that_was_put_off_hangs_nothing_and_is_the_last(ranks):
-    results = ranks(2).run(looks_on_one_rank)
-    assert_replicas([weights for weights, _ in results], results[0][0], 0)
-    assert [exchanges for _, exchanges in results] == [3 + 3 + 1 + 1 + 1 + 3 + 3] * 2
+def looks_on_all_ranks():
+    with job(COMPRESS) as own:
+        model, optimizer = own.start()
+        train(own, model, optimizer, range(10), 2)
+        own.loss(model, 10, 0).backward()
+        return model.parameters()[2].grad.numpy()
+
+
+def test_a_look_on_one_rank_between_two_passes_sees_the_mean(ranks):
+    (_, (wanted, _)), _ = ranks(2).run(looks_on_one_rank, DENSE)
+    (first, (norm, grad)), (second, _) = ranks(2).run(looks_on_one_rank, COMPRESS)
+    assert_replicas([first, second], first, 0)
+    assert norm == pytest.approx(wanted, rel=0.3)
+    np.testing.assert_array_equal(grad, ranks(2).run(looks_on_all_ranks)[1])
 
 
 def looks_late(way, name, after_step):

@@ -1,16 +1,18 @@
-"""Small and thin tensors: what they save, and which of them keep their units."""
+"""Small and thin tensors: what they save, and how their units travel."""
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from flows import in_mode, snapshot, value
 from paddle_ext.distributed import compress
-from paddle_ext.distributed._exchange import evenness
+from paddle_ext.distributed._wire import narrow
 
 
-def train(shapes, grad_of, steps, resumes_at=None, frozen=()):
+def train(shapes, grad_of, steps, resumes_at=None, frozen=(), per_node=None):
     """The weights, and the bytes of each step."""
     with in_mode("dynamic"):
         ones = paddle.nn.initializer.Constant(1)
@@ -19,7 +21,9 @@ def train(shapes, grad_of, steps, resumes_at=None, frozen=()):
         for i, param in enumerate(base):
             param.stop_gradient = i != dist.get_rank() - 1 or len(base) == 1
         optimizer = paddle.optimizer.AdamW(0.01, parameters=params + base, weight_decay=0.0)
-        with compress(paddle.nn.ParameterList(params + base), optimizer) as exchange:
+        with compress(
+            paddle.nn.ParameterList(params + base), optimizer, ranks_per_node=per_node
+        ) as exchange:
             sent = [0]
             for step in range(steps):
                 if step == resumes_at:
@@ -39,10 +43,10 @@ def zero_at_first(grad, step, _):
 
 
 @pytest.mark.parametrize("width", [128, 768])
-def test_a_lora_of_rank_8_sends_22_times_fewer_bytes(ranks, width):
+def test_a_lora_of_rank_8_sends_16_times_fewer_bytes(ranks, width):
     shapes = [(width, 8), (8, width)] * 8
     (weights, sent), (others, _) = ranks(2).run(train, shapes, zero_at_first, 7)
-    assert 4 * 16 * 8 * width >= 22 * sent[-1]
+    assert 4 * 16 * 8 * width >= 16 * sent[-1]
     np.testing.assert_equal(weights, others)
     np.testing.assert_equal(ranks(2).run(train, shapes, zero_at_first, 7, 5)[0][0], weights)
 
@@ -66,46 +70,31 @@ def test_frozen_weights_count_for_the_sketches_only_if_some_rank_trains_them(ran
     assert last_step((2**20,), (5,)) == last_step() + 16 * 2 * (64 - 16)
 
 
-def an_idle_row(grad, *_):
-    grad[3] = 0
-    return grad
+def uneven_columns(grad, *_):
+    """Every third has no gradient, and the others lie up to a million times apart."""
+    columns = np.arange(grad.shape[1])
+    return (grad + 3) * (columns % 3 > 0) * 10.0 ** -(columns % 7)
 
 
-def rare_classes(grad, *_):
-    return grad * np.where(np.arange(grad.shape[1]) % 16, 1e-3, 1)
+@pytest.mark.parametrize(("size", "per_node"), [(2, None), (3, None), (4, 2)])
+def test_adam_moves_a_thin_matrixs_small_columns_as_far_as_its_large(ranks, size, per_node):
+    results = ranks(size).run(train, [(8, 1000), (70, 3)], uneven_columns, 30, None, (), per_node)
+    (weight, _), columns = results[0][0], np.arange(1000)
+    np.testing.assert_equal([weights for weights, _ in results], [results[0][0]] * size)
+    assert (weight[:, ::3] == 1).all()
+    moved = [np.mean(1 - weight[:, (columns % 3 > 0) & (columns % 7 == n)]) for n in range(7)]
+    np.testing.assert_allclose(moved, moved[0], 0.15)
 
 
-def rare_classes_later(grad, step, _):
-    return rare_classes(grad) if step > 10 else grad
-
-
-def a_row_is_pruned(grad, step, params):
-    if step == 4:
-        params[0].detach()[3] = 0
-    return an_idle_row(grad) if step >= 4 else grad
-
-
-@pytest.mark.parametrize(
-    ("grad_of", "steps", "has_units"),
-    [
-        (zero_at_first, 7, False),
-        (an_idle_row, 7, True),
-        (rare_classes, 7, True),
-        (rare_classes_later, 20, False),
-        (rare_classes_later, 512, True),
-        (zero_at_first, 512, False),
-        (a_row_is_pruned, 7, True),
-    ],
-)
-def test_a_thin_matrix_keeps_the_units_that_it_needs(ranks, grad_of, steps, has_units):
-    (weight,), sent = ranks(2).run(train, [(8, 1024)], grad_of, steps)[0]
-    assert (sent[-1] > 32 * 34 + 1032) == has_units
-    assert grad_of is not an_idle_row or (weight[3] == 1).all()
-
-
-def test_an_element_is_compared_with_its_own_block():
-    judged = evenness.Evenness()
-    # Two rows of 512 columns, whose units are 1 or 1/1024: in runs of a block, and in turns.
-    judged.judge(1, np.uint8([128, 128, *[128] * 256, *[108] * 256]), 512)
-    judged.judge(2, np.uint8([128, 128, *[128, 108] * 256]), 512)
-    assert (judged.even, judged.uneven) == ({1}, {2})
+@settings(deadline=None, max_examples=50, derandomize=True)
+@given(st.integers(8, 255), st.integers(0, 247), st.integers(0, 2**32))
+def test_a_narrow_code_is_off_by_at_most_half_a_step_and_zero_stays_zero(largest, span, seed):
+    random = np.random.default_rng(seed)
+    codes = random.integers(max(largest - span, 8), largest + 1, 3 * narrow.RUN)
+    codes[(random.random(len(codes)) < 0.2) | (np.arange(len(codes)) < narrow.RUN)] = 0
+    with in_mode("dynamic"):
+        message = narrow.packed(paddle.to_tensor(codes.astype(np.uint8)))
+        found = narrow.unpacked(message).numpy().astype(int)
+    assert message.shape == [3 * narrow.PACKED_RUN]
+    np.testing.assert_array_equal(found == 0, codes == 0)
+    assert np.abs(found - codes).max() <= -(-span // 14) // 2

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import signal
 import time
 
@@ -134,8 +135,16 @@ def step_with_plain_gradients(one, grads):
     one.optimizer.step()
 
 
-@pytest.mark.parametrize("clip", [paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByValue])
-@pytest.mark.parametrize("kind", ["binary", "binary_adamw", "compress 1", "compress 4"])
+@pytest.mark.parametrize(
+    ("kind", "clip"),
+    [
+        *((kind, paddle.nn.ClipGradByGlobalNorm) for kind in ("binary", "binary_adamw")),
+        *itertools.product(
+            ["compress 1", "compress 4"],
+            [paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByValue],
+        ),
+    ],
+)
 def test_a_clip_that_raises_on_one_rank_skips_the_step_on_all(ranks, kind, clip):
     results = ranks(3).run(with_a_failing_clip, kind, clip, True)
     # Under compress the gradients have travelled by then, so the residuals have moved on.

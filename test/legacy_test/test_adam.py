@@ -9,6 +9,7 @@ import pytest
 import paddle_ext
 import reference
 from flows import Replay, Training, in_mode, needs_paddle_3, snapshot, value
+from paddle_ext._paddle import any_optimizer
 from paddle_ext.optimizer import Adam, AdamW
 from reference import assert_close, randoms
 
@@ -162,7 +163,11 @@ def test_lazy_mode_moves_only_the_rows_that_were_looked_up(twins, sparse_mode):
 
 
 @pytest.mark.parametrize("static_mode", ["pir", "legacy"])
-def test_a_program_can_feed_the_betas(twins, static_mode):
+@pytest.mark.parametrize("replaces_stock", [False, True])
+def test_a_program_can_feed_the_betas(twins, static_mode, replaces_stock, monkeypatch):
+    for own in (Adam, AdamW) if replaces_stock else ():
+        monkeypatch.setattr(paddle.optimizer, own.__name__, own)
+    any_optimizer._stock_rate_type.cache_clear()
     with in_mode(static_mode):
         (start,), beta2 = randoms(50, [(40,)]), paddle.static.data("beta2", [1])
         replay = Replay(lambda _: twins[0](0.1, beta2=beta2, weight_decay=0.1), [start])
@@ -171,6 +176,20 @@ def test_a_program_can_feed_the_betas(twins, static_mode):
             replay.step(randoms(step, [(40,)]), beta2=np.float32([0.999]))
             expected.step(*randoms(step, [(40,)]), 0.1)
         assert_close(replay.values(), [expected.x])
+
+
+@pytest.mark.parametrize("kind", [paddle.regularizer.L1Decay, paddle.regularizer.L2Decay])
+def test_a_regularization_that_is_set_in_mid_run_acts_as_in_stock(twins, kind):
+    results = []
+    for make in twins[:2]:
+        with in_mode("dynamic"):
+            training = Training(lambda params, make=make: make(0.01, parameters=params))
+            training.run(range(3))
+            training.optimizer.regularization = kind(0.5)
+            training.run(range(3, 6))
+            training.optimizer.regularization = None
+            results.append(training.run(range(6, 8)))
+    assert_close(*results)
 
 
 def test_ratio_decay_function_and_a_param_attrs_regularizer(mode):

@@ -1,4 +1,4 @@
-"""The parts that follow a script: zeros, fingerprints, the level, the echo and overlap's trial."""
+"""The parts that follow a script: zeros, fingerprints, the level, the echo, the leak, the trial."""
 
 from unittest import mock
 
@@ -9,7 +9,7 @@ import pytest
 from paddle_ext import _ops
 from paddle_ext.distributed._exchange import trial
 from paddle_ext.distributed._exchange.marks import words_of
-from paddle_ext.distributed._exchange.precision import Echo, Level
+from paddle_ext.distributed._exchange.precision import Echo, Leak, Level
 from paddle_ext.distributed._wire import fingerprints
 from reference import randoms, stored
 
@@ -67,6 +67,23 @@ def test_an_echo_is_found_and_chance_is_not(echo, momentum, is_found):
         detector.add(true, true + noise + echo * true, momentum)
         highest = max(highest, detector.excess)
     assert (highest > 1) == is_found
+
+
+@pytest.mark.parametrize(("spread", "is_large"), [(0, False), (0.2, False), (1, True)])
+def test_a_leak_is_large_only_if_the_factor_varies_much(spread, is_large):
+    """The factor makes up for the norm, as a clip's does."""
+    leak, verdicts = Leak(), []
+    for step, norm in enumerate(np.exp(spread * np.random.default_rng(0).standard_normal(500)), 1):
+        leak.add(1 / norm, norm, step)
+        verdicts.append(leak.is_large)
+    assert np.mean(verdicts) == pytest.approx(float(is_large), abs=0.1 * is_large)
+
+
+def test_a_varying_norm_under_a_steady_factor_leaks_nothing():
+    leak = Leak()
+    for step, norm in enumerate([1, 100, 0.01] * 5, 1):
+        leak.add(0.25, norm, step)
+    assert leak.mean_square == 0
 
 
 @pytest.mark.parametrize("overlap_seconds", [0.5, 2.0])

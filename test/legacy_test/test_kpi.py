@@ -81,6 +81,15 @@ def test_verdicts(kpi, tmp_path, script, passes, said):
     assert (passed, said in output) == (passes, True), output
 
 
+@pytest.mark.parametrize(
+    ("now", "passes"), [({"acc": -5}, False), ({"acc": -0.5}, True), ({"cost": -1}, False)]
+)
+def test_a_negative_baseline_is_judged_by_its_size(kpi, tmp_path, now, passes):
+    negative = {"cost": "[9]\n[-2]", "acc": "[-1]"}
+    script = prints(**{"cost": -2.1, "acc": -1.05} | now)
+    assert kpi(task(tmp_path, script, baselines=BASELINES | negative))[0] == passes
+
+
 def test_an_earlier_runs_files_are_never_judged(kpi, tmp_path):
     assert kpi(task(tmp_path, prints()))[0]
     assert not kpi(task(tmp_path, "true"))[0]
@@ -94,6 +103,8 @@ def test_baselines_change_only_when_asked_and_only_from_a_whole_run(kpi, tmp_pat
     before = baselines(task(tmp_path, prints(cost=0.1)))
     assert kpi(tmp_path)[0]
     assert not kpi(task(tmp_path, prints(cost=0.1, acc="inf")), "--update")[0]
+    passed, output = kpi(task(tmp_path, prints(cost=0.1, acc=0)), "--update")
+    assert (passed, "its mean is 0" in output) == (False, True)
     assert baselines(tmp_path) == before
     (tmp_path / "latest_kpis/ms_factor.txt").unlink()
     assert "--update writes it" in kpi(task(tmp_path, prints(cost=7), baselines={}))[1]

@@ -1,6 +1,6 @@
 """Trains a small Llama on bytes with a suite's Trainer. It does not ask for compression.
 
-Usage: llama_job.py paddleformers|paddlenlp TEXT [the Trainer's arguments]
+Usage: llama_job.py paddleformers|paddlenlp TEXT WIDTH [the Trainer's arguments]
 """
 
 import atexit
@@ -21,12 +21,12 @@ paddle.device.synchronize = lambda *args: None
 paddle.Tensor.cuda = lambda self, *args, **kwargs: self
 if "--zcc_save_ema_coef" in sys.argv:
     # So does PaddleFormers' average of the weights, which also expects master weights.
-    paddle.Tensor.pin_memory = paddle.Tensor.clone
+    paddle.Tensor.pin_memory = paddle.Tensor.cpu = paddle.Tensor.clone
     os.environ["FLAGS_selected_gpus"] = os.environ["PADDLE_TRAINER_ID"]
     state_dict = paddle.optimizer.AdamW.state_dict
     paddle.optimizer.AdamW.state_dict = lambda self: {"master_weights": {}} | state_dict(self)
 
-suite, text = sys.argv[1:3]
+suite, text, width = *sys.argv[1:3], int(sys.argv[3])
 if "--sharding" in sys.argv:
     sys.path.append(str(Path(__file__).parents[2]))
     fleet_on_cpu = importlib.import_module("benchmarks.fleet_on_cpu")
@@ -63,7 +63,7 @@ class SaveOnSigterm(training.TrainerCallback):
 
 
 (args,) = training.PdArgumentParser(training.TrainingArguments).parse_args_into_dataclasses(
-    sys.argv[3:]
+    sys.argv[4:]
 )
 rows = np.lib.stride_tricks.sliding_window_view(np.fromfile(text, np.uint8), CONTEXT + 1)[::CONTEXT]
 is_held_out = np.arange(len(rows)) % 100 == 0
@@ -71,8 +71,8 @@ paddle.seed(args.seed)
 recompute = {"recompute_granularity": "full", "recompute_method": "uniform"}
 config = models.LlamaConfig(
     vocab_size=256,
-    hidden_size=128,
-    intermediate_size=384,
+    hidden_size=width,
+    intermediate_size=3 * width,
     num_hidden_layers=2,
     num_attention_heads=4,
     max_position_embeddings=CONTEXT,

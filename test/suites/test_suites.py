@@ -35,7 +35,9 @@ OWN_OPTIONS = {
     # Its defaults, which need AMP to be on. A CPU then still computes in float32.
     "paddleformers-sharded": f"--sharding stage1 --bf16 true {RECOMPUTE}",
     "paddleformers-averaged": f"--sharding stage1 --bf16 true {RECOMPUTE} --zcc_save_ema_coef 0.99",
+    "paddleformers-custom": f"--sharding stage1 --bf16 true {RECOMPUTE} --optim adamw_custom",
     "paddlenlp": "--recompute true",
+    "paddlenlp-custom": "--sharding stage1 --recompute true --optim adamw_custom",
     "paddlenlp-sharded": "--sharding stage1 --recompute true",
 }
 
@@ -78,7 +80,9 @@ def script(suite, output, seed, checkpoint):
         return [HERE / "resnet_job.py", "-c", HERE / "resnet.yaml", *(f"-o{o}" for o in options)]
     options = [*f"{TRAINER} {OWN_OPTIONS[suite]} --seed {seed}".split(), "--output_dir", output]
     options += ["--resume_from_checkpoint", checkpoint] * bool(checkpoint)
-    return [HERE / "llama_job.py", suite.partition("-")[0], "text", *options]
+    # At width 128, the scales and the messages' headers are a fifth of a step's bytes.
+    width = 256 if suite == "paddleformers-averaged" else 128
+    return [HERE / "llama_job.py", suite.partition("-")[0], "text", width, *options]
 
 
 def launch_on_two_hosts(suite, output, run, command, per_host=1, stop_at=None):
@@ -192,6 +196,14 @@ def test_a_job_resumes_from_the_default_checkpoint(train, suite, saved_by, way):
     assert resumed.steps == whole.steps == STEPS
     assert resumed.loss == pytest.approx(whole.loss, rel=0.015)
     assert (f"in {STEPS // 2} exchanges" in resumed.log) == (way == "compressed")
+
+
+@pytest.mark.parametrize("suite", ["paddleformers-custom", "paddlenlp-custom"])
+def test_the_suites_own_adamw_trains_at_1_bit_as_it_does_densely(train, suite):
+    dense, compressed = (train(suite, way, SEEDS[0]) for way in ("dense", "compressed"))
+    assert "(AdamWCustom) to 1 bit" in compressed.log
+    assert dense.bytes_sent >= 20 * compressed.bytes_sent
+    assert compressed.loss <= 1.015 * dense.loss
 
 
 def test_paddleformers_with_an_average_is_stopped_saves_and_resumes(train, folder, monkeypatch):

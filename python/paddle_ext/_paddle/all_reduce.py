@@ -18,6 +18,10 @@ from paddle.base import framework
 from paddle.distributed.communication import stream
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 from paddle.distributed.fleet.utils.tensor_fusion_helper import HOOK_ACTION, FusedCommBuffer
+from paddle.optimizer.adam import Adam
+from paddle.optimizer.adamw import AdamW
+from paddle.optimizer.lbfgs import LBFGS
+from paddle.optimizer.optimizer import Optimizer
 
 from paddle_ext import _interrupts
 from paddle_ext._paddle import (
@@ -151,13 +155,12 @@ def _patch() -> None:
     for wrapper in sharding.STAGE_1:
         _patches.wrap(wrapper, "__init__", _make_stage_1)
         _patches.wrap(wrapper, "reduce_gradients", _reduce_stage_1)
-    for wrapper in fleet.STAGES_2_AND_3:
-        _patches.wrap(wrapper, "__init__", _make_stage_2_or_3)
-    stock = paddle.optimizer
+    for wrapper in fleet.REFUSED_WRAPPERS:
+        _patches.wrap(wrapper, "__init__", _make_refused_wrapper)
     # Stock's AdamW does not call its base's constructor.
-    for kind in (stock.Optimizer, stock.AdamW):
+    for kind in (Optimizer, AdamW):
         _patches.wrap(kind, "__init__", _make_optimizer)
-    for kind in (stock.Optimizer, stock.Adam, stock.AdamW, stock.LBFGS, OptimizerBase):
+    for kind in (Optimizer, Adam, AdamW, LBFGS, OptimizerBase):
         for name in vars(kind).keys() & {"step", "minimize", "_apply_optimize"}:
             _patches.wrap(kind, name, _step)
 
@@ -423,8 +426,8 @@ def _reduce_stage_1(reduce: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Non
     reduce(wrapper, *args, **kwargs)
 
 
-def _make_stage_2_or_3(init: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+def _make_refused_wrapper(init: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
     for argument in (*args, *kwargs.values()):
         if _watchers or any(map(is_averaged, getattr(argument, "_parameter_list", None) or ())):
-            fleet.refuse_stages_2_and_3()
+            fleet.refuse_wrapper(wrapper)
     init(wrapper, *args, **kwargs)

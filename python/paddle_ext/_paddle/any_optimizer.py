@@ -7,7 +7,6 @@ import copy
 import functools
 import inspect
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from itertools import repeat
 from typing import Any
@@ -17,12 +16,29 @@ from paddle.base import unique_name
 from paddle.base.framework import EagerParamBase
 from paddle.base.layer_helper import LayerHelper
 
+# From their own modules, since a script may put our classes in their place in `paddle.optimizer`.
+from paddle.optimizer.adam import Adam
+from paddle.optimizer.adamw import AdamW
+from paddle.optimizer.lbfgs import LBFGS
+from paddle.optimizer.momentum import Momentum
+from paddle.optimizer.sgd import SGD
+
 from paddle_ext._paddle import devices, fleet, modes, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import Patches
 from paddle_ext._paddle.tensor_list import Mask, TensorList
 
 _KNOWN_MODULES = ("paddle.", "paddle_ext.")
+_UPDATE_METHODS = (
+    "step",
+    "minimize",
+    "apply_gradients",
+    "_apply_optimize",
+    "_create_optimization_pass",
+    "_append_optimize_op",
+    "_append_optimize_multi_tensor_op",
+    "_finish_update",
+)
 
 
 def _private(name: str) -> Any:
@@ -93,10 +109,10 @@ def inner(optimizer: Any) -> Any:
 
 def unwrapped(given: Any) -> Any:
     optimizer = given
-    while not isinstance(optimizer, fleet.STAGES_2_AND_3) and inner(optimizer):
+    while not isinstance(optimizer, fleet.REFUSED_WRAPPERS) and inner(optimizer):
         optimizer = inner(optimizer)
-    if isinstance(optimizer, fleet.STAGES_2_AND_3):
-        fleet.refuse_stages_2_and_3()
+    if isinstance(optimizer, fleet.REFUSED_WRAPPERS):
+        fleet.refuse_wrapper(optimizer)
     if not isinstance(optimizer, paddle.optimizer.Optimizer):
         raise TypeError(
             f"optimizer must be a Paddle optimizer or a list of them, but is {type(given)}."
@@ -142,7 +158,7 @@ def is_by_norm(clip: Any) -> bool:
 
 def is_linear(optimizer: Any) -> bool:
     """Whether its update is linear in the gradients, so that error feedback cancels all noise."""
-    return isinstance(optimizer, paddle.optimizer.SGD | paddle.optimizer.Momentum)
+    return isinstance(optimizer, SGD | Momentum)
 
 
 def create_accumulators(optimizer: Any, of: list[Tensor], group: Mapping[str, Any]) -> None:
@@ -184,26 +200,30 @@ def second_moments(
     return moments, (facts.is_float32 | facts.is_float64) & (facts.numel == of.facts().numel)
 
 
+def is_adam(optimizer: Any) -> bool:
+    return isinstance(optimizer, Adam | AdamW)
+
+
+def is_lbfgs(optimizer: Any) -> bool:
+    return isinstance(optimizer, LBFGS)
+
+
 def keeps_adams_moments(optimizer: Any) -> bool:
-    """Whether it is Adam or AdamW with a full `moment2`. A subclass shows that on a stand-in."""
-    if not isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW):
-        return False
+    """Whether it is Adam or AdamW, and is not set to keep the moments in 16 bits."""
     dtypes = {storage.dtype_of(param) for param in params(optimizer) if not param.stop_gradient}
-    # Ours keep their state in objects that a shallow copy would share.
-    if hasattr(optimizer, "_state_specs") or not overridden(
-        optimizer, {"_create_accumulators", "_add_moments_pows"}
-    ):
-        is_narrow = getattr(optimizer, "_use_lowprecision_moment", False)
-        return not (is_narrow and dtypes - {"float32", "float64"})
-    probe = copy.copy(optimizer)
-    vars(probe).update(
-        {k: copy.copy(v) for k, v in vars(probe).items() if type(v) in (dict, set, list)}
-    )
-    probe._accumulators, probe._accumulators_holder = defaultdict(dict), {}
-    zeros = paddle.nn.initializer.Constant()
-    with unique_name.guard("paddle_ext_probe_"):
-        matrices = [paddle.create_parameter([2, 2], d, default_initializer=zeros) for d in dtypes]
-        return bool(second_moments(probe, TensorList(matrices), {})[1].all())
+    is_narrow = getattr(optimizer, "_use_lowprecision_moment", False)
+    return is_adam(optimizer) and not (is_narrow and dtypes - {"float32", "float64"})
+
+
+def foreign_updates(optimizer: Any) -> dict[str, str]:
+    """The methods on the way to its update that are neither Paddle's nor ours, each with the full
+    name of the class that defines it. A wrapper that says what it wraps counts as that."""
+    found = {}
+    for name in filter(functools.partial(hasattr, optimizer), _UPDATE_METHODS):
+        method = inspect.unwrap(getattr(optimizer, name))
+        if not (module := getattr(method, "__module__", None) or "").startswith(_KNOWN_MODULES):
+            found[name] = f"{module}.{getattr(method, '__qualname__', '').rpartition('.')[0]}"
+    return found
 
 
 def restart_master(optimizer: Any, param: Tensor) -> None:
@@ -258,7 +278,7 @@ def evaluates_once(optimizer: Any) -> bool:
 def _stock_rate_type(math_type: str) -> str:
     """The type of the rate that stock Adam's ops take, which differs between Paddle's releases."""
     with modes.eagerly(), unique_name.guard():
-        adam = paddle.optimizer.Adam(parameters=[EagerParamBase([1], math_type)])
+        adam = Adam(parameters=[EagerParamBase([1], math_type)])
         adam._create_global_learning_rate()
         return storage.dtype_of(adam._global_learning_rate())
 
@@ -270,7 +290,7 @@ def run_stock_adam(optimizer: Any, rate: Tensor, pair: tuple[Tensor, Tensor], **
     rate = paddle.cast(rate, _stock_rate_type(storage.dtype_of(rate)))
     stock._create_param_lr, stock.type = lambda _: rate, "adam"
     block = paddle.static.default_main_program().global_block()
-    paddle.optimizer.Adam._append_optimize_op(stock, block, pair)
+    Adam._append_optimize_op(stock, block, pair)
 
 
 def options(optimizer: Any) -> dict[str, Any]:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import filterfalse, repeat
-from typing import Any
+from typing import Any, NoReturn
 
 import paddle
 from paddle.distributed import fleet
+from paddle.distributed.auto_parallel.api import _ShardOptimizer
+from paddle.distributed.fleet.base.topology import HybridCommunicateGroup
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
     GroupShardedOptimizerStage2,
 )
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 
-STAGES_2_AND_3 = (GroupShardedOptimizerStage2, GroupShardedStage3)
+# The wrappers of an optimizer that reduce its gradients in ways that compression can't replace.
+REFUSED_WRAPPERS = (GroupShardedOptimizerStage2, GroupShardedStage3, _ShardOptimizer)
 
 
 def topology() -> Any:
-    """None outside a Fleet job."""
-    return getattr(fleet.fleet, "_hcg", None)
+    """None outside a Fleet job in dynamic mode. A static job has only a table of groups."""
+    found = getattr(fleet.fleet, "_hcg", None)
+    return found if isinstance(found, HybridCommunicateGroup) else None
 
 
 def hybrid_configs() -> Any:
@@ -77,6 +81,7 @@ def ranks_of(group: Any) -> list[int]:
 def refuse_what_needs_compress() -> None:
     """For the compressed optimizers, which exchange gradients only inside their own step."""
     if topology() is None:
+        _refuse_split_programs()
         return
     for option, value, plain in (
         ("sharding_degree", topology().get_sharding_parallel_world_size(), 1),
@@ -86,6 +91,17 @@ def refuse_what_needs_compress() -> None:
             raise NotImplementedError(
                 f"The compressed optimizers don't work with Fleet's {option}={value}. Use "
                 "paddle_ext.distributed.compress with a stock optimizer."
+            )
+
+
+def _refuse_split_programs() -> None:
+    """The ranks of such a static job hold different parameters, and Fleet doesn't say which."""
+    strategy = fleet.fleet._user_defined_strategy if hasattr(fleet.fleet, "_hcg") else None
+    for option in ("tensor_parallel", "pipeline", "sharding"):
+        if getattr(strategy, option, False):
+            raise NotImplementedError(
+                f"The compressed optimizers don't work with Fleet's {option}=True in a static "
+                "program. Use dynamic mode, with Fleet's hybrid_configs."
             )
 
 
@@ -145,7 +161,16 @@ def check_same_group(model: paddle.DataParallel, ranks: list[int]) -> None:
         )
 
 
-def refuse_stages_2_and_3() -> None:
+def refuse_auto_parallel() -> NoReturn:
+    raise NotImplementedError(
+        "Auto-parallel averages the gradients itself, which compression can't replace. Use "
+        "DataParallel or Fleet: in the Trainers, --enable_auto_parallel false."
+    )
+
+
+def refuse_wrapper(wrapper: Any) -> NoReturn:
+    if isinstance(wrapper, _ShardOptimizer):
+        refuse_auto_parallel()
     raise NotImplementedError(
         "Sharding stages 2 and 3 (group_sharded_parallel) reduce the gradients themselves, which "
         "compression can't replace. Use stage 1: Fleet's sharding_degree, or --sharding stage1."

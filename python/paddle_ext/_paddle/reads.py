@@ -11,11 +11,11 @@ from paddle.base.framework import EagerParamBase
 from paddle_ext._paddle.gradients import has_main_grad
 from paddle_ext._paddle.patches import Patches
 
-# By a parameter's id.
-_listeners: dict[int, Callable[[], None]] = {}
+# By a parameter's id. Each is called once, with that id.
+_listeners: dict[int, Callable[[int], None]] = {}
 
 
-def listen(keys: Iterable[int], listener: Callable[[], None]) -> None:
+def listen(keys: Iterable[int], listener: Callable[[int], None]) -> None:
     _listeners.update(dict.fromkeys(keys, listener))
 
 
@@ -40,8 +40,8 @@ def patch(patches: Patches) -> None:
 
 def _telling(access: Callable[..., Any]) -> Callable[..., Any]:
     def call(param: Any, *value: Any) -> Any:
-        if listener := _listeners.get(id(param)):
-            listener()
+        if listener := _listeners.pop(id(param), None):
+            listener(id(param))
         return access(param, *value)
 
     return call

@@ -39,6 +39,7 @@ _PARAMETERS = {
     f"{_OPTIMIZERS}:HybridParallelOptimizer": "optimizer, ...",
     f"{_STAGES}.group_sharded_optimizer_stage2:GroupShardedOptimizerStage2": "...",
     f"{_STAGES}.group_sharded_stage3:GroupShardedStage3": "...",
+    "paddle.distributed.auto_parallel.api:_ShardOptimizer": "...",
     "paddle.amp:AmpScaler.scale": "self, ...",
     "paddle.optimizer:Optimizer.__init__": (
         "self, learning_rate, parameters, weight_decay, grad_clip, name, ..."

@@ -17,6 +17,8 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 from paddle.base.layer_helper import LayerHelper
+from paddle.optimizer.adam import Adam
+from paddle.optimizer.adamw import AdamW
 
 from paddle_ext import _ops
 from paddle_ext._paddle import any_optimizer, gradients, versions
@@ -39,7 +41,7 @@ _STOCKS_FOLDER = os.path.dirname(paddle.optimizer.__file__)
 
 def is_plain(optimizer: Any) -> bool:
     """Whether it is exactly one of those, and nobody has patched it."""
-    if type(optimizer) not in (paddle.optimizer.Adam, paddle.optimizer.AdamW):
+    if type(optimizer) not in (Adam, AdamW):
         return False
     codes = [getattr(getattr(optimizer, name), "__code__", None) for name in _METHODS]
     return (
@@ -54,7 +56,7 @@ def update(adam: Any, pairs: Pairs, group: Mapping[str, Any]) -> Pairs:
     """On clipped gradients. Returns the pairs that it has left to stock."""
     if not (pairs and pairs[0][0].place.is_cpu_place()) or any_optimizer.found_inf(adam):
         return pairs
-    is_decoupled = type(adam) is paddle.optimizer.AdamW
+    is_decoupled = type(adam) is AdamW
     names = "beta1", "beta2", "epsilon", *["weight_decay"] * is_decoupled
     numbers: dict[str, Any] = {
         name: any_optimizer.stock_option(adam, group, name) for name in names

@@ -65,6 +65,8 @@ def _evaluate(task: Path, logs: list[Path], args: argparse.Namespace) -> bool:
         return False
     if not args.update:
         return not any(one.fails for one in verdicts)
+    if any(one.fault for one in verdicts):
+        return False
     for kpi in kpis:
         _keep(task / kpi.out_file, task / kpi.his_file)
     if (task / PROFILE).exists():

@@ -30,8 +30,7 @@ def _word(one: Verdict) -> str:
         return f"FAILED: {one.fault}"
     if one.baseline is None:
         return "new"
-    word = "REGRESSED" if one.fails else "worse, not gated" if one.is_worse else "ok"
-    return word + (" (on a negative baseline, CE's rule is reversed)" if one.baseline < 0 else "")
+    return "REGRESSED" if one.fails else "worse, not gated" if one.is_worse else "ok"
 
 
 def op_changes(task: Path) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Compares a KPI's records with its baseline, by CE's rule."""
+"""Compares a KPI's records with its baseline."""
 
 from __future__ import annotations
 
@@ -76,13 +76,19 @@ def judge(task: Path, kpi: Any, needs_baseline: bool) -> Verdict:
         current = values(task, kpi, kpi.out_file)
     except TaskError as error:
         return Verdict(kpi, fault=str(error))
+    if not needs_baseline and current.mean() == 0:
+        return Verdict(
+            kpi, current=0.0, fault="its mean is 0, and no run can be judged against that"
+        )
     try:
         if not (task / kpi.his_file).exists():
             raise TaskError(f"there is no {kpi.his_file}; --update writes it")
         baseline = values(task, kpi, kpi.his_file)
         if baseline.mean() == 0:
-            raise TaskError("its baseline is 0, which CE's ratio divides by")
+            raise TaskError("its baseline is 0, and no run can be judged against that")
     except TaskError as error:
         return Verdict(kpi, None, current.mean(), fault=str(error) if needs_baseline else "")
-    is_worse = not -kpi.compare_with(current, baseline) < kpi.diff_thre
+    # CE divides by the baseline, and so turns its verdict around where that is negative.
+    gain = kpi.compare_with(current, baseline) * np.sign(baseline.mean())
+    is_worse = not -gain < kpi.diff_thre
     return Verdict(kpi, baseline.mean(), current.mean(), is_worse)

@@ -15,11 +15,11 @@ from paddle_ext import _arguments
 from paddle_ext._paddle import gradients, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.step_observer import StepObserver
+from paddle_ext._paddle.taps import Taps
 from paddle_ext.monitor import _config, _names
 from paddle_ext.monitor._dump import CompressionDump, GradientDump
 from paddle_ext.monitor._files import safe_name
 from paddle_ext.monitor._residuals import ResidualReport
-from paddle_ext.monitor._tap import Taps
 
 
 class GradientMonitor:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from paddle_ext._paddle import any_optimizer, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.step_observer import StepObserver
+from paddle_ext._paddle.taps import Taps
 from paddle_ext.distributed._exchange import residuals
 from paddle_ext.monitor._dump import CompressionDump
-from paddle_ext.monitor._tap import Taps
 
 
 class ResidualReport:

@@ -12,6 +12,7 @@ import paddle.distributed as dist
 
 from paddle_ext import _arguments
 from paddle_ext._paddle import any_optimizer, fleet, gradients, modes, storage
+from paddle_ext._paddle.any_optimizer import is_by_norm
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.stock_methods import STOCK_METHODS
 from paddle_ext._paddle.tensor_list import TensorList
@@ -27,7 +28,7 @@ from paddle_ext.distributed._ranks.stats import Stats
 from paddle_ext.distributed._wire.codec import Codec, Encoding
 from paddle_ext.distributed._wire.ownership import DOWN, RESIDUALS, UP
 from paddle_ext.distributed._wire.pipeline import Stages
-from paddle_ext.optimizer import _resharding
+from paddle_ext.optimizer import _divergence, _resharding
 from paddle_ext.optimizer._base import KernelOptimizer
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._decay import Group
@@ -60,10 +61,22 @@ class CompressedOptimizer(KernelOptimizer):
         self._lent_layout: Tensor | None = None
         # Held, because DataParallel's hooks outlive a dropped wrapper and then crash.
         self._networks: list[paddle.nn.Layer] = []
+        self._check_clips()
         # Where that is possible, so that the first gradients are those of equal weights.
         if modes.is_dynamic() and dist.is_initialized():
             self._averager.replicas.connect()
         self._claim_params()
+
+    def _check_clips(self) -> None:
+        """Only a norm of the mean is known before the update, which decodes the mean itself."""
+        others = [clip for clip in self._groups.clips() if clip and not is_by_norm(clip)]
+        group = self._averager.options.group
+        if others and len(fleet.ranks_of(group) if group else fleet.data_parallel_ranks()) > 1:
+            raise NotImplementedError(
+                f"grad_clip is a {type(others[0]).__name__}, which {type(self).__name__} can't "
+                "apply to the mean gradient of several ranks. Use a clip by norm, or give Paddle's "
+                "own optimizer to paddle_ext.distributed.compress."
+            )
 
     def _claim_params(self) -> None:
         self._claim = Claim(self, self._averager)
@@ -123,6 +136,7 @@ class CompressedOptimizer(KernelOptimizer):
 
     def _optimize(self, params: Sequence[Tensor], grads: Sequence[Tensor], found_inf: Any) -> bool:
         averager, params = self._averager, TensorList.of(params)
+        self._check_clips()
         if not averager.replicas.knows(params):
             self._groups.meet(params)
         if self._has_others_shards():
@@ -135,12 +149,20 @@ class CompressedOptimizer(KernelOptimizer):
         rule = Rule(self._select, self._rate_tensor, self._update, self._advance, *state)
         sink = FusedSink(rule, self._groups, averager.replicas, self._limit, self._encoding.units)
         grads = TensorList.of(gradients.densified(params, grads, lambda _: False))
-        step = averager.step(params, grads, sink, Ballot(found_inf, self._checked_rates()))
+        ballot = Ballot(found_inf, self._checked_rates())
+        ballot.echoes = self._diverges(params, grads, ballot.rates)
+        step = averager.step(params, grads, sink, ballot)
         self._has_unshrunk_residuals &= step.skipped
         is_edited = step.is_edited or sink.has_shrunk
         self._claim.end_step(averager, replace(step, is_edited=is_edited), sink.recipe)
         nccl.drain()
+        if step.echoes:
+            raise _divergence.error(ballot.rates[0])
         return step.skipped or sink.clipping.report()
+
+    def _diverges(self, params: TensorList, grads: TensorList, rates: Sequence[float]) -> bool:
+        """Whether this rank has found that the codec's noise feeds itself."""
+        return False
 
     def _moving_state(self, param: Tensor) -> list[Tensor]:
         held = self._state.master(param), self._state.of(param).get(self._state_names[0])

@@ -60,7 +60,7 @@ class CoupledDecay:
 
 
 class DecoupledDecay:
-    """AdamW's: the kernel decays the weights. A ParamAttr's regularizer joins the gradient."""
+    """AdamW's: the kernel decays the weights. A regularizer's term joins the gradient."""
 
     def __init__(self, optimizer: Any, weight_decay: Any, lr_ratio: Any, decays: Any) -> None:
         # Under stock's names, since training suites read and change them.
@@ -105,7 +105,7 @@ class DecoupledDecay:
         return self._insides.defaults | {"weight_decay": self._insides.weight_decay} | group
 
     def regularizer(self, param: Tensor, group: Group) -> Any:
-        return getattr(param, "regularizer", None)
+        return getattr(param, "regularizer", None) or self._optimizer.regularization
 
     def in_kernel(self, param: Tensor, group: Group) -> float:
         if not self._decays(param):
@@ -122,6 +122,7 @@ class DecoupledDecay:
     def signature(self, params: Sequence[Tensor]) -> list[Any]:
         ratio, decays = self._insides.lr_ratio, self._insides.decays
         signature: list[Any] = list(map(self._of, any_optimizer.groups(self._optimizer) or [{}]))
+        signature.append(self._optimizer.regularization)
         if ratio:
             signature += map(self._ratio, params)
         if decays:

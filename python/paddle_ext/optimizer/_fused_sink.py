@@ -71,7 +71,7 @@ def _by_norm(clip: Any) -> Any:
 
 
 class FusedSink(Sink):
-    """A clip by norm acts on the mean, through a factor. Any other acts on a rank's own."""
+    """A clip by norm acts on the mean, through a factor. Any other is for a single rank."""
 
     def __init__(
         self, rule: Rule, groups: Groups, replicas: Replicas, limit: float, has_units: bool

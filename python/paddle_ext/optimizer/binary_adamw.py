@@ -59,7 +59,7 @@ class BinaryAdamW(CompressedOptimizer):
         lr_ratio: Given a parameter, returns a multiplier of its rate.
         apply_decay_param_fun: Given a parameter's name, says whether it decays.
         grad_clip: A clip by norm acts on the mean gradient, whose norm is estimated. Any other
-            acts on each rank's own gradient.
+            is refused on several ranks.
         lazy_mode: Must be False.
         multi_precision: Keep float32 master weights for half parameters.
         amsgrad: Must be False.

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from paddle_ext import _arguments, _ops
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._exchange.job import Options
 from paddle_ext.distributed._exchange.sinks import LARGEST_GRADIENT
 from paddle_ext.distributed._wire.codec import BINARY, Encoding
 from paddle_ext.distributed._wire.ownership import RESIDUALS
 from paddle_ext.optimizer._compressed import CompressedOptimizer
 from paddle_ext.optimizer._decay import CoupledDecay, Group
+from paddle_ext.optimizer._divergence import Divergence, Watched
 from paddle_ext.optimizer._fused_sink import Delivery
 from paddle_ext.optimizer._state import StateSpec, math_type
 
@@ -42,7 +46,7 @@ class BinarySGD(CompressedOptimizer):
         use_nesterov: Use Nesterov's momentum.
         weight_decay: A number for L2 decay, or a regularizer.
         grad_clip: A clip by norm acts on the mean gradient, whose norm is estimated. Any other
-            acts on each rank's own gradient.
+            is refused on several ranks.
         multi_precision: Keep float32 master weights for half parameters.
         rescale_grad: Multiplies the mean gradient.
         use_multi_tensor: Has no effect: the kernels always take many tensors at once.
@@ -90,6 +94,8 @@ class BinarySGD(CompressedOptimizer):
     ) -> None:
         self._momentum, self._use_nesterov = momentum, use_nesterov
         self._rescale_grad = rescale_grad
+        self._divergence = Divergence()
+        weakref.finalize(self, self._divergence.close)
         super().__init__(
             *(learning_rate, parameters, weight_decay, grad_clip, multi_precision, name),
             CoupledDecay(self, group_can_turn_off=True),
@@ -111,6 +117,21 @@ class BinarySGD(CompressedOptimizer):
     def _state_specs(self, param: Tensor) -> list[StateSpec]:
         velocity = StateSpec("velocity", tuple(param.shape), math_type(param))
         return [velocity, *super()._state_specs(param)]
+
+    def _not_copied(self) -> dict[str, Any]:
+        return super()._not_copied() | {"_divergence": Divergence()}
+
+    def _diverges(self, params: TensorList, grads: TensorList, rates: Sequence[float]) -> bool:
+        def watched() -> Watched:
+            found = Watched([], [], [], self._rate_tensor(rates))
+            for batch in self._select(params).batches:
+                found.grads.extend(grads.take(batch.positions))
+                found.velocities.extend(batch.state["velocity"])
+                momentum = self._update_options(batch.group)["momentum"]
+                found.momenta.extend([momentum] * len(batch.params))
+            return found
+
+        return bool(params) and self._divergence.watch(watched)
 
     def _update(self, packets: Tensor, delivery: Delivery) -> None:
         for batch, places, index in delivery.parts:

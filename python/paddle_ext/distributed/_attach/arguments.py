@@ -44,10 +44,11 @@ def compress(
         model: A ``Layer``, bare or under ``DataParallel`` or Fleet, or a ``paddle.Model``. It may
             also be wrapped after this call.
         optimizer: Any Paddle optimizer, bare or wrapped, or a list of them.
-        bits: 1, 2 or 4 bits for each element. By default 1 for ``SGD``, ``Momentum``, ``Adam``,
-            ``AdamW`` and the subclasses that keep their moments, and 4 for other optimizers.
-            32 sends the gradients exactly. ``"auto"`` times the first 26 steps, and then keeps
-            the most exact setting whose step is within 5% of the fastest one.
+        bits: 1, 2 or 4 bits for each element, or 32 to send the gradients exactly. By default 1
+            for ``SGD``, ``Momentum``, ``Adam``, ``AdamW`` and the subclasses that keep their
+            update, 32 for ``LBFGS``, and 4 for other optimizers and wherever a script needs them.
+            ``"auto"`` times the first 26 steps, and then keeps the most exact setting whose step
+            is within 5% of the fastest one.
         dense: One or more patterns, such as ``"head.*"``, of the names in the model's
             ``state_dict``. Those parameters' gradients travel exactly. A layer's name stands for
             all its parameters. A pattern that matches nothing is an error.
@@ -137,6 +138,8 @@ def _check_members(network: paddle.nn.Layer, members: list[Member]) -> None:
     for member in members:
         optimizer, name = member.optimizer, type(member.optimizer).__name__
         params = member.model_params() if member.stage_1 else any_optimizer.params(optimizer)
+        if any(param.is_dist() for param in params):
+            fleet.refuse_auto_parallel()
         if compresses_itself(optimizer):
             raise ValueError(
                 f"optimizer is a {name}, which compresses its gradients itself. Use it "

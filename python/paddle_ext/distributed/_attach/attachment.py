@@ -32,7 +32,6 @@ from paddle_ext.distributed._exchange.job import Options
 from paddle_ext.distributed._exchange.planner import Recipe
 from paddle_ext.distributed._exchange.precision import Precision
 from paddle_ext.distributed._exchange.replicas import Ballot
-from paddle_ext.distributed._ranks import waiting
 from paddle_ext.distributed._ranks.waiting import Call
 from paddle_ext.distributed._wire import fingerprints
 
@@ -50,8 +49,6 @@ class Attachment(StandIn):
         self._ranks: list[int] = []
         self._is_first_step, self._hooks = True, gradients.Hooks(self._note_gradient)
         self._patches = Patches()
-        # How many exchanges have been put off.
-        self._meetings = 0
         # Whether the residuals have been loaded since the last exchange.
         self.has_just_loaded = False
         # What `close` undoes.
@@ -77,10 +74,9 @@ class Attachment(StandIn):
         self.cleanup.callback(reads.stop_listening, self.param_ids)
         for member, cycle in self.cycles.items():
             at_step = functools.partial(self._average_at_step, cycle)
-            listen = functools.partial(self._listen, cycle)
-            step = StockStep(cycle, self.averager.replicas, at_step, self._rates, listen)
+            step = StockStep(cycle, self.averager.replicas, at_step, self._rates)
             step.hook(self._patches)
-            listen()
+            cycle.listen()
             load = functools.partial(self._load, cycle)
             self._patches.wrap(member.optimizer, "set_state_dict", load)
         self._find_new_params()
@@ -138,8 +134,7 @@ class Attachment(StandIn):
             cycle.syncs = backward.syncs(map(id, member.listed()))
             if cycle.syncs is False and cycle.is_owed and not member.stage_1:
                 self._average_early([cycle], backward.loss_scale)
-            passes = member.passes
-            if cycle.syncs and not (passes.is_put_off(1) or passes.may_go_on(1)):
+            if cycle.syncs and not member.passes.may_go_on(1):
                 early.append(member)
         if self.options.overlaps and early and not any(member.stage_1 for member in early):
             listed = {id(p): p for one in early for p in one.params() if not p.stop_gradient}
@@ -164,9 +159,7 @@ class Attachment(StandIn):
                 self.include(member, backward.synced_ids)
             with paddle.no_grad():
                 cycle.note_pass(synced)
-            if synced and member.passes.is_put_off():
-                self._listen(cycle, backward.loss_scale)
-            elif synced:
+            if synced:
                 due.append(cycle)
         if due:
             self.averager.overlap.end_pass()
@@ -212,30 +205,9 @@ class Attachment(StandIn):
             digest = zlib.crc32(fingerprints.of(grads).tobytes())
         return self.averager.replicas.agreement.has_same(Call.STEP, digest)
 
-    def _listen(self, cycle: Cycle, loss_scale: float = 1.0) -> None:
-        """For the script's next look at these gradients."""
-        keys, passes = list(map(id, cycle.member.listed())), cycle.member.passes
-        self._meetings += cycle.is_owed
-
-        def note_look() -> None:
-            reads.stop_listening(keys)
-            is_put_off = cycle.is_owed and passes.is_put_off() and passes.count > 0
-            # An exchange that was put off can take place now only if every rank looks.
-            if is_put_off and self._all_look():
-                self._average_early([cycle], loss_scale, listens=False)
-            elif is_put_off:
-                passes.note_blind_spot()
-            cycle.note_look()
-
-        reads.listen(keys, note_look)
-
-    def _all_look(self) -> bool:
-        name = f"{self.averager.replicas.agreement.owner}/{self._meetings}"
-        return waiting.all_come(name, self._ranks)
-
     # The exchange.
 
-    def _average_early(self, cycles: list[Cycle], loss_scale: float, listens: bool = True) -> None:
+    def _average_early(self, cycles: list[Cycle], loss_scale: float) -> None:
         """Before the step, so a scaler or the script may still look for bad values."""
         self._network = None if cycles else self._network
         # A provisional exchange is committed as a whole, so it serves one optimizer.
@@ -244,8 +216,8 @@ class Attachment(StandIn):
         for own in filter(None, [together, *([cycle] for cycle in apart)]):
             params = [param for cycle in own for param in cycle.member.params()]
             self._average(own, params, loss_scale, True, own is not together)
-        for cycle in cycles if listens else ():
-            self._listen(cycle, loss_scale)
+        for cycle in cycles:
+            cycle.listen()
 
     def _average_at_step(self, cycle: Cycle, params: list[Tensor]) -> None:
         if self.options.is_sharded:
@@ -273,33 +245,20 @@ class Attachment(StandIn):
                 params = [param for param in params if id(param) not in member.lazy_rows.ids]
         # A scaler is about to skip the step, and needs only to hear of the bad values.
         passes_unfit = is_early and (loss_scale == 1 or any(cycle.repairs for cycle in cycles))
-
-        def before_vote(ballot: Ballot) -> None:
-            for member in members:
-                member.settle()
-                ballot.flags |= member.passes.seen
-
-        sink = IntoGradients(
-            recipes.limit_of(members),
-            self._recipe(members),
-            self._precision_of,
-            [member.precision for member in members],
-            passes_unfit,
-            is_provisional,
-            before_vote,
-        )
+        limit, recipe = recipes.limit_of(members), self._recipe(members)
+        sink = IntoGradients(limit, recipe, members, passes_unfit, is_provisional)
         ballot = Ballot(any(bool(cycle.found_inf) for cycle in cycles), self._rates(), loss_scale)
         # A member under stage 1 is averaged alone.
         average = members[0].in_parts(
             params, lambda parts: into_gradients(self.averager, parts, sink, ballot)
         )
         for cycle in cycles:
-            cycle.member.passes.agreed |= ballot.flags
+            cycle.member.passes.is_watched |= ballot.has_looked
             cycle.receive(average, is_early, loss_scale != 1)
         # The padding of a sharded job's slices must stay zero.
         if is_early and not self.options.is_sharded:
             spread_bad_values(average)
-        self.averager.counters.edited_tensors = sum(len(m.precision.edited) for m in self.cycles)
+        self.averager.counters.edited_tensors = sum(len(m.precision.four_bit) for m in self.cycles)
 
     def _begin_exchange(self, members: list[Member]) -> None:
         reads.stop_listening(id(param) for member in members for param in member.listed())
@@ -308,6 +267,7 @@ class Attachment(StandIn):
             self._is_first_step = False
             for member in self.members.all:
                 member.choose_encoding()
+                member.notices.speaks = self._is_first_replica()
             self.connect_overlap()
 
     def connect_overlap(self) -> None:
@@ -319,8 +279,9 @@ class Attachment(StandIn):
     def _recipe(self, members: list[Member]) -> Recipe:
         return recipes.expected(members, is_hybrid=len(self._ranks) < dist.get_world_size())
 
-    def _precision_of(self, key: int) -> Precision:
-        return self.members.owner(key).precision
+    def _is_first_replica(self) -> bool:
+        replicas = self.averager.replicas.connect().replicas
+        return replicas is not None and replicas.rank == 0
 
     def _rates(self) -> list[float]:
         return [member.optimizer.get_lr() for member in self.members.all]

@@ -149,7 +149,7 @@ class Automatic:
 
     @modes.untraced
     def _step(self, name: str, method: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(optimizer is c.members.all[0].optimizer for c in self._open):
+        if self._is_open(optimizer):
             self._announce()
         elif compresses_itself(optimizer):
             self._why_not = f"the script's {type(optimizer).__name__} compresses by itself"
@@ -157,9 +157,17 @@ class Automatic:
             _refuse_other_modes(optimizer)
             if self._switch_to(optimizer):
                 return getattr(optimizer, name)(*args, **kwargs)
-            self._stepped_alone.add(optimizer)
+            if any_optimizer.is_lbfgs(optimizer):
+                # Its closure may yet average the gradients.
+                result = method(optimizer, *args, **kwargs)
+                if not self._is_open(optimizer):
+                    self._note_dense_step(optimizer)
+                return result
             self._note_dense_step(optimizer)
         return method(optimizer, *args, **kwargs)
+
+    def _is_open(self, optimizer: Any) -> bool:
+        return any(optimizer is attachment.members.all[0].optimizer for attachment in self._open)
 
     def _switch_to(self, optimizer: Any) -> bool:
         """If its parameters were taken to be another optimizer's, as in training by phases."""
@@ -187,6 +195,7 @@ class Automatic:
         return True
 
     def _note_dense_step(self, optimizer: Any) -> None:
+        self._stepped_alone.add(optimizer)
         if any(map(all_reduce.is_averaged, any_optimizer.params(optimizer))):
             self._why_not = "the script calls compress itself"
             return
@@ -257,7 +266,4 @@ def _refuse_other_modes(optimizer: Any) -> None:
             "off enable_static or to_static, or use BinarySGD or BinaryAdamW in the program."
         )
     if any(param.is_dist() for param in any_optimizer.params(optimizer)):
-        raise NotImplementedError(
-            "Auto-parallel averages the gradients itself, which compression can't replace. Use "
-            "DataParallel or Fleet: in the Trainers, --enable_auto_parallel false."
-        )
+        fleet.refuse_auto_parallel()

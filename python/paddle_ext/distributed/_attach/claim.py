@@ -103,7 +103,7 @@ class Claim(StandIn):
     # Where the dense job would all-reduce.
 
     def before_backward(self, backward: Backward) -> None:
-        if not (self._early and backward.syncs(self.param_ids)) or self._passes.is_put_off(1):
+        if not (self._early and backward.syncs(self.param_ids)) or self._passes.is_early(1):
             return
         (recipe, agreement), averager = self._early, self._averager()
         if averager is None:
@@ -119,7 +119,7 @@ class Claim(StandIn):
 
     def after_backward(self, backward: Backward) -> None:
         if backward.syncs(self.param_ids):
-            self._passes.add()
+            self._passes.count += 1
             self._has_stood_in = self._is_owed = True
         elif averager := self._averager():
             averager.overlap.cancel()

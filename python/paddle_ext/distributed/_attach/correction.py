@@ -17,6 +17,7 @@ from paddle_ext._paddle import any_optimizer, devices, gradients, stock_adam, st
 from paddle_ext._paddle.modes import Pairs, Tensor
 from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import Index, Mask, TensorList
+from paddle_ext.distributed._attach.cycle import Cycle
 from paddle_ext.distributed._attach.members import Member
 from paddle_ext.distributed._attach.shown import Shown
 from paddle_ext.distributed._exchange.clipping import Clipping
@@ -49,9 +50,8 @@ class Update:
 
     def __init__(self, member: Member, shown: Shown) -> None:
         self._member, self._shown = member, shown
-        # The ids of the parameters whose v could not be corrected.
-        self._uncorrected: set[int] = set()
-        self._edits: list[tuple[TensorList, Reading]] = []
+        # What some parameters' gradients have been multiplied by, or NaN where they were edited.
+        self._multiples: list[tuple[TensorList, Reading]] = []
         # The parameters whose own gradient is `u` again, and the factors that would show it.
         self._turned: list[tuple[TensorList, Tensor, list[int]]] = []
         self._has_run = False
@@ -65,7 +65,8 @@ class Update:
         params, is_edited = shown.params.take(index), None
         self._has_run = True
         if (multiples := shown.multiples(index, grads)) is not None:
-            self._edits.append((params, Reading(is_edited := multiples.isnan())))
+            self._multiples.append((params, Reading(multiples)))
+            is_edited = multiples.isnan()
         if grads and shown.ratios is not None:
             factors, roots = (storage.rows(one, index) for one in (shown.factors, shown.ratios))
             if is_edited is not None:
@@ -80,12 +81,26 @@ class Update:
         """Returns the pairs that the optimizer has yet to update."""
         return stock_adam.update(self._member.optimizer, pairs, group) if self.is_fused else pairs
 
-    def edits(self) -> Callable[[], set[int]]:
-        """Returns what reads their ids. A gradient that was not corrected is like an edited one."""
-        known, edits = self._uncorrected, self._edits
-        if not self._has_run and self._member.encoding.codec.needs_correction:
-            known = set(map(id, self._shown.params))
-        return lambda: known.union(*(own.addresses[x.array > 0].tolist() for own, x in edits))
+    def conclusion(self, cycle: Cycle) -> Callable[[], None]:
+        """Returns what tells the cycle how the script has treated the gradients. It reads from the
+        device, and so waits for the next vote. Gradients that the update has taken without our
+        turning them back count as edited, unless the user has asked for their bits."""
+        tables, average = self._multiples, self._shown.average
+        is_noisy = self._member.encoding.codec.needs_correction
+        is_missed = is_noisy and not (self._has_run or self._member.is_pinned)
+        missed = set(map(id, self._shown.params)) if is_missed else set()
+        # It must not keep the gradients alive.
+        care, norm, loss_scale = average.care, average.norm, average.loss_scale
+
+        def conclude() -> None:
+            edited = (params.addresses[np.isnan(table.array)].tolist() for params, table in tables)
+            cycle.notice(care, missed.union(*edited))
+            multiples = np.concatenate([[], *(table.array for _, table in tables)])
+            multiples = multiples[np.isfinite(multiples)]
+            factor = loss_scale * float(np.median(multiples)) if len(multiples) else None
+            cycle.note_factor(care, factor, norm)
+
+        return conclude
 
     @paddle.no_grad()
     def show_again(self) -> None:
@@ -110,7 +125,6 @@ class Update:
         if not (beta2 := any_optimizer.beta2(adam, group)):
             return np.zeros(len(params), bool)
         moments, is_full = any_optimizer.second_moments(adam, params, group)
-        self._uncorrected.update(params.addresses[~is_full].tolist())
         turned, gain = self._are_past_start(params, moments, is_full, beta2), (1 - beta2) / beta2
         # A regularizer that is not L2 decay gives NaN.
         decays = np.array(any_optimizer.l2_decays(adam, params), float)

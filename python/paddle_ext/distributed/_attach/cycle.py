@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_ext._paddle import any_optimizer, gradients, storage
+from paddle_ext._paddle import any_optimizer, gradients, reads, storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import TensorList
@@ -18,8 +18,10 @@ from paddle_ext.distributed._attach.shown import Shown
 from paddle_ext.distributed._exchange import norms
 from paddle_ext.distributed._exchange.averager import Averager
 from paddle_ext.distributed._exchange.into_gradients import Average
-from paddle_ext.distributed._exchange.precision import START
+from paddle_ext.distributed._exchange.precision import NOT_FINITE, SPIKE
 from paddle_ext.distributed._wire import fingerprints
+
+_UNUSUAL = SPIKE, NOT_FINITE
 
 
 class Cycle:
@@ -27,6 +29,8 @@ class Cycle:
         self.member, self._averager = member, averager
         # None while the gradients are this rank's own.
         self.shown: Shown | None = None
+        # The ids of the parameters whose gradient the script has read since the last mean or step.
+        self._read: set[int] = set()
         # Whether the dense job would have averaged them by now, though they are this rank's own.
         self.is_owed = False
         # Of the pass under way: whether DataParallel would average it, or None without that.
@@ -65,12 +69,21 @@ class Cycle:
     def ask(self) -> None:
         """The dense job would average now."""
         self.reopen()
-        self.member.passes.add()
+        self.member.passes.count += 1
         self.is_owed = True
 
+    def listen(self) -> None:
+        """For the script's looks at the gradients."""
+        reads.listen(map(id, self.member.listed()), self._note_read)
+
+    def _note_read(self, key: int) -> None:
+        self._read.add(key)
+        if len(self._read) == 1:
+            self._note_look()
+
     @paddle.no_grad()
-    def note_look(self) -> None:
-        self.member.passes.note_look()
+    def _note_look(self) -> None:
+        self.member.passes.has_looked = True
         if self.shown:
             self.shown.show(may_be_edited=True)
         elif show := self.show_after_step:
@@ -81,7 +94,7 @@ class Cycle:
         """Another pass is about to add to the gradients. One that DataParallel knows nothing of
         edits the mean that it has made, as a script's own term does."""
         if self.syncs is None and self._was_synced:
-            self.note_look()
+            self._note_look()
         else:
             # Fleet's hook has already added to this one's main_grad.
             self.reopen([key] * any(map(gradients.has_main_grad, self.member.listed()[:1])))
@@ -101,7 +114,7 @@ class Cycle:
                 ratios = self._pooled_ratios(params, true_norm, prints)
                 self._averager.counters.guessed_norms.append(prints * ratios.unsqueeze(1))
         self.shown, self.is_owed = Shown(average, params, ratios, prints), False
-        self.show_after_step = None
+        self.show_after_step, self._read = None, set()
         if is_early and (member.is_watched or is_scaled or average.own):
             self.shown.show(may_be_edited=True)
 
@@ -120,7 +133,7 @@ class Cycle:
         """One for all tensors whose codec is noisy."""
         member, true = self.member, paddle.full([1], true_norm, "float64")
         ratio = norms.ratios(true, fingerprints.pooled_norm(prints)).astype("float32")
-        is_exact = np.isin(params.addresses, [*member.precision.edited, *member.dense_ids])
+        is_exact = np.isin(params.addresses, [*member.precision.four_bit, *member.dense_ids])
         return storage.rows(paddle.concat([ratio, paddle.ones_like(ratio)]), is_exact.astype(int))
 
     def reopen(self, leave_out: Iterable[int] = ()) -> None:
@@ -138,8 +151,13 @@ class Cycle:
         multiples = shown.take_back(list(leave_out), to_own)
         kept = {key for key, multiple in multiples.items() if multiple != 0}
         if not np.isin(list(multiples.values()), (0, 1)).all():
-            passes.note_look()
+            passes.has_looked = True
         self.is_owed = to_own and bool(kept)
+        # A look at a main_grad can't be heard.
+        is_heard = reads.are_heard(shown.params[:1])
+        if average.care not in _UNUSUAL:
+            read = self._read if is_heard else set(multiples)
+            self.member.precision.noticed_reads |= self._noisy(read)
         self.notice(average.care, {key for key in kept if np.isnan(multiples[key])})
         if self.syncs is False:
             # The mean is about to be mixed with this rank's own gradient.
@@ -163,13 +181,30 @@ class Cycle:
 
     def notice(self, care: str | None, edited: Set[int]) -> None:
         """An edit of an unusual gradient says nothing of the usual ones."""
-        if edited and care in (None, START):
+        if edited and care not in _UNUSUAL:
             member = self.member
-            member.passes.note_blind_spot()
-            fresh = member.traveller_ids(edited) - member.precision.edited - member.dense_ids
-            if fresh and member.encoding.codec.needs_correction:
+            member.passes.has_looked = True
+            if fresh := self._noisy(edited) - member.precision.edited:
                 member.precision.noticed |= fresh
                 self._drop_residuals(edited)
+
+    def note_factor(self, care: str | None, factor: float | None, norm: float) -> None:
+        """`factor` is what the script and the clips have multiplied the mean by, if that has been
+        measured. Otherwise only clips by norm have seen it, and the ranks' `norm` tells."""
+        member = self.member
+        if factor is None and norm:
+            clips = filter(any_optimizer.is_by_norm, any_optimizer.clips(member.optimizer))
+            factor = min([norm, *(clip.clip_norm for clip in clips)]) / norm
+        if member.encoding.codec.needs_correction:
+            precision = member.precision
+            precision.leak.add(None if care in _UNUSUAL else factor, norm, precision.steps)
+
+    def _noisy(self, keys: Set[int]) -> set[int]:
+        """The ids of what travels for these parameters, if that usually has under 4 bits."""
+        member = self.member
+        if not (keys and member.encoding.codec.needs_correction):
+            return set()
+        return member.traveller_ids(keys) - member.dense_ids
 
     def _drop_residuals(self, keys: Set[int]) -> None:
         own = self.member.traveller_ids(keys)
@@ -182,4 +217,5 @@ class Cycle:
             member.passes.end_step()
             member.precision.steps += not self.skipped
         self.shown, self.is_owed, self._has_wrapper, self._was_synced = None, False, False, False
-        member.has_stepped = True
+        member.has_stepped, self._read = True, set()
+        self.listen()

@@ -18,14 +18,23 @@ from paddle_ext._paddle import (
 )
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.readings import Reading
+from paddle_ext.distributed._attach import policy
 from paddle_ext.distributed._attach.lazy_rows import LazyRows
 from paddle_ext.distributed._attach.passes import Passes
 from paddle_ext.distributed._exchange.into_gradients import Average
 from paddle_ext.distributed._exchange.job import Source
-from paddle_ext.distributed._exchange.precision import Precision
+from paddle_ext.distributed._exchange.precision import (
+    EDITED,
+    NOT_FINITE,
+    READ,
+    UNSTABLE,
+    VARYING,
+    Precision,
+)
+from paddle_ext.distributed._exchange.replicas import Ballot, Step
 from paddle_ext.distributed._ranks.agreement import checksum
 from paddle_ext.distributed._wire import fingerprints
-from paddle_ext.distributed._wire.codec import BINARY, BY_BITS, DENSE, FOUR_BIT, Encoding
+from paddle_ext.distributed._wire.codec import BY_BITS, DENSE, Encoding
 from paddle_ext.distributed._wire.ownership import matrix_columns
 
 
@@ -33,6 +42,9 @@ class Member:
     def __init__(self, optimizer: Any, bits: int | None, is_found: bool = False) -> None:
         """One that `paddle-ext run` has found gets nothing that the dense job would not do."""
         self.optimizer, self.bits, self.is_found = optimizer, bits, is_found
+        # Whether the user has asked for its bits. `bits="auto"` sets them only later.
+        self.is_pinned = bits is not None
+        self.notices = policy.Notices(type(optimizer).__name__)
         # The ids of the parameters that the job averages. None stands for all, until it has said.
         self.only: set[int] | None = set() if is_found else None
         # The ids of those that travel exactly.
@@ -43,7 +55,6 @@ class Member:
         self._slices: sharding.Slices | owners.AllParts | None = None
         # Where the sharding's own traffic is compressed.
         self.all_parts: owners.AllParts | None = None
-        self.is_linear = any_optimizer.is_linear(optimizer)
         self.lazy_rows = LazyRows() if sparse_embeddings.is_lazy(optimizer) else None
         self.choose_encoding()
         self.passes, self.precision = Passes(), Precision()
@@ -61,12 +72,56 @@ class Member:
 
     def choose_encoding(self) -> None:
         """Again before the first step, since `amp.decorate` may change the moments' type."""
-        is_adam = any_optimizer.keeps_adams_moments(self.optimizer)
-        codec = (
-            BY_BITS[self.bits] if self.bits else BINARY if is_adam or self.is_linear else FOUR_BIT
+        default, self._why_more_bits = policy.default_codec(self.optimizer)
+        codec = BY_BITS[self.bits] if self.bits else default
+        # Whoever asks for few bits vouches that a subclass updates as its base does.
+        is_as_base = default.needs_correction or codec.needs_correction
+        self.is_linear = is_as_base and any_optimizer.is_linear(self.optimizer)
+        self.corrects_v = codec.needs_correction and any_optimizer.keeps_adams_moments(
+            self.optimizer
         )
-        self.corrects_v = is_adam and codec.needs_correction
-        self.encoding = Encoding(codec, units=not self.is_linear, by_tokens=self.corrects_v)
+        self.encoding = Encoding(
+            codec, not self.is_linear, by_tokens=self.corrects_v, narrows=codec.needs_correction
+        )
+
+    # The vote.
+
+    def fill_in(self, ballot: Ballot) -> None:
+        self.settle()
+        precision = self.precision
+        ballot.has_looked |= self.passes.has_looked
+        ballot.echoes |= precision.echo.excess > 1
+        ballot.remarks.edited.update(precision.noticed)
+        if not self.is_pinned:
+            ballot.varies |= precision.leak.is_large
+            ballot.remarks.read.update(precision.noticed_reads)
+            return
+        if precision.leak.is_large:
+            self.notices.of_override(VARYING)
+        self.notices.of_override(READ, self._names(precision.noticed_reads))
+        precision.noticed_reads.clear()
+
+    def follow_vote(self, step: Step) -> str | None:
+        if self._why_more_bits and not self.bits:
+            self.notices.of_default(self.encoding.codec, self._why_more_bits)
+        edited, read = self._own(step.remarks.edited), self._own(step.remarks.read)
+        self.notices.of_fallback(EDITED, self._names(edited))
+        self.notices.of_fallback(READ, self._names(read - self.precision.read))
+        self.precision.note_tensors(edited, read)
+        if step.remarks.unfit:
+            return NOT_FINITE
+        reason = self.precision.judge(step.norm, step.echoes, step.varies)
+        if reason in (UNSTABLE, VARYING) and self.encoding.codec.needs_correction:
+            self.notices.of_fallback(reason)
+        return reason
+
+    def _own(self, keys: set[int]) -> set[int]:
+        return keys and keys & {id(param) for param, _ in self.travellers()}
+
+    def _names(self, keys: Set[int]) -> list[str]:
+        return [param.name for param, _ in self.travellers() if id(param) in keys] if keys else []
+
+    # The parameters.
 
     def listed(self) -> list[Tensor]:
         """Those that this rank updates, but for experts. They may be slices."""
@@ -132,8 +187,15 @@ class Member:
         parts = self._slices.parts()
         by_param = {id(param): [id(part.param) for part in parts[param.name]] for param in params}
         norms = result.norms and result.norms.joined(by_param)
-        own = result.own_prints
-        return Average(params, result.skipped, result.care, norms, {}, own, part_prints=prints)
+        return replace(
+            result,
+            params=params,
+            norms=norms,
+            token_roots={},
+            own={},
+            commit=None,
+            part_prints=prints,
+        )
 
     def may_echo(self, average: Average) -> bool:
         """Other optimizers than linear ones take shorter steps as the noise grows."""

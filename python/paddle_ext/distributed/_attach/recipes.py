@@ -19,9 +19,8 @@ def expected(members: Sequence[Member], is_hybrid: bool) -> Recipe:
     """In a hybrid job, the stages that have a tied weight must find the same norm for it."""
     return Recipe(
         sketch=is_hybrid or any(map(_needs_each_norm, members)),
-        care=any(member.precision.expects_care for member in members),
-        edited=frozenset().union(*(member.precision.edited for member in members)),
-        even=frozenset().union(*(member.precision.even for member in members)),
+        care=any(member.precision.lasting_care for member in members),
+        four_bit=frozenset().union(*(member.precision.four_bit for member in members)),
     )
 
 

@@ -31,12 +31,10 @@ class StockStep:
         replicas: Replicas,
         average: Callable[[list[Tensor]], None],
         rates: Callable[[], list[float]],
-        listen: Callable[[], None],
     ) -> None:
-        """`average` is for gradients that nothing has averaged by the time of the step, and
-        `listen` is for the script's looks after it."""
+        """`average` is for gradients that nothing has averaged by the time of the step."""
         self._cycle, self._member, self._replicas = cycle, cycle.member, replicas
-        self._average, self._rates, self._listen = average, rates, listen
+        self._average, self._rates = average, rates
         self._averaged_at_step = False
 
     def hook(self, patches: Patches) -> None:
@@ -81,7 +79,6 @@ class StockStep:
             finally:
                 if call.ends:
                     cycle.end_step()
-                    self._listen()
 
     def _begin(self, pairs: Any) -> None:
         cycle, member = self._cycle, self._member
@@ -116,10 +113,10 @@ class StockStep:
         """Collective. Returns whether to skip the update after all."""
         cycle, passes = self._cycle, self._member.passes
         is_unfit = shown.average.care == NOT_FINITE and self._is_unfit(shown)
-        skipped, flags = self._replicas.confirm(
-            bool(cycle.found_inf) or is_unfit, self._rates(), passes.seen
+        skipped, is_watched = self._replicas.confirm(
+            bool(cycle.found_inf) or is_unfit, self._rates(), passes.has_looked
         )
-        passes.agreed |= flags
+        passes.is_watched |= is_watched
         if skipped:
             cycle.discard(shown, set(map(id, shown.params)))
         else:
@@ -175,8 +172,7 @@ class StockStep:
             update.show_again()
         else:
             self._cycle.show_after_step = update.show_again
-        notice, edits = functools.partial(self._cycle.notice, shown.average.care), update.edits()
-        member.unread.append(lambda: notice(edits()))
+        member.unread.append(update.conclusion(self._cycle))
         return result
 
     def _averaged_pairs(

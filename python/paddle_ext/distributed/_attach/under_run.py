@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import json
 import multiprocessing.util
@@ -32,8 +33,16 @@ def start(variable: str) -> None:
     words += [f"--dense={pattern}" for pattern in options["dense"]]
     process_groups.after_joining(functools.partial(_expect_all, shlex.join(words)))
     path = "reports" in options and Path(options["reports"], f"{time.time_ns()}-{process}")
-    if path:
-        Report(rank, f"rank {rank} was killed before it could report").write(path)
+
+    def leave(found: Report) -> bool:
+        """For `run` to read. Returns False if it has no folder, or something has removed that."""
+        with contextlib.suppress(FileNotFoundError):
+            if path:
+                found.write(path)
+                return True
+        return False
+
+    leave(Report(rank, f"rank {rank} was killed before it could report"))
 
     @functools.cache
     def end() -> None:
@@ -43,8 +52,8 @@ def start(variable: str) -> None:
         try:
             automatic.close()
         finally:
-            found = automatic.report()
-            found.write(path) if path else say(report.last_line([found]))
+            if not leave(found := automatic.report()):
+                say(report.last_line([found]))
 
     atexit.register(end)
     # A process that `spawn` has forked runs no other exit handlers.

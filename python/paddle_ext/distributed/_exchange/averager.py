@@ -22,7 +22,7 @@ from paddle_ext.distributed._exchange.checkpoints import LAYOUT
 from paddle_ext.distributed._exchange.job import Options, Source
 from paddle_ext.distributed._exchange.overlap import Overlap
 from paddle_ext.distributed._exchange.planner import Planner
-from paddle_ext.distributed._exchange.replicas import Ballot, Remarks, Replicas, Step
+from paddle_ext.distributed._exchange.replicas import Ballot, Replicas, Step
 from paddle_ext.distributed._exchange.residuals import Residuals, Sent, observers
 from paddle_ext.distributed._exchange.sinks import Sink
 from paddle_ext.distributed._exchange.weights import Weights
@@ -136,8 +136,10 @@ class Averager:
                 sink.fill_in(ballot, params, prints.array)
             if has_unfit and not ballot.unfit:
                 self.zeros.look_again(params, grads, ballot.remarks.unfit)
-            found = *self.overlap.remarks(), *self.zeros.remarks()
-            ballot.remarks = Remarks(*found, ballot.remarks.edited, ballot.remarks.unfit)
+            (stale, irregular), (marked, pruned) = self.overlap.remarks(), self.zeros.remarks()
+            ballot.remarks = ballot.remarks._replace(
+                stale=stale, irregular=irregular, marked=marked, pruned=pruned
+            )
         return measured
 
     def _begin(self, step: Step, own: TensorList) -> None:

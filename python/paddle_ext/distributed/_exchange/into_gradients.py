@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 import paddle
@@ -11,10 +12,9 @@ import paddle
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import TensorList
-from paddle_ext.distributed._exchange import evenness
 from paddle_ext.distributed._exchange.norms import Norms, ratios
 from paddle_ext.distributed._exchange.planner import Recipe
-from paddle_ext.distributed._exchange.precision import NOT_FINITE, Precision
+from paddle_ext.distributed._exchange.precision import Precision
 from paddle_ext.distributed._exchange.replicas import Ballot, Step
 from paddle_ext.distributed._exchange.sinks import Sink
 from paddle_ext.distributed._exchange.zeros import Zeros
@@ -43,6 +43,21 @@ class Average:
     commit: Callable[[], None] | None = None
     # Where the tensors that have travelled are parts of these: the fingerprints of this rank's.
     part_prints: Reading | None = None
+    # As the ranks have voted: their gradients' norm, and the loss scale that it lacks.
+    norm: float = 0.0
+    loss_scale: float = 1.0
+
+
+class Voter(Protocol):
+    """One of the optimizers whose gradients travel together."""
+
+    precision: Precision
+
+    def fill_in(self, ballot: Ballot) -> None:
+        """Is called once the device has been read."""
+
+    def follow_vote(self, step: Step) -> str | None:
+        """Returns why the exchange must be careful, if it must."""
 
 
 class IntoGradients(Sink):
@@ -50,19 +65,15 @@ class IntoGradients(Sink):
         self,
         limit: float,
         recipe: Recipe,
-        precision_of: Callable[[int], Precision] | None = None,
-        precisions: Sequence[Precision] = (),
+        voters: Sequence[Voter] = (),
         passes_unfit: bool = False,
         is_provisional: bool = False,
-        before_vote: Callable[[Ballot], None] = lambda _: None,
     ) -> None:
         """With `passes_unfit`, unfit gradients travel as they are, for a script to repair. A
-        provisional exchange changes no residual until it is committed. `before_vote` is called
-        once the device has been read."""
+        provisional exchange changes no residual until it is committed."""
         super().__init__(limit, recipe)
-        self._precision_of, self._precisions = precision_of, precisions
+        self._voters, self.needs_prints = voters, bool(voters)
         self._passes_unfit, self._is_provisional = passes_unfit, is_provisional
-        self.needs_prints, self._before_vote = bool(precisions), before_vote
         self._sizes: dict[Flight, dict[Transfer, Sizes]] = {}
         self._put_off: list[tuple[Feedback, TensorList]] = []
         self._own: dict[int, Tensor] = {}
@@ -71,11 +82,10 @@ class IntoGradients(Sink):
         self._left: tuple[list[int], Tensor] | None = None
 
     def fill_in(self, ballot: Ballot, params: TensorList, prints: Array) -> None:
-        self._before_vote(ballot)
+        for voter in self._voters:
+            voter.fill_in(ballot)
         norms = fingerprints.norms(prints)
-        ballot.echoes = any(precision.echo.excess > 1 for precision in self._precisions)
         self._own_prints = dict(zip(map(id, params), prints, strict=True))
-        ballot.remarks.edited.update(*(precision.noticed for precision in self._precisions))
         is_fit = norms <= self.limit
         if ballot.unfit and self._passes_unfit:
             # The estimate of a norm may be a little under a tensor's largest element.
@@ -85,26 +95,16 @@ class IntoGradients(Sink):
         ballot.norm = float(np.linalg.norm(norms[is_fit])) / ballot.loss_scale
 
     def prepare(self, step: Step, measure: Callable[[Step], Flight]) -> Step:
-        for key in step.remarks.edited if self._precision_of else ():
-            assert self._precision_of
-            self._precision_of(key).edited.add(key)
-        for key in step.remarks.pruned if self._precision_of else ():
-            assert self._precision_of
-            self._precision_of(key).evenness.keep_units(key)
-        care = None
-        for precision in self._precisions:
-            precision.noticed -= step.remarks.edited
-            reason = NOT_FINITE if step.remarks.unfit else precision.judge(step.norm, step.echoes)
-            care = care or reason
-        edited = frozenset().union(*(precision.edited for precision in self._precisions))
+        """Turns the ranks' vote into the bits of each tensor."""
+        reasons = [voter.follow_vote(step) for voter in self._voters]
+        care = next(filter(None, reasons), None)
+        four_bit = frozenset().union(*(voter.precision.four_bit for voter in self._voters))
         unfit = frozenset(step.remarks.unfit)
-        even = self.recipe.even - step.remarks.pruned
-        self.recipe = replace(self.recipe, care=bool(care), edited=edited, unfit=unfit, even=even)
+        self.recipe = replace(self.recipe, care=bool(care), four_bit=four_bit, unfit=unfit)
         return replace(step, care=care)
 
     def clip(self, step: Step, flights: Iterable[Flight]) -> Iterator[Flight]:
         for flight in flights:
-            self._judge_units(flight)
             if self._is_provisional:
                 own = TensorList(map(paddle.assign, flight.grads))
                 self._own.update(zip(map(id, flight.params), own, strict=True))
@@ -112,17 +112,6 @@ class IntoGradients(Sink):
                 flight.feedback = Feedback()
                 self._put_off.append((flight.feedback, own))
             yield flight
-
-    def _judge_units(self, flight: Flight) -> None:
-        if not any(evenness.is_due(precision.steps) for precision in self._precisions):
-            return
-        side_info = None
-        for key, codes, columns in evenness.thin_matrices(flight):
-            assert self._precision_of and flight.side_info is not None
-            precision = self._precision_of(key)
-            if precision.evenness.wants(key, precision.steps):
-                side_info = flight.side_info.numpy() if side_info is None else side_info
-                precision.evenness.judge(key, side_info[codes], columns)
 
     def receive(self, transfer: Transfer, packets: Tensor, flight: Flight) -> None:
         sizes = transfer.decode(packets, flight, into_gradients=True)
@@ -162,7 +151,17 @@ class IntoGradients(Sink):
             norms = norms.with_less_decoded(*self._left)
         commit = self._commit if self._put_off else None
         own = self._own_prints, self._own, commit
-        return Average(step.params, step.skipped, step.care, norms, roots, *own)
+        return Average(
+            step.params,
+            step.skipped,
+            step.care,
+            norms,
+            roots,
+            *own,
+            None,
+            step.norm,
+            step.loss_scale,
+        )
 
     def _commit(self) -> None:
         for feedback, own in self._put_off:

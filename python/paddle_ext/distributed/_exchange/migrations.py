@@ -12,6 +12,14 @@ from paddle_ext.distributed._wire.codec import Encoding
 
 FORMAT = 3
 _FORMATS_1_AND_2 = 1
+# What stands for the entries that an exchange's memory did not yet have in format 3's release.
+EMPTY_MEMORY = {
+    "leak": {"factor": None, "norm": 0.0, "mean_square": 0.0},
+    "varying_until": 0,
+    "read": [],
+    "noticed_reads": [],
+    "read_until": 0,
+}
 
 
 def check_readable(numbers: list[int], key: str) -> None:

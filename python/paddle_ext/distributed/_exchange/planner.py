@@ -35,24 +35,22 @@ class Recipe:
     sketch: bool = False
     # Whether all go at 4 bits or more, and leave no residual.
     care: bool = False
-    # The ids of the tensors that always go at 4 bits, and of those that go as float32 now.
-    edited: frozenset[int] = frozenset()
+    # The ids of the tensors that go at 4 bits in any case, and of those that go as float32 now.
+    four_bit: frozenset[int] = frozenset()
     unfit: frozenset[int] = frozenset()
-    # The ids of the matrices that go without units.
-    even: frozenset[int] = frozenset()
 
     def encoding(self, key: int, usual: Encoding) -> Encoding:
         if key in self.unfit:
             return usual.dense()
-        return usual.four_bit() if self.care or key in self.edited else usual
+        return usual.four_bit() if self.care or key in self.four_bit else usual
 
     def placement(self, key: int, usual: Placement) -> Placement:
         encoding = self.encoding(key, usual.encoding)
-        return replace(usual, encoding=encoding, is_careful=self.care, is_even=key in self.even)
+        return replace(usual, encoding=encoding, is_careful=self.care)
 
     @property
     def codecs(self) -> object:
-        return self.care, self.edited, self.unfit, self.even
+        return self.care, self.four_bit, self.unfit
 
 
 def sketch_lengths(params: Sequence[Tensor], trainable: Sequence[Tensor]) -> list[int]:

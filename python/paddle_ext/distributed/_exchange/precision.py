@@ -8,15 +8,18 @@ the gradients alone, so runs repeat.
 from __future__ import annotations
 
 import math
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from paddle_ext._paddle.modes import Array
-from paddle_ext.distributed._exchange.evenness import Evenness
 
 # Why an exchange was careful, as `Stats.careful_steps` names it.
-START, SPIKE, UNSTABLE, NOT_FINITE = "start", "spike", "unstable", "not finite"
+START, SPIKE, NOT_FINITE = "start", "spike", "not finite"
+UNSTABLE, VARYING = "unstable", "varying factor"
+# Why a tensor goes at 4 bits.
+EDITED, READ = "edited", "read"
 # In these the level is found, and a script's edits are seen before they can do harm.
 FIRST_STEPS = 2
 
@@ -27,6 +30,10 @@ _SPIKE, _FALL, _PEAK_RISE, _PEAK_DECAY = math.log2(4), 5, 0.5, 0.01
 _SMOOTHING = 10
 # With these odds, a job without an echo gets a false alarm about once in 100,000 steps.
 _HARMLESS_ECHO, _LOG_ODDS, _MOST_MOMENTUM, _UNSTABLE_STEPS = 0.15, 10, 0.95, 500
+# The mean square of the leak that is too much, and the most that one step's counts for.
+_MOST_LEAK, _LARGEST_LEAK = 0.4, 2.0
+# For so many steps after it was last seen, a large leak counts, and a read between two passes.
+_VARYING_STEPS, _READ_STEPS = 20, 100
 
 
 @dataclass
@@ -74,35 +81,84 @@ class Echo:
 
 
 @dataclass
+class Leak:
+    """Measures how much noise a varying factor on the gradients leaves in the weights.
+
+    A script or a clip multiplies each step's gradient by some factor. A residual is owed at one
+    step's factor and paid at the next one's, and the difference is never cancelled.
+    """
+
+    # Of the last step, unless it had no usual gradient.
+    factor: float | None = None
+    norm: float = 0.0
+    # Of the difference over the step's gradient, as the update gets it.
+    mean_square: float = 0.0
+
+    def add(self, factor: float | None, norm: float, steps: int) -> None:
+        """After so many steps. A residual is about as long as the gradient that left it."""
+        if not (factor and norm):
+            factor = None
+        elif self.factor is not None:
+            leak = abs(self.factor / factor - 1) * self.norm / norm
+            # The first leaks are a plain mean, so that a script's habit shows at once.
+            share = 1 / min(max(steps - 1, 1), _SMOOTHING)
+            self.mean_square += share * (min(leak * leak, _LARGEST_LEAK) - self.mean_square)
+        self.factor, self.norm = factor, norm
+
+    @property
+    def is_large(self) -> bool:
+        return self.mean_square > _MOST_LEAK
+
+
+@dataclass
 class Precision:
     # The optimizer's, since the start or since it loaded a checkpoint.
     steps: int = 0
     level: Level = field(default_factory=Level)
     echo: Echo = field(default_factory=Echo)
-    # Up to this step, the echo has made all exchanges careful.
+    leak: Leak = field(default_factory=Leak)
+    # Up to these steps, the echo and the leak make all exchanges careful.
     unstable_until: int = 0
+    varying_until: int = 0
     # The ids of the tensors that the script edits: as the ranks have agreed, and as seen since.
     edited: set[int] = field(default_factory=set)
     noticed: set[int] = field(default_factory=set)
-    evenness: Evenness = field(default_factory=Evenness)
+    # The same for those that it reads between two passes, as FGM and SAM do, which need their
+    # direction. They count up to a step.
+    read: set[int] = field(default_factory=set)
+    noticed_reads: set[int] = field(default_factory=set)
+    read_until: int = 0
 
     @property
-    def is_starting(self) -> bool:
-        return self.steps < FIRST_STEPS
+    def four_bit(self) -> set[int]:
+        """The ids of the tensors that go at 4 bits, also in an exchange that is not careful."""
+        return self.edited | self.read
 
     @property
-    def expects_care(self) -> bool:
-        return self.is_starting or self.steps < self.unstable_until
+    def lasting_care(self) -> str | None:
+        """Why the next exchange is careful, whatever its gradients are."""
+        if self.steps < FIRST_STEPS:
+            return START
+        if self.steps < self.unstable_until:
+            return UNSTABLE
+        return VARYING if self.steps < self.varying_until else None
 
-    @property
-    def even(self) -> set[int]:
-        return self.evenness.without_units(self.steps)
+    def note_tensors(self, edited: Set[int], read: Set[int]) -> None:
+        """Takes in what the ranks have agreed on about this optimizer's tensors."""
+        self.edited |= edited
+        self.noticed -= edited
+        self.noticed_reads -= read
+        if read:
+            self.read |= read
+            self.read_until = self.steps + _READ_STEPS
+        elif self.steps >= self.read_until:
+            self.read = set()
 
-    def judge(self, norm: float, echoes: bool) -> str | None:
-        """Why an exchange is careful, if it is. The ranks have agreed on both arguments."""
+    def judge(self, norm: float, echoes: bool, varies: bool) -> str | None:
+        """Why an exchange is careful, if it is. The ranks have agreed on the arguments."""
         is_unusual = self.level.is_unusual(norm)
         if echoes:
             self.echo, self.unstable_until = Echo(), self.steps + _UNSTABLE_STEPS
-        if self.expects_care:
-            return START if self.is_starting else UNSTABLE
-        return SPIKE if is_unusual else None
+        if varies:
+            self.varying_until = self.steps + _VARYING_STEPS
+        return self.lasting_care or (SPIKE if is_unusual else None)

@@ -25,6 +25,8 @@ from paddle_ext.distributed._ranks.topology import Peers, Route
 from paddle_ext.distributed._ranks.waiting import Call
 from paddle_ext.distributed._wire.codec import blocks_of
 
+_FLAGS = 1, 2, 4
+
 
 class Remarks(NamedTuple):
     """Sets of parameters' ids. A vote gives every rank the union of each."""
@@ -35,8 +37,10 @@ class Remarks(NamedTuple):
     # Those that have new marks, and those in which weights have been set to zero.
     marked: set[int]
     pruned: set[int]
-    # Those whose gradients the script edits, and those whose gradients are to travel as they are.
+    # Those whose gradients the script edits, and those whose gradients it reads between passes.
     edited: set[int]
+    read: set[int]
+    # Those whose gradients are to travel as they are.
     unfit: set[int]
 
     @classmethod
@@ -55,9 +59,11 @@ class Ballot:
     unfit: Any = False
     # Of this rank's gradients, without the loss scale.
     norm: float = 0.0
+    # Whether they echo the noise, and whether the factor on them varies too much.
     echoes: bool = False
-    # The caller's own bits. After the vote, it has those that any rank has set.
-    flags: int = 0
+    varies: bool = False
+    # Whether the script has ever looked at them. After the vote, whether it has on any rank.
+    has_looked: bool = False
     remarks: Remarks = field(default_factory=Remarks.none)
 
 
@@ -80,8 +86,9 @@ class Step:
     # The root mean square of the ballots' norms, and the loss scale that it lacks.
     norm: float = 0.0
     loss_scale: float = 1.0
-    # Whether any rank has found its gradients to echo the noise.
+    # As in the ballots, on any rank.
     echoes: bool = False
+    varies: bool = False
     # Why it is careful, if it is.
     care: str | None = None
     # Whether the shared gradients are no longer those that the ranks have voted on.
@@ -207,9 +214,10 @@ class Replicas:
         if modes.is_dynamic():
             verdict = self._vote(params, ballot)
             assert verdict.marks is not None
-            (present, *marks), (ballot.flags, echoes) = verdict.marks, divmod(verdict.flags, 2)
+            present, *marks = verdict.marks
+            echoes, varies, ballot.has_looked = (bool(verdict.flags & flag) for flag in _FLAGS)
             agreed = Remarks(*({id(self.shared[i]) for i in row.nonzero()[0]} for row in marks))
-            found = verdict.rates, agreed, verdict.norm, ballot.loss_scale, bool(echoes)
+            found = verdict.rates, agreed, verdict.norm, ballot.loss_scale, echoes, varies
             step = Step(params, grads, len(params), verdict.skip, None, *found)
             if np.array_equal(self._places(params), present.nonzero()[0]):
                 return step
@@ -226,15 +234,16 @@ class Replicas:
         grads = TensorList(own[id(p)] if id(p) in own else gradients.zeros(p) for p in params)
         return replace(step, params=params, grads=grads, shared=len(params) - len(local))
 
-    def confirm(self, skip: bool, rates: Sequence[float], flags: int) -> tuple[bool, int]:
+    def confirm(self, skip: bool, rates: Sequence[float], has_looked: bool) -> tuple[bool, bool]:
         """Collective. Votes again on a step whose gradients have travelled, since a scaler and a
-        schedule may have their say only then. Returns whether to skip, and all ranks' flags."""
+        schedule may have their say only then. Returns whether to skip, and whether any
+        rank has looked at the gradients."""
         self.connect()
         with self.counters.timing("exchange"), self.counters.timing("wait"):
-            verdict = self.agreement.vote(skip, np.zeros(0, bool), rates, Call.CONFIRM, flags)
+            verdict = self.agreement.vote(skip, np.zeros(0, bool), rates, Call.CONFIRM, has_looked)
         if verdict.skip:
             self.counters.count_as_skipped()
-        return verdict.skip, verdict.flags
+        return verdict.skip, bool(verdict.flags)
 
     def _compare(self) -> None:
         params = self._source.params()
@@ -291,7 +300,8 @@ class Replicas:
         return marks[:, :-1]
 
     def _vote(self, params: TensorList, ballot: Ballot) -> Verdict:
-        skip, flags = bool(ballot.found_inf or ballot.unfit), 2 * ballot.flags + ballot.echoes
+        skip = bool(ballot.found_inf or ballot.unfit)
+        flags = sum(itertools.compress(_FLAGS, (ballot.echoes, ballot.varies, ballot.has_looked)))
         while True:
             marks = self._marks(params, ballot.remarks) if self.knows(params) else None
             with self.counters.timing("wait"):

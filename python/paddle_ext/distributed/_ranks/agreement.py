@@ -25,7 +25,7 @@ from paddle_ext.distributed._ranks.waiting import Call
 # The flags of a vote. The caller's own come after them.
 _SKIP, _CHANGED, _CALLERS = 1, 2, 4
 # For each parameter.
-_MOST_MARKS = 7
+_MOST_MARKS = 8
 # A header's value has a digest, and above it the logarithm of a norm in 256ths, or 0 for 0.
 _DIGEST_BITS, _LOG_STEPS, _LOG_OF_ONE = 48, 256, 2**15
 _owners = itertools.count(1)

@@ -39,10 +39,11 @@ class Stats:
     wait_seconds: float = field(default=0.0, compare=False)
     #: The last mean gradient's norm before clipping, estimated; None if it had no sketch.
     gradient_norm: float | None = field(default=None, compare=False)
-    #: How many steps went at 4 bits or more, by their reason: "start", "spike", "unstable" or
-    #: "not finite".
+    #: How many steps went at 4 bits or more, by their reason: "start", "spike", "unstable",
+    #: "varying factor" or "not finite".
     careful_steps: dict[str, int] = field(default_factory=dict, hash=False)
-    #: How many tensors go at 4 bits in every step, because the script edits their gradients.
+    #: How many tensors go at 4 bits because the script edits their gradients, or reads them
+    #: between two backward passes of a step.
     edited_tensors: int = 0
 
     @property
@@ -56,6 +57,7 @@ class Counters:
         # As `Stats` has them.
         self.bytes_across = self.bytes_within = self.dense_bytes = 0
         self._seconds: dict[str, float] = defaultdict(float)
+        self._kind, self._since = "script", time.perf_counter()
         # In a program the kernel counts, and the bytes are those of one run.
         self._in_program: Tensor | None = None
         # The last step's tables of norms, and the loss scale that is in them.
@@ -67,10 +69,19 @@ class Counters:
 
     @contextlib.contextmanager
     def timing(self, kind: str) -> Iterator[None]:
-        """Time spent in "wait" is part of that in "exchange"."""
-        start = time.perf_counter()
-        yield
-        self._seconds[kind] += time.perf_counter() - start
+        """Time counts for the innermost kind alone: "wait", or else "exchange"."""
+        outer = self._switch_to(kind)
+        try:
+            yield
+        finally:
+            self._switch_to(outer)
+
+    def _switch_to(self, kind: str) -> str:
+        """Returns the kind that has ended."""
+        ended, now = self._kind, time.perf_counter()
+        self._seconds[ended] += now - self._since
+        self._kind, self._since = kind, now
+        return ended
 
     def count(self, skipped: bool) -> None:
         self._steps += not skipped
@@ -105,6 +116,6 @@ class Counters:
             norm = (
                 float(np.linalg.norm(np.concatenate(tables, None).astype(float))) / self.loss_scale
             )
-        working = self._seconds["exchange"] - waited
+        working = self._seconds["exchange"]
         finer = dict(self.careful_steps), self.edited_tensors
         return Stats(self._steps, self._skipped, *sent, working, waited, norm, *finer)

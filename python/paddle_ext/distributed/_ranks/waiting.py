@@ -20,7 +20,7 @@ from paddle_ext._paddle.process_groups import job_store
 TIMEOUT_SECONDS = 30 * 60
 # A rank that has waited half of this says so in Paddle's store, where the others look.
 _REPORT_SECONDS = 30.0
-_TICK_SECONDS, _MEETING_SECONDS = 1.0, 10.0
+_TICK_SECONDS = 1.0
 # The longest that TCP waits before it tries a link again.
 _RETRANSMIT_SECONDS = 120.0
 # Each with what tells it to stop. Only the last one may not have been told.
@@ -124,21 +124,6 @@ def _check_that_all_left(key: str, size: int, call: Call) -> None:
     _Process.left_early = None
     if left < size:
         _Process.fault = f"An error ended {call.describe()} on this rank, but not on all others"
-
-
-def all_come(name: str, ranks: Sequence[int]) -> bool:
-    """Whether all these ranks make this call within seconds. It uses no collective, so it does no
-    harm if only some do, and those get the same answer."""
-    key, store = f"paddle_ext/meeting/{zlib.crc32(repr(list(ranks)).encode())}/{name}", job_store()
-    deadline, count = time.monotonic() + _MEETING_SECONDS, store.add(key, 1)
-    while not (answer := store.add(f"{key}/answer", 0)):
-        is_over = count == len(ranks) or time.monotonic() > deadline
-        # The first to see the end decides.
-        if is_over and store.add(f"{key}/ticket", 1) == 1:
-            store.add(f"{key}/answer", 1 if count == len(ranks) else -1)
-        time.sleep(0.001)
-        count = store.add(key, 0)
-    return bool(answer > 0)
 
 
 def wait(is_done: Callable[[float], bool], ranks: Sequence[int], interruptible: bool) -> None:

@@ -32,6 +32,7 @@ class Table:
         # A matrix has a code for each row, each column and each token.
         units = np.where(self.columns, self.columns + self.numels // self.columns.clip(1), 0)
         self.codes = units + self.tokens
+        self.narrows = np.array([one.encoding.narrows for one in placements], bool)
         self.sums = np.array([one.sums for one in placements], np.int64)
         # A step count stands in for a residual that a tensor lacks, and is never picked.
         self.state = {

@@ -44,6 +44,8 @@ class Encoding:
     by_tokens: bool = False
     # Whether a block's owner sends an update's direction down, in place of the mean gradient.
     sends_direction: bool = False
+    # Whether a thin matrix's codes travel as half a byte each.
+    narrows: bool = False
 
     def dense(self) -> "Encoding":
         return Encoding(DENSE, sends_direction=self.sends_direction)

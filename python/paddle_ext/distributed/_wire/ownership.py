@@ -81,8 +81,6 @@ class Placement:
     sums: int = 64
     # Whether it is for a careful exchange, which leaves no residual.
     is_careful: bool = False
-    # Whether it is a matrix that goes without its encoding's units.
-    is_even: bool = False
 
     @property
     def is_sent_to_owner(self) -> bool:
@@ -100,7 +98,7 @@ class Placement:
     @property
     def unit_columns(self) -> int:
         """0 if the tensor has no units."""
-        wanted = self.encoding.units and self.encoding.codec != DENSE and not self.is_even
+        wanted = self.encoding.units and self.encoding.codec != DENSE
         return matrix_columns(self.shape) if wanted else 0
 
     @property

@@ -16,11 +16,12 @@ from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed._ranks.stats import Counters
 from paddle_ext.distributed._ranks.topology import Route
-from paddle_ext.distributed._wire import buckets
+from paddle_ext.distributed._wire import buckets, narrow
 from paddle_ext.distributed._wire.buckets import Table
-from paddle_ext.distributed._wire.links import Link, Links
+from paddle_ext.distributed._wire.links import Links
 from paddle_ext.distributed._wire.pipeline import Stages
 from paddle_ext.distributed._wire.scatter import Scatter
+from paddle_ext.distributed._wire.side_info import all_reduce
 from paddle_ext.distributed._wire.transfer import Flight, Transfer
 
 # So that one bucket can be encoded while the last one travels.
@@ -57,9 +58,12 @@ class Plan:
         self._sketch_bytes = 2 * int(self._sketch_ends.max(initial=0))
         ends = table.codes[index].cumsum() + self._sketch_bytes
         offsets, size = ends - table.codes[index], int(ends[-1]) if len(ends) else 0
-        self._matrices = table.numels[index], table.columns[index], offsets
         # So that every rank's part is whole 16-bit words.
         self._size = size + -size % (2 * self._world_size)
+        starts = narrow.runs_of(
+            table.numels[index], table.columns[index] * table.narrows[index], offsets
+        )
+        self._runs = narrow.Runs(starts, self._size, self._world_size) if len(starts) else None
 
         def transfer_of(positions: Index, route: Route | None = None) -> Transfer:
             rows = index[positions]
@@ -101,7 +105,9 @@ class Plan:
         """Returns the `Flight`, whose side information is the same on every rank."""
         side_info, true_norm = own.side_info, None
         if self._size:
-            side_info = yield from _all_reduce(side_info, self._sketch_bytes, self._levels)
+            side_info = yield from all_reduce(
+                side_info, self._sketch_bytes, self._runs, self._levels
+            )
         if self._sketched:
             (true_norm,) = _ops.sketch_norm_(
                 side_info=side_info,
@@ -110,23 +116,4 @@ class Plan:
                 sketch_ends=self._sketch_ends,
             )
         shared = side_info, true_norm, skip_update
-        return Flight(params, grads, self.transfers, *shared, self._matrices, self._scatters)
-
-
-def _all_reduce(side_info: Tensor, sketch_bytes: int, levels: list[Link]) -> Stages:
-    """Paddle's own has one operation for a whole tensor, and an order of sums that we can't fix."""
-    if not levels:
-        return side_info
-    link, size = levels[0], side_info.shape[0]
-
-    def combined(received: Tensor, size: int, sketch_bytes: int) -> Tensor:
-        room = storage.scratch([size], "uint8")
-        return _ops.combine_(received=received, side_info=room, sketch_bytes=sketch_bytes)[0]
-
-    if link.size == 2 and len(levels) == 1:
-        return combined((yield link.all_gather(side_info)), size, sketch_bytes)
-    size //= link.size
-    sketch_bytes -= link.rank * size
-    part = combined((yield link.all_to_all(side_info)), size, sketch_bytes)
-    part = yield from _all_reduce(part, sketch_bytes, levels[1:])
-    return (yield link.all_gather(part))
+        return Flight(params, grads, self.transfers, *shared, self._scatters)

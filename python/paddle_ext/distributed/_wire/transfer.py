@@ -56,8 +56,6 @@ class Flight:
     true_norm: Tensor | None
     # In a program, whether the step is skipped is known only when it runs.
     skip_update: Tensor | None
-    # For each tensor: its size, its columns if it has units, and where their codes begin.
-    matrices: tuple[Index, Index, Index]
     # In a sharded job, what takes the gradients to their owners before the transfers.
     scatters: Sequence[Callable[[Flight], Stages]] = ()
     # What it owes its residuals, until it is known that its step is taken.

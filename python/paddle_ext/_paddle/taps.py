@@ -15,18 +15,20 @@ Visitor = Callable[[int, list[Tensor]], None]
 
 _INPUTS = Slot("x", is_list=True, optional=False), Slot("turn", is_list=False, optional=False)
 _TAP = OpSpec("paddle_ext_tap", -1, _INPUTS, ("token", "index"), (("turn_out", 1),))
-_listeners: dict[int, tuple[Callable[[int], bool], Visitor]] = {}
+_listeners: dict[int, tuple[Callable[[int], bool], Visitor, bool]] = {}
 
 
 def _show(tensors: callback.Tensors, token: int, first: int) -> None:
-    # A detached monitor's taps, and those of a saved program, have no listener.
+    # Closed taps, and those of a saved program, have no listener.
     if token in _listeners:
-        wanted, visit = _listeners[token]
+        wanted, visit, raises = _listeners[token]
         try:
             if wanted(first):
                 with tensors as shown:
                     visit(first, shown)
         except Exception:
+            if raises:
+                raise
             traceback.print_exc()
 
 
@@ -34,9 +36,11 @@ callback.register(_TAP, _show)
 
 
 class Taps:
-    """A monitor's taps, which a program runs in the order in which they were added."""
+    """A program runs them in the order in which they were added."""
 
-    def __init__(self) -> None:
+    def __init__(self, raises: bool = False) -> None:
+        """A visitor's error ends a program's run if it `raises`, and is otherwise only printed."""
+        self._raises = raises
         self._tokens: list[int] = []
 
     def add(
@@ -50,7 +54,7 @@ class Taps:
         if not (shown := tensors()):
             return
         self._tokens.append(token := secrets.randbits(63))
-        _listeners[token] = wanted, visit
+        _listeners[token] = wanted, visit, self._raises
         ops.run_op(_TAP, (shown, ops.turn(_TAP.name)), (token, list(range(len(shown)))))
 
     def close(self) -> None:
