@@ -96,7 +96,7 @@ def test_each_group_has_its_own_beta2(ranks, make):
     expected = references(reference.CompressedAdamW, **ADAM)
     for one in expected[2:]:
         one.beta2 = 0.5
-    results = ranks(2).run(train, make, ADAM, 8, jobs.grads, {"grouped": True})
+    results = ranks(2).run(train, make, ADAM, 8, jobs.grads, {"grouped": True, "bits": 1})
     assert_replicas(results, follow(expected, range(8), 2, SHAPES))
 
 
@@ -184,7 +184,8 @@ def test_the_default_bits_follow_the_optimizer_which_keeps_its_class_and_keys(ra
     makers = AdamW, PlainSubclass, Lamb, OneNumberAdamW, RMSProp
     sent, keys, classes = zip(*(ranks(2).run(bytes_and_keys, m)[0] for m in makers), strict=True)
     blocks = 26
-    assert [(n - sent[0]) // blocks for n in sent] == [0, 0, 96, 96, 96]
+    # Three more planes of 32 bytes, and whole bytes for the thin matrices' codes.
+    assert [(n - sent[0]) // blocks for n in sent] == [0, 0, 100, 100, 100]
     assert classes == makers
     assert keys[0] == keys[1] == ranks(2).run(stocks_keys)[0]
 

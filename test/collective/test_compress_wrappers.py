@@ -119,11 +119,11 @@ def accumulate_without_no_sync():
                 optimizer.step()
                 optimizer.clear_grad()
                 exchanges.append(exchange.stats.steps - sum(exchanges))
-        assert exchanges == [3, 3, 1, 1, 1, 1]
+        assert exchanges == [3, 3, 3, 3, 2, 1]
         return values(model)
 
 
-def test_accumulating_without_no_sync_settles_on_one_exchange_a_step(ranks):
+def test_accumulating_without_no_sync_has_an_exchange_for_each_pass(ranks):
     first, second = ranks(2).run(accumulate_without_no_sync)
     assert_replicas([second], first, 0)
 

@@ -253,6 +253,7 @@ def fits_least_squares(mode, rate, momentum, noise=0.1):
         (2, "dynamic", 0.7, 0),
         (3, "dynamic", 0.7, 0),
         (2, "dynamic", 0.35, 0.9),
+        (2, "dynamic", 0.5, 0.5),
         (1, "legacy", 0.7, 0),
         (1, "pir", 0.7, 0),
     ],

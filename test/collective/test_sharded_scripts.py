@@ -1,6 +1,7 @@
 """Sharded scripts that are drawn at random, with saves, edits, casts and failures."""
 
 import copy
+import functools
 import signal
 import warnings
 from unittest import mock
@@ -64,6 +65,7 @@ class Script:
         inner = self.training.inner
         update = inner._apply_optimize
 
+        @functools.wraps(update)
         def interrupted(*arguments, **options):
             inner._apply_optimize = update
             signal.raise_signal(signal.SIGUSR1)

@@ -83,7 +83,8 @@ def test_adam_moves_a_thin_matrixs_small_columns_as_far_as_its_large(ranks, size
     np.testing.assert_equal([weights for weights, _ in results], [results[0][0]] * size)
     assert (weight[:, ::3] == 1).all()
     moved = [np.mean(1 - weight[:, (columns % 3 > 0) & (columns % 7 == n)]) for n in range(7)]
-    np.testing.assert_allclose(moved, moved[0], 0.15)
+    # A narrow code is off by up to one step of the series 1, 1.5, 2, 3.
+    assert max(moved) < 1.5 * min(moved)
 
 
 @settings(deadline=None, max_examples=50, derandomize=True)

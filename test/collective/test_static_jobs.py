@@ -1,5 +1,6 @@
 """Our optimizers in static programs that use Paddle's Fleet, or its pruning."""
 
+import jobs
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -26,7 +27,7 @@ def trains_after_fleet_init():
 
 
 def test_every_optimizer_trains_after_fleet_has_started_in_static_mode(new_ranks):
-    (pool := new_ranks(2)).run(dist.init_parallel_env)
+    (pool := new_ranks(2)).run(jobs.join)
     first, second = pool.run(trains_after_fleet_init)
     for name in OPTIMIZERS:
         is_averaged = "ary" in name or "sharded" in name

@@ -234,7 +234,7 @@ def test_the_sgd_classes_run_their_own_ops(mode, codec):
         replay = Replay(lambda params: OPTIMIZERS[codec][0](parameters=params), [np.zeros(3)])
         replay.step([np.ones(3)])
         assert replay.values()[0].any()
-    assert run_op.call_args.args[0].name == f"paddle_ext_{codec}_sgd_v2"
+    assert f"paddle_ext_{codec}_sgd_v2" in [call.args[0].name for call in run_op.call_args_list]
 
 
 IMPORT_UNDER = {

@@ -69,6 +69,9 @@ class CompressedOptimizer(KernelOptimizer):
 
     def _check_clips(self) -> None:
         """Only a norm of the mean is known before the update, which decodes the mean itself."""
+        if modes.is_legacy():
+            # It is refused on several ranks in any case.
+            return
         others = [clip for clip in self._groups.clips() if clip and not is_by_norm(clip)]
         group = self._averager.options.group
         if others and len(fleet.ranks_of(group) if group else fleet.data_parallel_ranks()) > 1:

@@ -7,6 +7,7 @@ bits, which an optimizer with a fixed codec can't. The check changes no result, 
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,9 +20,10 @@ from paddle_ext.distributed._wire import fingerprints
 
 # Two steps in a row are looked at, once in so many.
 _EVERY = 16
-# A run diverges if the echo is above this in so many looks in a row, while the gradient's norm
-# grows so many times. An echo alone is also found in a run that converges with little other noise.
-_ECHO, _LOOKS, _GROWTH = 0.5, 4, 4.0
+# A run diverges if its gradient's norm is so many times its smallest of the last looks, and the
+# mean echo since then is above this. An echo alone is also found in a run that converges.
+_GROWTH, _ECHO = 10.0, 0.3
+_FEWEST_LOOKS, _MOST_LOOKS = 4, 64
 _MOST_MOMENTUM = 0.95
 
 
@@ -39,8 +41,8 @@ class Divergence:
         self._taps, self._steps = Taps(raises=True), 0
         # The fingerprints of the gradients and then of the velocities, in a look's first step.
         self._before: Array | None = None
-        # The gradient's norm in each of the last looks that have found an echo.
-        self._norms: list[float] = []
+        # The gradient's norm and the echo in each of the last looks.
+        self._looks: deque[tuple[float, float]] = deque(maxlen=_MOST_LOOKS)
 
     def watch(self, find: Callable[[], Watched]) -> bool:
         """Comes before an update, and returns whether training diverges. A program raises."""
@@ -78,11 +80,15 @@ class Divergence:
         decoded = velocity - np.array(momenta)[:, None] * last_velocity
         # Momentum repeats older noise as well, so the last step's is a smaller share.
         gain = 1 / math.sqrt(1 - min(max(momenta), _MOST_MOMENTUM) ** 2)
-        if not gain * _echo(grad.ravel(), decoded.ravel(), last_grad.ravel()) > _ECHO:
-            self._norms = []
+        echo = gain * _echo(grad.ravel(), decoded.ravel(), last_grad.ravel())
+        if math.isnan(echo):
             return False
-        self._norms.append(float(np.linalg.norm(grad)))
-        return len(self._norms) >= _LOOKS and self._norms[-1] > _GROWTH * min(self._norms)
+        self._looks.append((float(np.linalg.norm(grad)), echo))
+        norms, echoes = np.array(self._looks).T
+        since = echoes[norms.argmin() :]
+        # One large norm may be a bad batch's.
+        has_grown = norms[-2:].min() > _GROWTH * norms.min()
+        return bool(has_grown and len(since) >= _FEWEST_LOOKS and since.mean() > _ECHO)
 
     def close(self) -> None:
         self._taps.close()

@@ -27,7 +27,7 @@ FIRST_STEPS = 2
 # peak may move up and down in one exchange.
 _SPIKE, _FALL, _PEAK_RISE, _PEAK_DECAY = math.log2(4), 5, 0.5, 0.01
 # Over about so many exchanges the averages are taken.
-_SMOOTHING = 10
+_SMOOTHING, _FIRST_SMOOTHING = 10, 4
 # With these odds, a job without an echo gets a false alarm about once in 100,000 steps.
 _HARMLESS_ECHO, _LOG_ODDS, _MOST_MOMENTUM, _UNSTABLE_STEPS = 0.15, 10, 0.95, 500
 # The mean square of the leak that is too much, and the most that one step's counts for.
@@ -100,8 +100,8 @@ class Leak:
             factor = None
         elif self.factor is not None:
             leak = abs(self.factor / factor - 1) * self.norm / norm
-            # The first leaks are a plain mean, so that a script's habit shows at once.
-            share = 1 / min(max(steps - 1, 1), _SMOOTHING)
+            # The first leaks weigh more, so that a script's habit shows at once.
+            share = 1 / min(max(steps, _FIRST_SMOOTHING), _SMOOTHING)
             self.mean_square += share * (min(leak * leak, _LARGEST_LEAK) - self.mean_square)
         self.factor, self.norm = factor, norm
 
