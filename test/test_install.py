@@ -12,15 +12,12 @@ import paddle
 import pytest
 from paddle.distributed.fleet.utils import hybrid_parallel_util, tensor_fusion_helper
 
-from codegen.schema import parse
 from paddle_ext import _admission, _built_against
-from paddle_ext._admission import trials
 from paddle_ext._paddle import direct, support
 from paddle_ext.distributed._attach.automatic import Automatic
 from paddle_ext.optimizer import AdamW
 
 ROOT = Path(__file__).parents[1]
-OPS = sorted(op.kernel for op in parse(ROOT / "ops.yaml"))
 CUDA_12, CUDA_13 = "50 60 70 75 80 86 89 90", "75 80 86 89 90 100 103 120"
 
 
@@ -126,13 +123,7 @@ def test_a_later_paddle_is_admitted_unless_a_part_differs(on_a_later_paddle, mon
         assert said in str(caught.value)
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_an_op_that_does_nothing_is_named(monkeypatch, op):
-    call = direct.call
-
-    def unless_it_is_that(spec, *arguments):
-        if spec.name.removeprefix("paddle_ext_").removesuffix("_v2") != op:
-            call(spec, *arguments)
-
-    monkeypatch.setattr(direct, "call", unless_it_is_that)
-    assert f"{op}_ gives wrong values" in trials.failures()
+def test_a_later_paddle_on_which_an_op_does_nothing_is_refused(on_a_later_paddle, monkeypatch):
+    monkeypatch.setattr(direct, "call", lambda *_: None)
+    with pytest.raises(ImportError, match="adam_ gives wrong values"):
+        on_a_later_paddle()

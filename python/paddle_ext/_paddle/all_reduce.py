@@ -1,7 +1,7 @@
 """Stands in at the places where Paddle all-reduces data-parallel gradients.
 
 Paddle has no hook for that, and a wrapper leaves no mark on what it wraps. So while there is any
-client or watcher, a few of Paddle's functions are wrapped. They leave other parameters alone.
+client or watcher, the functions in `wrapped.py` are wrapped. They leave other parameters alone.
 """
 
 from __future__ import annotations
@@ -15,13 +15,8 @@ from typing import Any, NamedTuple, Protocol
 import paddle
 import paddle.distributed as dist
 from paddle.base import framework
-from paddle.distributed.communication import stream
 from paddle.distributed.fleet.utils import hybrid_parallel_util
-from paddle.distributed.fleet.utils.tensor_fusion_helper import HOOK_ACTION, FusedCommBuffer
-from paddle.optimizer.adam import Adam
-from paddle.optimizer.adamw import AdamW
-from paddle.optimizer.lbfgs import LBFGS
-from paddle.optimizer.optimizer import Optimizer
+from paddle.distributed.fleet.utils.tensor_fusion_helper import HOOK_ACTION
 
 from paddle_ext import _interrupts
 from paddle_ext._paddle import (
@@ -30,12 +25,12 @@ from paddle_ext._paddle import (
     gradients,
     modes,
     reads,
-    sharding,
     sparse_embeddings,
+    wrapped,
 )
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext._paddle.optimizer import OptimizerBase
 from paddle_ext._paddle.patches import Patches
+from paddle_ext._paddle.wrapped import When
 
 
 class Backward(NamedTuple):
@@ -61,6 +56,8 @@ class Client:
 
     # The ids of those parameters.
     param_ids: Set[int]
+    # Whether it needs `note_optimizer` to be called.
+    follows_optimizers = False
 
     @property
     def ranks(self) -> list[int]:
@@ -116,8 +113,8 @@ class Watcher(Protocol):
 _clients: tuple[Client, ...] = ()
 _watchers: list[Watcher] = []
 _patches = Patches()
-# Callers bind `fused_allreduce_gradients` at import, but it looks this up at each call.
-_FUSED = "_apply_collective_grads_eager"
+# The conditions whose functions have been wrapped.
+_met: set[When] = set()
 
 
 class _Backward:
@@ -141,33 +138,25 @@ _hooks_of: weakref.WeakKeyDictionary[Any, gradients.Hooks] = weakref.WeakKeyDict
 
 
 def _patch() -> None:
-    if _patches:
-        return
-    reads.patch(_patches)
-    _patches.wrap(paddle.DataParallel, "forward", _forward)
-    _patches.wrap(paddle.Tensor, "backward", _backward)
-    _patches.wrap(paddle.autograd, "backward", _backward)
-    _patches.wrap(paddle.amp.AmpScaler, "scale", _scale)
-    _patches.wrap(hybrid_parallel_util, _FUSED, _fused)
-    _patches.wrap(FusedCommBuffer, "_comm_grads", _start_buffer)
-    _patches.wrap(FusedCommBuffer, "scale_grads", _finish_buffer)
-    _patches.wrap(stream, "all_reduce", _by_hand)
-    for wrapper in sharding.STAGE_1:
-        _patches.wrap(wrapper, "__init__", _make_stage_1)
-        _patches.wrap(wrapper, "reduce_gradients", _reduce_stage_1)
-    for wrapper in fleet.REFUSED_WRAPPERS:
-        _patches.wrap(wrapper, "__init__", _make_refused_wrapper)
-    # Stock's AdamW does not call its base's constructor.
-    for kind in (Optimizer, AdamW):
-        _patches.wrap(kind, "__init__", _make_optimizer)
-    for kind in (Optimizer, Adam, AdamW, LBFGS, OptimizerBase):
-        for name in vars(kind).keys() & {"step", "minimize", "_apply_optimize"}:
-            _patches.wrap(kind, name, _step)
+    """Wraps the functions whose condition has come to hold."""
+    holds = {
+        When.ALWAYS: True,
+        When.FLEET: bool(_watchers) or fleet.topology() is not None,
+        When.CLAIMED: any(client.follows_optimizers for client in _clients),
+    }
+    for when in [when for when in holds if holds[when] and when not in _met]:
+        _met.add(when)
+        for owner, name, role in wrapped.functions(when):
+            if role == "read":
+                reads.patch(_patches, name)
+            else:
+                _patches.wrap(owner, name, _AROUND[role])
 
 
 def _unpatch() -> None:
     if not (_clients or _watchers):
         _patches.remove()
+        _met.clear()
         _Backward.models.clear()
         _Backward.last = _Backward.scaler = None
         while _hooks_of:
@@ -254,6 +243,9 @@ def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _outermost_backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
+    # A script may set Fleet up after it has called compress.
+    if When.FLEET not in _met and fleet.topology() is not None:
+        _patch()
     models = list(_Backward.models.items())
     clients = [c for c in _clients if any(c in _clients_of(model) for model, _ in models)]
     try:
@@ -431,3 +423,20 @@ def _make_refused_wrapper(init: Any, wrapper: Any, *args: Any, **kwargs: Any) ->
         if _watchers or any(map(is_averaged, getattr(argument, "_parameter_list", None) or ())):
             fleet.refuse_wrapper(wrapper)
     init(wrapper, *args, **kwargs)
+
+
+# By the roles in `wrapped.py`.
+_AROUND: dict[str, Callable[..., Any]] = {
+    "forward": _forward,
+    "backward": _backward,
+    "fused all-reduce": _fused,
+    "loss scale": _scale,
+    "all-reduce by hand": _by_hand,
+    "refused": _make_refused_wrapper,
+    "start buffer": _start_buffer,
+    "finish buffer": _finish_buffer,
+    "new stage 1": _make_stage_1,
+    "reduce": _reduce_stage_1,
+    "new optimizer": _make_optimizer,
+    "step": _step,
+}

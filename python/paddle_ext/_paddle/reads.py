@@ -29,13 +29,14 @@ def are_heard(params: Iterable[Any]) -> bool:
     return all(isinstance(p, EagerParamBase) and not has_main_grad(p) for p in params)
 
 
-def patch(patches: Patches) -> None:
-    for name in vars(paddle.Tensor).keys() & {"grad", "grad_"}:
-        stock = getattr(paddle.Tensor, name)
-        patches.set(
-            EagerParamBase, name, property(_telling(stock.__get__), _telling(stock.__set__))
-        )
-    patches.set(EagerParamBase, "_grad_ivar", _telling(paddle.Tensor._grad_ivar))
+def patch(patches: Patches, name: str) -> None:
+    """Wraps one of the ways to a parameter's gradient, which is a method or a property."""
+    stock = getattr(paddle.Tensor, name, None)
+    if callable(stock):
+        patches.set(EagerParamBase, name, _telling(stock))
+    elif stock is not None:
+        telling = property(_telling(stock.__get__), _telling(stock.__set__))
+        patches.set(EagerParamBase, name, telling)
 
 
 def _telling(access: Callable[..., Any]) -> Callable[..., Any]:

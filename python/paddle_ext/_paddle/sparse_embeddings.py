@@ -13,7 +13,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ext._paddle import gradients, modes
+from paddle_ext._paddle import gradients, modes, wrapped
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import Patches
 
@@ -30,8 +30,9 @@ def divert(model: paddle.DataParallel, is_wanted: bool, patches: Patches) -> Non
         _layers_of[model] = [layer for layer in embeddings if layer._sparse]
     for layer in _layers_of[model]:
         (_diverted.add if is_wanted else _diverted.discard)(layer)
-        if not patches.has(paddle.nn.Embedding, "forward"):
-            patches.wrap(paddle.nn.Embedding, "forward", _forward)
+        for owner, name, _ in wrapped.functions(wrapped.When.SPARSE):
+            if not patches.has(owner, name):
+                patches.wrap(owner, name, _forward)
 
 
 def diverted_ids() -> set[int]:

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext._paddle import devices
+from paddle_ext._paddle import devices, wrapped
 from paddle_ext._paddle.patches import Patches
 
 _HIGH_PRIORITY = 1
@@ -44,12 +44,12 @@ class SideStream:
 
 
 def before_reads(patches: Patches, device: Any, tell: Callable[[], None]) -> None:
-    """`item`, `float`, `bool`, `tolist` and printing all come through these two."""
+    """Calls `tell` before anything is read from this device."""
 
     def read(method: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         if tensor._is_initialized() and devices.is_at(tensor, device):
             tell()
         return method(tensor, *args, **kwargs)
 
-    for name in ("numpy", "_getitem_from_offset"):
-        patches.wrap(paddle.Tensor, name, read)
+    for owner, name, _ in wrapped.functions(wrapped.When.NCCL):
+        patches.wrap(owner, name, read)

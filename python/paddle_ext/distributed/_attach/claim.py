@@ -43,6 +43,8 @@ def release(params: Iterable[Tensor], but: Claim | None = None) -> None:
 class Claim(StandIn):
     """It keeps neither its optimizer nor the parameters alive."""
 
+    follows_optimizers = True
+
     def __init__(self, optimizer: Any, averager: Averager) -> None:
         super().__init__(averager.options, averager.counters)
         _claimants.add(optimizer)
