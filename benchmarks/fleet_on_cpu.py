@@ -15,9 +15,9 @@ from paddle.distributed.fleet.utils import mix_precision_utils, tensor_fusion_he
 
 from paddle_ext import _library
 from paddle_ext._paddle import views
-from paddle_ext.distributed._ranks.gloo import GlooChannel
-from paddle_ext.distributed._ranks.groups import own_host
-from paddle_ext.distributed._ranks.waiting import TIMEOUT_SECONDS
+from paddle_ext.distributed._comm.gloo import GlooChannel
+from paddle_ext.distributed._comm.groups import own_host
+from paddle_ext.distributed._comm.watchdog import TIMEOUT_SECONDS
 
 _PIECE = 2**19
 

@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 import paddle_ext.optimizer
 from benchmarks import rank_steps
-from paddle_ext.distributed._attach.attachment import open_attachments
+from paddle_ext.distributed._hooks.hook import open_hooks
 
 RESNET, TRANSFORMER, SMALL_TENSORS = "ResNet-18", "Transformer", "600-tensors"
 # Small, so that the noise of computing stays below the cost of communicating.
@@ -138,4 +138,4 @@ def prepare(network: str, names: list[str], first_address: str) -> None:
 
 def chosen_bits() -> int:
     """Of the exchange that was made last."""
-    return open_attachments[-1].members.all[0].encoding.codec.bits
+    return open_hooks[-1].reducers[0].policy.encoding.codec.bits

@@ -14,7 +14,7 @@ from multiprocessing.connection import Client, Connection, wait
 from pathlib import Path
 from typing import Any
 
-from paddle_ext.distributed._ranks import launch
+from paddle_ext import _launch as launch
 
 _START_SECONDS = 120
 

@@ -12,8 +12,8 @@ import pytest
 from paddle.distributed.launch.context.device import Device
 
 from paddle_ext import _built_against
+from paddle_ext import _launch as launch
 from paddle_ext._commands.cli import main
-from paddle_ext.distributed._ranks import launch
 from paddle_ext.examples import data
 
 

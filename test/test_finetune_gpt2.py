@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from examples import finetune_gpt2
 from flows import in_mode
-from paddle_ext.distributed._ranks import launch
+from paddle_ext import _launch as launch
 
 WORDS, WIDTH = 32, 64
 

@@ -14,7 +14,7 @@ from paddle.distributed.fleet.utils import hybrid_parallel_util, tensor_fusion_h
 
 from paddle_ext import _admission, _built_against
 from paddle_ext._paddle import direct, support
-from paddle_ext.distributed._attach.automatic import Automatic
+from paddle_ext.distributed._hooks.run import Automatic
 from paddle_ext.optimizer import AdamW
 
 ROOT = Path(__file__).parents[1]

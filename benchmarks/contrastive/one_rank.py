@@ -14,7 +14,7 @@ import paddle
 import psutil
 import torch
 
-from paddle_ext.distributed._ranks import topology
+from paddle_ext.distributed._comm import mesh
 from paddle_ext.nn import _peers, contrastive_loss
 
 PAIRS, WIDTH, SCALE = 2048, 512, 14.3
@@ -50,7 +50,7 @@ class _Mirror:
 def _ours(_: Any, image: Any, text: Any, scale: Any, ranks: int) -> Any:
     group = SimpleNamespace(ranks=range(ranks)) if ranks > 1 else None
     with (
-        mock.patch.object(topology, "batch_group", return_value=group),
+        mock.patch.object(mesh, "batch_group", return_value=group),
         mock.patch.object(_peers, "open_channel", _Mirror),
     ):
         return contrastive_loss(image, text, scale)

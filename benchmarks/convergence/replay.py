@@ -1,6 +1,6 @@
 """Many ranks of `compress` with AdamW, replayed in one process on the product's plans and kernels.
 
-It leaves out the votes, so only the first steps are careful, and no tensor has marks.
+It leaves out the votes, so only the first steps fall back to 4 bits, and no tensor has a mask.
 """
 
 import itertools
@@ -15,20 +15,18 @@ import paddle
 from paddle_ext import _ops
 from paddle_ext._paddle import any_optimizer
 from paddle_ext._paddle.tensor_list import TensorList
-from paddle_ext.distributed._exchange import planner
-from paddle_ext.distributed._exchange.norms import ratios
-from paddle_ext.distributed._exchange.precision import FIRST_STEPS
-from paddle_ext.distributed._ranks.channel import Channel, Pending
-from paddle_ext.distributed._ranks.stats import Counters
-from paddle_ext.distributed._ranks.topology import Route
-from paddle_ext.distributed._wire.buckets import Table
-from paddle_ext.distributed._wire.codec import BINARY, UNCORRECTED_STEPS, Encoding, blocks_of
-from paddle_ext.distributed._wire.ownership import Placement
-from paddle_ext.distributed._wire.pipeline import Stages
-from paddle_ext.distributed._wire.plan import Plan
-from paddle_ext.distributed._wire.transfer import Flight
+from paddle_ext.distributed._comm.channel import Channel, Pending
+from paddle_ext.distributed._comm.mesh import Mesh
+from paddle_ext.distributed._comm.pipeline import Stages
+from paddle_ext.distributed._core.bucket import Table, Work
+from paddle_ext.distributed._core.codec import BINARY, UNCORRECTED_STEPS, Encoding, blocks_of
+from paddle_ext.distributed._core.fallback import FIRST_STEPS
+from paddle_ext.distributed._core.layout import Placement, sketch_lengths
+from paddle_ext.distributed._core.plan import Plan
+from paddle_ext.distributed._core.sketch import ratios
+from paddle_ext.distributed._stats import Counters
 
-_ENCODING = Encoding(BINARY, units=True)
+_ENCODING = Encoding(BINARY, has_scales=True)
 
 
 class _Posted(Channel):
@@ -77,34 +75,35 @@ class Replay:
 
     @property
     def bytes_sent(self) -> int:
-        return self._counters[0].bytes_across
+        return self._counters[0].bytes_sent
 
     def _plans_in(self, encoding: Encoding) -> list[Plan]:
         """With empty residuals."""
         params, plans = self._params, []
-        slots = itertools.accumulate((blocks_of(int(param.size)) for param in params), initial=0)
+        numels = [int(param.size) for param in params]
+        slots = itertools.accumulate(map(blocks_of, numels), initial=0)
         usual = [
-            Placement(encoding, Route(), slot % self._size, tuple(param.shape), sums=sums)
-            for param, slot, sums in zip(
-                params, slots, planner.sketch_lengths(params, params), strict=False
+            Placement(encoding, Mesh(), slot % self._size, tuple(param.shape), sketch_length=length)
+            for param, slot, length in zip(
+                params, slots, sketch_lengths(numels, numels), strict=False
             )
         ]
         for rank, counters in enumerate(self._counters):
-            route = Route(_Posted(rank, self._size))
-            placements = [replace(one, route=route) for one in usual]
+            mesh = Mesh(_Posted(rank, self._size))
+            placements = [replace(one, mesh=mesh) for one in usual]
             states = [
                 {"step": count} | {x: paddle.zeros(one.shape_of(x)) for x in one.residuals()}
                 for one, count in zip(placements, self._counts, strict=True)
             ]
-            table = Table(placements, states, [True] * len(params))
-            plans.append(Plan(table, np.arange(len(params)), True, None, 0, counters))
+            table = Table(placements, states)
+            plans.append(Plan(table, np.arange(len(params)), len(params), None, 0, counters))
         return plans
 
     def _travel(self, plan: Plan, grads: TensorList) -> Stages:
-        flight = yield from plan.share(self._params, grads, plan.measure(grads))
-        (transfer,) = flight.transfers
-        received = yield from transfer.up_leg(flight)
-        return flight, (yield from transfer.down_leg(transfer.mean(received, flight)))
+        work = yield from plan.share(grads, plan.measure(grads))
+        (bucket,) = plan.buckets
+        received = yield from bucket.reduce_scatter(work)
+        return work, (yield from bucket.all_gather(bucket.mean(received, work)))
 
     def step(self, losses: Iterable[Any]) -> None:
         """On each rank's loss."""
@@ -113,15 +112,15 @@ class Replay:
             for plan, loss in zip(self._plans, losses, strict=True)
         ]
         with paddle.no_grad():
-            flight, packets = _in_lockstep(stages)[0]
-            self._update(flight, flight.transfers[0].decode(packets, flight, True).decoded_norm)
+            work, packets = _in_lockstep(stages)[0]
+            self._update(work, work.plan.buckets[0].decode(packets, work).decoded_norm)
         self._steps += 1
         if self._steps <= FIRST_STEPS:
-            is_careful = self._steps < FIRST_STEPS
-            self._plans = self._plans_in(_ENCODING.four_bit() if is_careful else _ENCODING)
+            falls_back = self._steps < FIRST_STEPS
+            self._plans = self._plans_in(_ENCODING.four_bit() if falls_back else _ENCODING)
 
-    def _update(self, flight: Flight, decoded: Any) -> None:
-        adam, true = self._optimizer, decoded if self._steps < FIRST_STEPS else flight.true_norm
+    def _update(self, work: Work, decoded: Any) -> None:
+        adam, true = self._optimizer, decoded if self._steps < FIRST_STEPS else work.true_norm
         assert true is not None
         factor = self._clip_norm / max(self._clip_norm, float(np.linalg.norm(true.numpy())))
         correction: dict[str, Any] = {}
@@ -129,5 +128,5 @@ class Replay:
             beta2 = any_optimizer.beta2(adam, {})
             moments, _ = any_optimizer.second_moments(adam, self._params, {})
             correction = {"moment2": moments, "root": ratios(true, decoded), "gain": 1 / beta2 - 1}
-        _ops.rescale_(x=flight.grads, factor=paddle.full_like(true, factor), **correction)
-        adam.apply_gradients(list(zip(self._params, flight.grads, strict=True)))
+        _ops.rescale_(x=work.grads, factor=paddle.full_like(true, factor), **correction)
+        adam.apply_gradients(list(zip(self._params, work.grads, strict=True)))

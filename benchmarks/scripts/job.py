@@ -17,8 +17,8 @@ from sklearn.datasets import load_digits
 
 import paddle_ext
 from paddle_ext._paddle.fleet import is_sharded
-from paddle_ext.distributed._attach.attachment import open_attachments
-from paddle_ext.distributed._attach.automatic import Automatic
+from paddle_ext.distributed._hooks.hook import open_hooks
+from paddle_ext.distributed._hooks.run import Automatic
 
 DENSE, COMPRESS, RUN, CLASS = "dense", "compress", "run", "class"
 _TWINS = {"Momentum": "BinarySGD", "AdamW": "BinaryAdamW"}
@@ -93,7 +93,7 @@ class Job:
     def stats(self) -> Any:
         if self.way == CLASS:
             return self.optimizers[-1].stats
-        return open_attachments[-1].averager.counters.stats() if open_attachments else None
+        return open_hooks[-1].exchange.counters.stats() if open_hooks else None
 
 
 @dataclass

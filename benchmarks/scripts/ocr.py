@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.scripts.reader import drawn_word
 from benchmarks.scripts.report import paired
-from paddle_ext.distributed._ranks import launch
+from paddle_ext import _launch as launch
 
 _STEPS, _RANKS, _BATCH, _HELD_OUT = 400, 2, 8, 400
 

@@ -4,7 +4,7 @@ import numpy as np
 import paddle.distributed as dist
 
 from paddle_ext import ce
-from paddle_ext.distributed._ranks.gloo import GlooChannel
+from paddle_ext.distributed._comm.gloo import GlooChannel
 from paddle_ext.examples import data
 from paddle_ext.examples.two_towers import Trainer
 

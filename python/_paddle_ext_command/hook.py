@@ -58,9 +58,9 @@ def _after(module: str, name: str) -> None:
 def _start_if_rank() -> bool:
     if is_rank() and not _started and VARIABLE in os.environ:
         _started.append(True)
-        from paddle_ext.distributed._attach import under_run
+        from paddle_ext.distributed._hooks import rank
 
-        under_run.start(os.environ[VARIABLE])
+        rank.start(os.environ[VARIABLE])
     return bool(_started)
 
 

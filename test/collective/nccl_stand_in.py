@@ -27,7 +27,7 @@ from paddle.distributed.communication.group import Group, _GroupManager
 
 from paddle_ext import _library
 from paddle_ext._paddle import all_reduce, direct, modes, streams
-from paddle_ext.distributed._ranks import gloo, groups, nccl
+from paddle_ext.distributed._comm import gloo, groups, nccl
 
 faults = []
 # What has happened, in order: "connect", "shut down" and "issue", each with its group's id, and the

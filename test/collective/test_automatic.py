@@ -24,8 +24,8 @@ from test_wrappers import start_weights
 from _paddle_ext_command import report
 from benchmarks import ranks as rank_pool
 from flows import in_mode, mlp
-from paddle_ext.distributed._attach.automatic import Automatic
-from paddle_ext.distributed._ranks import launch
+from paddle_ext import _launch as launch
+from paddle_ext.distributed._hooks.run import Automatic
 
 said, started = [], []
 

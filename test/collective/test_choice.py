@@ -10,11 +10,11 @@ from jobs import assert_replicas
 from test_scripts import train
 
 from benchmarks.scripts.job import COMPRESS, DENSE, RUN, job
-from paddle_ext.distributed._attach import choice
-from paddle_ext.distributed._attach.attachment import open_attachments
-from paddle_ext.distributed._attach.handle import handle_of
-from paddle_ext.distributed._exchange.link_model import LinkModel
-from paddle_ext.distributed._ranks.topology import find_peers
+from paddle_ext.distributed._api import handle_of
+from paddle_ext.distributed._comm.mesh import find_peers
+from paddle_ext.distributed._hooks import auto_bits
+from paddle_ext.distributed._hooks.auto_bits import LinkModel
+from paddle_ext.distributed._hooks.hook import open_hooks
 
 PARAMETERS = 26_122
 
@@ -24,24 +24,24 @@ def chooses(way, name, seconds, dense_on_link):
     clock, used = [0.0], []
     with (
         job(way, bits="auto") as own,
-        mock.patch.object(choice, "time", mock.Mock(perf_counter=lambda: clock[0])),
+        mock.patch.object(auto_bits, "time", mock.Mock(perf_counter=lambda: clock[0])),
         mock.patch.object(LinkModel, "measured", lambda _: LinkModel(dense_on_link / PARAMETERS)),
         contextlib.redirect_stderr(io.StringIO()) as said,
     ):
         model, optimizer = own.start(name, 0.02 if name == "Momentum" else 0.002)
 
         def tick(*_):
-            used.append(open_attachments[-1].members.all[0].encoding.codec.bits)
+            used.append(open_hooks[-1].reducers[0].policy.encoding.codec.bits)
             clock[0] += seconds[used[-1]] if dist.get_rank() else 1
 
         weights = train(own, model, optimizer, range(40), 1, lambda *_: way == DENSE or tick())
         loss = own.held_out(model)
         if way == COMPRESS:
-            state = handle_of(open_attachments[-1]).state_dict()
+            state = handle_of(open_hooks[-1]).state_dict()
     if way == COMPRESS:
         with job(way, bits="auto") as own:
             own.start(name)
-            handle_of(open_attachments[-1]).set_state_dict(state)
+            handle_of(open_hooks[-1]).set_state_dict(state)
     return weights, loss, used, said.getvalue()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from paddle_ext.distributed._ranks import launch
+from paddle_ext import _launch as launch
 
 RUN = [str(Path(sys.executable).with_name("paddle-ext")), "run"]
 SCRIPT = """

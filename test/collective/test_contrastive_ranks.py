@@ -8,8 +8,8 @@ import pytest
 from test_wrappers import kept
 
 import reference
-from paddle_ext.distributed._ranks import topology
-from paddle_ext.distributed._ranks.channel import Channel
+from paddle_ext.distributed._comm import mesh
+from paddle_ext.distributed._comm.channel import Channel
 from paddle_ext.nn import _strip, contrastive_loss
 from paddle_ext.optimizer import BinarySGD
 from reference import assert_near, clip_loss, pairs
@@ -81,7 +81,7 @@ def test_gradients_far_below_float16_arrive_as_zeros(ranks):
 
 def within_halves(features, gather):
     # As the two-level exchange makes them, since Paddle's own new_group races on Gloo.
-    node = topology.find_route(topology.find_peers(None).replicas, 2).within.group
+    node = mesh.find_mesh(mesh.find_peers(None).replicas, 2).within.group
     options = {"group": node} if gather else {"gather": False}
     return solved([9] * 4, features, 10.0, options)
 

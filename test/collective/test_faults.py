@@ -14,7 +14,7 @@ from jobs import SHAPES, assert_replicas, follow, references
 from benchmarks import fleet_on_cpu
 from flows import Replay, in_mode, snapshot
 from paddle_ext._commands.self_test import kernels, report
-from paddle_ext.distributed._ranks.channel import Channel, Pending
+from paddle_ext.distributed._comm.channel import Channel, Pending
 from paddle_ext.optimizer import BinarySGD, TernarySGD
 from reference import randoms
 

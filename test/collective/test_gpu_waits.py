@@ -25,7 +25,7 @@ from flows import in_mode
 from paddle_ext._paddle import devices, storage
 from paddle_ext._paddle.streams import SideStream
 from paddle_ext.distributed import compress
-from paddle_ext.distributed._ranks import gloo, groups, nccl, waiting
+from paddle_ext.distributed._comm import gloo, groups, nccl, watchdog
 from paddle_ext.optimizer import BinaryAdamW
 
 pytestmark = pytest.mark.gloo_only
@@ -134,9 +134,9 @@ def stuck(way, ending):
     with (
         nccl_stand_in.in_use(),
         contextlib.redirect_stderr(io.StringIO()) as said,
-        mock.patch.multiple(waiting, _REPORT_SECONDS=0.4, _TICK_SECONDS=0.05, TIMEOUT_SECONDS=2),
+        mock.patch.multiple(watchdog, _REPORT_SECONDS=0.4, _TICK_SECONDS=0.05, TIMEOUT_SECONDS=2),
     ):
-        waiting.stop_watchdog()
+        watchdog.stop_watchdog()
         world = groups.open_channel(dist.get_group(0))
         own, side = groups.join(world, [0, 1], shared=False), SideStream(world.device)
         x, error, store = paddle.ones([1]), None, paddle.base.core.create_or_get_global_tcp_store()
@@ -154,7 +154,7 @@ def stuck(way, ending):
                     error = repr(caught)
                 store.add(key, 1)
         side.join()
-        is_out_of_step, waiting._Process.fault = waiting.is_out_of_step(), None
+        is_out_of_step, watchdog._Process.fault = watchdog.is_out_of_step(), None
         return error, said.getvalue(), is_out_of_step
 
 

@@ -13,8 +13,8 @@ from nccl_stand_in import ProcessGroupNCCL
 
 from paddle_ext._paddle import all_reduce
 from paddle_ext._paddle.streams import SideStream
-from paddle_ext.distributed._ranks import groups
-from paddle_ext.distributed._ranks.groups import open_channel
+from paddle_ext.distributed._comm import groups
+from paddle_ext.distributed._comm.groups import open_channel
 
 pytestmark = pytest.mark.gloo_only
 

@@ -17,9 +17,9 @@ import paddle_ext
 from benchmarks.scripts import demands, habits
 from benchmarks.scripts.job import COMPRESS, DENSE, RUN, job, run
 from flows import in_mode, snapshot
-from paddle_ext.distributed._attach.attachment import open_attachments
-from paddle_ext.distributed._attach.automatic import Automatic
-from paddle_ext.distributed._attach.handle import handle_of
+from paddle_ext.distributed._api import handle_of
+from paddle_ext.distributed._hooks.hook import open_hooks
+from paddle_ext.distributed._hooks.run import Automatic
 from paddle_ext.optimizer import BinaryAdamW, BinarySGD
 
 
@@ -129,7 +129,7 @@ def patched(rate, parameters):
 def bits_of(make, way, bits=None):
     with job(way, bits=bits) as own:
         train(own, *own.start(make, 1e-3), range(3))
-        return open_attachments[-1].members.all[0].encoding.codec.bits
+        return open_hooks[-1].reducers[0].policy.encoding.codec.bits
 
 
 @pytest.mark.parametrize("way", [COMPRESS, RUN])
@@ -143,7 +143,7 @@ def test_only_an_update_that_is_known_gets_1_bit(ranks, way):
 def reads_once_between_passes():
     with job(COMPRESS) as own:
         (model, optimizer), counts = own.start(), []
-        exchange = handle_of(open_attachments[-1])
+        exchange = handle_of(open_hooks[-1])
 
         def look(step, part):
             if (step, part, dist.get_rank()) == (3, 0, 1):

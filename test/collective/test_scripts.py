@@ -15,8 +15,8 @@ import paddle_ext
 from benchmarks.scripts import habits
 from benchmarks.scripts.job import CLASS, COMPRESS, DENSE, RUN, job, run
 from flows import snapshot
-from paddle_ext.distributed._attach.attachment import open_attachments
-from paddle_ext.distributed._attach.handle import handle_of
+from paddle_ext.distributed._api import handle_of
+from paddle_ext.distributed._hooks.hook import open_hooks
 
 EXACT = habits.drops_batches, habits.prunes
 WORST = habits.meets_a_spike, habits.diverges_and_reloads
@@ -246,7 +246,7 @@ def test_a_second_all_reduce_travels_only_if_the_ranks_have_come_to_differ(ranks
 def resumes(exchange_first):
     with job(COMPRESS) as own:
         model, optimizer = own.start()
-        owners = [model, optimizer, handle_of(open_attachments[-1])]
+        owners = [model, optimizer, handle_of(open_hooks[-1])]
 
         def edit(*_):
             model.parameters()[1].grad.detach().clip_(-0.01, 0.01)
@@ -279,8 +279,8 @@ def parts(way, cause):
             weight.set_value(weight.detach() * 1.001)
         elif dist.get_rank() and cause == "exchange":
             # As a fault in a kernel would, it makes this rank decode the same bytes otherwise.
-            averager = optimizer._averager if way == CLASS else open_attachments[-1].averager
-            averager.residuals.of(weight)["step"].add_(paddle.ones([1], "int64"))
+            exchange = optimizer._exchange if way == CLASS else open_hooks[-1].exchange
+            exchange.residuals.of(2)["step"].add_(paddle.ones([1], "int64"))
         try:
             train(own, model, optimizer, range(3, 12))
         except RuntimeError as error:

@@ -26,7 +26,7 @@ from sharded_jobs import (
 from benchmarks.fleet_on_cpu import configure
 from benchmarks.scripts.job import COMPRESS, DENSE, job
 from paddle_ext._paddle import any_optimizer, process_groups
-from paddle_ext.distributed._exchange.checkpoints import LAYOUT
+from paddle_ext.distributed._core.resharding import LAYOUT
 from paddle_ext.monitor import GradientMonitor
 from reference import randoms
 

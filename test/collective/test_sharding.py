@@ -26,7 +26,7 @@ from benchmarks.fleet_on_cpu import as_on_a_gpu, configure
 from flows import assign, batch, in_mode, snapshot, value
 from paddle_ext._paddle import sharding
 from paddle_ext.distributed import compress
-from paddle_ext.distributed._attach.automatic import Automatic
+from paddle_ext.distributed._hooks.run import Automatic
 from reference import assert_close, randoms
 
 # Fleet pads each to 128 elements, so the two shards meet at element 1728 of the third.

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from flows import in_mode, snapshot, value
 from paddle_ext.distributed import compress
-from paddle_ext.distributed._wire import narrow
+from paddle_ext.distributed._core import metadata
 
 
 def train(shapes, grad_of, steps, resumes_at=None, frozen=(), per_node=None):
@@ -91,11 +91,11 @@ def test_adam_moves_a_thin_matrixs_small_columns_as_far_as_its_large(ranks, size
 @given(st.integers(8, 255), st.integers(0, 247), st.integers(0, 2**32))
 def test_a_narrow_code_is_off_by_at_most_half_a_step_and_zero_stays_zero(largest, span, seed):
     random = np.random.default_rng(seed)
-    codes = random.integers(max(largest - span, 8), largest + 1, 3 * narrow.RUN)
-    codes[(random.random(len(codes)) < 0.2) | (np.arange(len(codes)) < narrow.RUN)] = 0
+    codes = random.integers(max(largest - span, 8), largest + 1, 3 * metadata.RUN)
+    codes[(random.random(len(codes)) < 0.2) | (np.arange(len(codes)) < metadata.RUN)] = 0
     with in_mode("dynamic"):
-        message = narrow.packed(paddle.to_tensor(codes.astype(np.uint8)))
-        found = narrow.unpacked(message).numpy().astype(int)
-    assert message.shape == [3 * narrow.PACKED_RUN]
+        message = metadata.packed(paddle.to_tensor(codes.astype(np.uint8)))
+        found = metadata.unpacked(message).numpy().astype(int)
+    assert message.shape == [3 * metadata.PACKED_RUN]
     np.testing.assert_array_equal(found == 0, codes == 0)
     assert np.abs(found - codes).max() <= -(-span // 14) // 2

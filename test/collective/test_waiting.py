@@ -16,7 +16,7 @@ from jobs import SHAPES, assert_replicas, follow, references
 
 from flows import Replay, in_mode, snapshot
 from paddle_ext.distributed import compress
-from paddle_ext.distributed._ranks import waiting
+from paddle_ext.distributed._comm import watchdog
 from paddle_ext.nn import contrastive_loss
 from reference import randoms
 
@@ -28,7 +28,7 @@ def late(mode, seconds, report_seconds=None):
         pytest.MonkeyPatch.context() as patch,
     ):
         if report_seconds:
-            patch.setattr(waiting, "_REPORT_SECONDS", report_seconds)
+            patch.setattr(watchdog, "_REPORT_SECONDS", report_seconds)
         shapes = SHAPES[:4]
         one = jobs.replay(shapes=shapes)
         jobs.run(one, [0], shapes)
@@ -157,12 +157,12 @@ def test_a_clip_that_raises_on_one_rank_skips_the_step_on_all(ranks, kind, clip)
 SCRIPT = """
 import os, sys, time
 import paddle, paddle.distributed as dist
-from paddle_ext.distributed._ranks import waiting
+from paddle_ext.distributed._comm import watchdog
 from paddle_ext.optimizer import BinaryAdamW
 
 dist.init_parallel_env()
 rank, case, due = dist.get_rank(), sys.argv[1], []
-waiting._REPORT_SECONDS = 3.0
+watchdog._REPORT_SECONDS = 3.0
 
 
 def ratio(param):

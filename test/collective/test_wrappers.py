@@ -20,7 +20,7 @@ from paddle.nn.functional import cross_entropy
 from benchmarks.fleet_on_cpu import join as init_fleet
 from flows import Training, assign, batch, in_mode, mlp, value
 from paddle_ext.distributed import compress
-from paddle_ext.distributed._ranks.topology import batch_group
+from paddle_ext.distributed._comm.mesh import batch_group
 from paddle_ext.optimizer import Adam, BinarySGD
 from reference import clip_loss, pairs, randoms
 from towers import loss_and_gradients

@@ -7,10 +7,9 @@ import paddle
 import pytest
 
 from paddle_ext import _ops
-from paddle_ext.distributed._exchange import trial
-from paddle_ext.distributed._exchange.marks import words_of
-from paddle_ext.distributed._exchange.precision import Echo, Leak, Level
-from paddle_ext.distributed._wire import fingerprints
+from paddle_ext.distributed._core import sketch, trial
+from paddle_ext.distributed._core.fallback import Echo, Leak, Level
+from paddle_ext.distributed._core.masks import words_of
 from reference import randoms, stored
 
 DTYPES = ["float32", "float64", "float16", "bfloat16"]
@@ -25,7 +24,7 @@ def tensor(array, dtype):
 def test_only_marked_elements_are_kept(dynamic, numel, dtype):
     x, *draws = randoms(0, [(numel,)] * 3, dtype)
     kept, seen = tensor(x, dtype), np.zeros(numel, bool)
-    marks = [paddle.zeros([words_of(kept)], "int32")]
+    marks = [paddle.zeros([words_of(numel)], "int32")]
     for draw in draws:
         counts, grad = paddle.zeros([1, 2], "int64"), x * (draw > 0.5)
         _ops.mark_nonzero_(x=[tensor(grad, dtype)], marks=marks, counts=counts)
@@ -44,8 +43,8 @@ def test_marks_of_another_size_are_refused(dynamic):
 def test_a_fingerprint_tells_a_multiple_from_an_edit(dynamic, dtype):
     x, other = randoms(0, [(100, 200)] * 2, dtype)
     changed = [x, x / 3, -x, 0 * x, x + 0.03 * other, x.clip(-2, 2), x * (np.arange(200) != 7)]
-    before = fingerprints.table([original := tensor(x, dtype)] * len(changed))
-    found = fingerprints.multiples(
+    before = sketch.table([original := tensor(x, dtype)] * len(changed))
+    found = sketch.multiples(
         before, [tensor(one, dtype) for one in changed], [original.dtype] * len(changed)
     )
     np.testing.assert_allclose(found.numpy(), [1, 1 / 3, -1, 0, np.nan, np.nan, np.nan], 2e-3)

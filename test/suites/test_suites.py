@@ -15,7 +15,7 @@ import pytest
 from matplotlib.image import imsave
 
 from benchmarks import hosts
-from paddle_ext.distributed._ranks import launch
+from paddle_ext import _launch as launch
 from paddle_ext.examples import data
 
 HERE = Path(__file__).parent
@@ -35,7 +35,10 @@ OWN_OPTIONS = {
     # Its defaults, which need AMP to be on. A CPU then still computes in float32.
     "paddleformers-sharded": f"--sharding stage1 --bf16 true {RECOMPUTE}",
     "paddleformers-averaged": f"--sharding stage1 --bf16 true {RECOMPUTE} --zcc_save_ema_coef 0.99",
-    "paddleformers-custom": f"--sharding stage1 --bf16 true {RECOMPUTE} --optim adamw_custom",
+    # Under its default sharding this optimizer fails in the dense job too.
+    "paddleformers-custom": (
+        f"--sharding_parallel_size 1 --amp_master_grad false {RECOMPUTE} --optim adamw_custom"
+    ),
     "paddlenlp": "--recompute true",
     "paddlenlp-custom": "--sharding stage1 --recompute true --optim adamw_custom",
     "paddlenlp-sharded": "--sharding stage1 --recompute true",

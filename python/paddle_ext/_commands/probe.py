@@ -15,10 +15,10 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_ext.distributed import compress
-from paddle_ext.distributed._exchange.link_model import LinkModel
-from paddle_ext.distributed._ranks import topology
-from paddle_ext.distributed._ranks.channel import Channel
-from paddle_ext.distributed._wire.codec import BY_BITS
+from paddle_ext.distributed._comm import mesh
+from paddle_ext.distributed._comm.channel import Channel
+from paddle_ext.distributed._core.codec import BY_BITS
+from paddle_ext.distributed._hooks.auto_bits import LinkModel
 
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "g": 1e9, "billion": 1e9}
 _TIMES = {"": 1, "s": 1, "sec": 1, "ms": 1e-3, "min": 60}
@@ -150,7 +150,7 @@ def run(args: argparse.Namespace) -> None:
             "probe needs two or more ranks. Start it on every machine with "
             "python -m paddle.distributed.launch, as you would start the job."
         )
-    ranks = topology.find_peers(None).replicas
+    ranks = mesh.find_peers(None).replicas
     assert ranks
     dense, compressed = (_seconds_a_parameter(ranks, args, way) for way in (True, False))
     backend = ranks.group.backend.lower()

@@ -156,6 +156,12 @@ def is_by_norm(clip: Any) -> bool:
     return hasattr(clip, "clip_norm")
 
 
+def is_stock_clip(clip: Any) -> bool:
+    """Says whether it is Paddle's own, and nobody has replaced the methods that it runs."""
+    parts = type(clip), type(clip).__call__, getattr(clip, "_dygraph_clip", None)
+    return all((getattr(part, "__module__", None) or "").startswith("paddle.") for part in parts)
+
+
 def is_linear(optimizer: Any) -> bool:
     """Whether its update is linear in the gradients, so that error feedback cancels all noise."""
     return isinstance(optimizer, SGD | Momentum)

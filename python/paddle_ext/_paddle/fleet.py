@@ -142,6 +142,12 @@ def data_parallel_layers(network: paddle.nn.Layer) -> list[paddle.DataParallel]:
     return [layer for layer in layers if isinstance(layer, paddle.DataParallel)]
 
 
+def averaged_ids(network: paddle.nn.Layer) -> set[int]:
+    """Returns the ids of the parameters inside DataParallel, or of all if there is no wrapper."""
+    layers = data_parallel_layers(network) or [network]
+    return {id(param) for layer in layers for param in layer.parameters()}
+
+
 def unwrapped(network: paddle.nn.Layer) -> paddle.nn.Layer:
     while isinstance(network, paddle.DataParallel | MetaParallelBase):
         network = network._layers

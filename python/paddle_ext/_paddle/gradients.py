@@ -63,12 +63,11 @@ def are_own(params: Sequence[Tensor], grads: TensorList) -> Mask:
     return (data != 0) & (data == TensorList(of(params)).facts().data)
 
 
-def zeros(param: Tensor) -> Tensor:
-    """In the type of the gradient that other ranks have, so that all round the mean alike."""
+def zeros(param: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """They have the type of the other ranks' gradient, so that all round the mean alike."""
     is_wide = has_main_grad(param) or amp_global_state().use_master_grad
-    return paddle.zeros(
-        param.shape, "float32" if is_wide and "16" in storage.dtype_of(param) else param.dtype
-    )
+    dtype = "float32" if is_wide and "16" in storage.dtype_of(param) else param.dtype
+    return paddle.zeros(param.shape if shape is None else shape, dtype)
 
 
 def put(param: Tensor, grad: Tensor) -> None:

@@ -13,7 +13,6 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import paddle
-from paddle.base.framework import EagerParamBase
 
 from paddle_ext._paddle import fleet, gradients, sharding, views
 from paddle_ext._paddle.modes import Tensor
@@ -28,7 +27,7 @@ def of(stage_1: Any, columns_of: Callable[[Sequence[int]], int]) -> AllParts:
 
 
 class AllParts:
-    """Every rank's parts. A part's `start` is its place in the whole parameter."""
+    """It has the parts of all ranks of the sharding group."""
 
     def __init__(self, stage_1: Any, columns_of: Callable[[Sequence[int]], int]) -> None:
         self._stage_1, self.rank = stage_1, stage_1._sharding_rank
@@ -40,11 +39,8 @@ class AllParts:
             if owner == self.rank:
                 self._begins[whole.name] = begin
             for start, shape in sharding.cut(begin, end, columns_of(whole.shape)):
-                param = EagerParamBase(shape=shape, dtype=whole.dtype, name=whole.name)
-                part = Part(param, whole, start, shape, owner)
-                self._parts.setdefault(whole.name, []).append(part)
+                self._parts.setdefault(whole.name, []).append(Part(whole, start, shape, owner))
         self.all = [part for parts in self._parts.values() for part in parts]
-        self.point_at_weights()
 
     def _ranges(self) -> Iterator[tuple[Tensor, int, int, int]]:
         """Each parameter's, with their owners."""
@@ -88,20 +84,13 @@ class AllParts:
     def trainable(self) -> list[Part]:
         return [part for part in self.all if not part.whole.stop_gradient]
 
-    def point_at_weights(self) -> None:
-        """Again and again, since a script may give a parameter other memory, or another type."""
-        for part in self.all:
-            views.elements(part.whole, part.start, part.shape)._share_buffer_to(part.param)
-
     def gradient(self, part: Part) -> Tensor:
         grads, start = self._gradient(part.whole)
         return views.elements(grads, start + part.start, part.shape)
 
-    def lend_gradients(self, _: list[Tensor]) -> list[Tensor]:
-        """Gives the parts views of their gradients, and returns those parts."""
-        for part in (parts := self.trainable()):
-            part.param.main_grad = self.gradient(part)
-        return [part.param for part in parts]
+    def gradients(self, _: list[Tensor]) -> dict[Part, Tensor]:
+        """Returns a view for each trainable part, whichever parameters this rank updates."""
+        return {part: self.gradient(part) for part in self.trainable()}
 
     def targets(self) -> list[tuple[Part, Tensor]]:
         """The trainable parts that this rank owns, each with the room for its target."""

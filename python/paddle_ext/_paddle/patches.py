@@ -100,7 +100,7 @@ class StepCall:
     def __init__(
         self, method: Any, args: list[Any], kwargs: dict[str, Any], place: int | None
     ) -> None:
-        self._method, self.args, self.kwargs, self._place = method, args, kwargs, place
+        self._method, self._args, self._kwargs, self._place = method, args, kwargs, place
         self.group_index = 0
         # Whether this is the last call of its step.
         self.ends = True
@@ -112,22 +112,24 @@ class StepCall:
     @property
     def pairs(self) -> Any:
         """The parameters and gradients: a list, a group's dict, or None where they are implied."""
-        if self._place is not None and self._place < len(self.args):
-            return self.args[self._place]
-        return self.kwargs.get("params_grads")
-
-    @pairs.setter
-    def pairs(self, pairs: Any) -> None:
-        if self._place is not None and self._place < len(self.args):
-            self.args[self._place] = pairs
-        else:
-            self.kwargs["params_grads"] = pairs
+        if self._place is not None and self._place < len(self._args):
+            return self._args[self._place]
+        return self._kwargs.get("params_grads")
 
     def take_closure(self) -> Any:
         """Removes it from the arguments of `step`. Returns None if there is none."""
         if self.pairs is not None:
             return None
-        return self.args.pop(0) if self.args else self.kwargs.pop("closure", None)
+        return self._args.pop(0) if self._args else self._kwargs.pop("closure", None)
 
-    def proceed(self) -> Any:
-        return self._method(*self.args, **self.kwargs)
+    def proceed(self, pairs: Any = None) -> Any:
+        """Calls the optimizer's own method, with other pairs if they are given."""
+        args, kwargs = list(self._args), dict(self._kwargs)
+        if pairs is not None and self._place is not None and self._place < len(args):
+            args[self._place] = pairs
+        elif pairs is not None:
+            kwargs["params_grads"] = pairs
+        return self._method(*args, **kwargs)
+
+    def proceed_with_closure(self, closure: Callable[[], Any]) -> Any:
+        return self._method(closure, **self._kwargs)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
     DygraphShardingOptimizerV2,
@@ -104,18 +103,19 @@ def cut(begin: int, end: int, columns: int) -> Iterator[tuple[int, tuple[int, ..
         yield last, (end - last,)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
-    """Some elements of a slice, which the exchange treats as a parameter of their own."""
+    """A part is consecutive elements of a parameter, with one owner, that travel as a tensor."""
 
-    # It has a shape and a type, but no memory of its own.
-    param: Tensor
     whole: Tensor
-    # In the slice.
     start: int
     shape: tuple[int, ...]
     # Of the sharding group.
     owner: int = 0
+
+    def weights(self) -> Tensor:
+        """The view is new each time, since a script may give a parameter other memory."""
+        return views.elements(self.whole, self.start, self.shape)
 
 
 class Slices:
@@ -141,21 +141,13 @@ class Slices:
         whole, begin = view._param, view._param_begin - view._index
         end = min(view._param_end - view._index, math.prod(whole.shape))
         ranges = cut(begin, end, self._columns_of(whole.shape)) if begin < end else ()
-        return [
-            Part(
-                EagerParamBase(shape=shape, dtype=whole.dtype, name=whole.name),
-                whole,
-                start - begin,
-                shape,
-            )
-            for start, shape in ranges
-        ]
+        return [Part(whole, start, shape) for start, shape in ranges]
 
-    def lend_gradients(self, slices: list[Tensor]) -> list[Tensor]:
-        """Gives the slices' parts views of their gradients, and returns those parts."""
-        lent = []
+    def gradients(self, slices: list[Tensor]) -> dict[Part, Tensor]:
+        """Returns a view for each part of those slices that have a gradient."""
+        found: dict[Part, Tensor] = {}
         for one, grad in zip(slices, gradients.of(slices), strict=True):
-            for part in self.parts()[one.name] if grad is not None else ():
-                part.param.main_grad = views.elements(grad, part.start, part.shape)
-                lent.append(part.param)
-        return lent
+            if grad is not None:
+                parts = self.parts()[one.name]
+                found |= {x: views.elements(grad, x.start - parts[0].start, x.shape) for x in parts}
+        return found

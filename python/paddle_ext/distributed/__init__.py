@@ -1,6 +1,5 @@
 """Compresses the gradients that data-parallel ranks exchange, for any optimizer."""
 
-from paddle_ext.distributed._attach.arguments import compress
-from paddle_ext.distributed._attach.handle import GradientExchange
+from paddle_ext.distributed._api import GradientExchange, compress
 
 __all__ = ["GradientExchange", "compress"]

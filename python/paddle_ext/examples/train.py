@@ -11,8 +11,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _arguments, _built_against
-from paddle_ext.distributed._ranks import launch
+from paddle_ext import _arguments, _built_against, _launch
 from paddle_ext.examples import data
 
 # Momentum and AdamW are stock's.
@@ -119,11 +118,11 @@ def _events(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
         folder = Path(name)
         (folder / "options.json").write_text(json.dumps(options, default=str))
         script = Path(__file__).with_name("train_rank.py")
-        command = launch.command(options["ranks"], folder, on_gpus=options["device"] == "gpu")
+        command = _launch.command(options["ranks"], folder, on_gpus=options["device"] == "gpu")
         arguments = [*command, str(script), name]
         with (
             (folder / "events").open("w+") as events,
-            launch.started(arguments, folder / "launcher.log") as launcher,
+            _launch.started(arguments, folder / "launcher.log") as launcher,
         ):
             text, status = "", None
             while status is None:
@@ -132,4 +131,4 @@ def _events(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 *lines, text = (text + events.read()).split("\n")
                 yield from map(json.loads, lines)
         if status:
-            raise ChildProcessError(f"A rank failed:\n{launch.log_tails(folder)}")
+            raise ChildProcessError(f"A rank failed:\n{_launch.log_tails(folder)}")

@@ -9,7 +9,7 @@ from paddle_ext._paddle import any_optimizer, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.step_observer import StepObserver
 from paddle_ext._paddle.taps import Taps
-from paddle_ext.distributed._exchange import residuals
+from paddle_ext.distributed._core import entries
 from paddle_ext.monitor._dump import CompressionDump
 
 
@@ -26,16 +26,16 @@ class ResidualReport:
         self._hook, self._names, self._taps = hook, names, taps
         self._new_dump, self._finish = new_dump, finish
         self._dump: CompressionDump | None = None
-        self.optimizer = hook.optimizer
-        while inner := any_optimizer.inner(self.optimizer):
-            self.optimizer = inner
-        residuals.observers.add(self)
+        self.subject = hook.optimizer
+        while inner := any_optimizer.inner(self.subject):
+            self.subject = inner
+        entries.observers.add(self)
 
     def remove(self) -> None:
-        residuals.observers.discard(self)
+        entries.observers.discard(self)
 
     @contextlib.contextmanager
-    def around(self, sent: list[residuals.Sent], loss_scale: float) -> Iterator[None]:
+    def around(self, sent: list[entries.Sent], loss_scale: float) -> Iterator[None]:
         # One exchange may serve several optimizers.
         own = {p.name for p in self._hook.params()} if modes.is_dynamic() else self._names
         chosen = [one for one in sent if one.param.name in self._names and one.param.name in own]

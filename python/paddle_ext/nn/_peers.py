@@ -11,9 +11,9 @@ import paddle
 
 from paddle_ext._paddle import storage, views
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed._ranks.agreement import first_difference
-from paddle_ext.distributed._ranks.groups import open_channel
-from paddle_ext.distributed._ranks.waiting import Call
+from paddle_ext.distributed._comm.consistency import first_difference
+from paddle_ext.distributed._comm.groups import open_channel
+from paddle_ext.distributed._comm.watchdog import Call
 
 # A saved program holds a place in this list, so it can only grow at its end.
 WIRE_DTYPES = ("float16", "bfloat16", "float32")

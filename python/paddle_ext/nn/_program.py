@@ -7,7 +7,7 @@ import paddle
 from paddle_ext._paddle import callback, devices, ops
 from paddle_ext._paddle.direct import OpSpec, Slot
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed._ranks import groups
+from paddle_ext.distributed._comm import groups
 from paddle_ext.nn._peers import WIRE_DTYPES, Request
 from paddle_ext.nn._solution import math_dtype, solve
 

@@ -8,7 +8,7 @@ import paddle
 
 from paddle_ext._paddle import devices, storage
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed._ranks import waiting
+from paddle_ext.distributed._comm import watchdog
 from paddle_ext.nn._peers import Alone, Request, meet
 from paddle_ext.nn._strip import Strip, fit_for
 
@@ -22,7 +22,7 @@ def solve(image: Tensor, text: Tensor, scale: Tensor, request: Request) -> list[
     with paddle.no_grad(), devices.on_device_of(image, text):
         image, text = (devices.moved(x, devices.current()) for x in (image, text))
         peers = meet(image, text, scale, request)
-        with waiting.together(request.group.ranks) if request.group else nullcontext():
+        with watchdog.together(request.group.ranks) if request.group else nullcontext():
             loss, *slopes = _solve(image, text, scale.item(), peers)
         inputs = zip(slopes, (image, text, scale), strict=True)
         return [loss, *(slope if slope is None else fit_for(slope, x) for slope, x in inputs)]

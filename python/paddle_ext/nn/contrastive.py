@@ -9,7 +9,7 @@ import paddle
 from paddle_ext import _arguments
 from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext.distributed._ranks import topology
+from paddle_ext.distributed._comm import mesh
 from paddle_ext.nn import _program
 from paddle_ext.nn._peers import WIRE_DTYPES, Request
 from paddle_ext.nn._solution import math_dtype, solve
@@ -72,7 +72,7 @@ def contrastive_loss(
     # A program may be traced once, and then run with gradients and without.
     recording = paddle.is_grad_enabled() or not modes.is_dynamic()
     wanted = [recording and not x.stop_gradient for x in inputs]
-    request = Request(topology.batch_group(group) if gather else None, wire, wanted)
+    request = Request(mesh.batch_group(group) if gather else None, wire, wanted)
     with modes.without_autocast():
         image, text, scale = (x.detach() for x in inputs)
         find = solve if modes.is_dynamic() else _program.append
@@ -120,7 +120,7 @@ class ContrastiveLoss(paddle.nn.Layer):
 
 def _checked_options(group: Any, gather: Any, wire_dtype: Any) -> str | None:
     """Returns the name of the wire's type."""
-    topology.check_group(group)
+    mesh.check_group(group)
     if not _arguments.boolean("gather", gather) and group is not None:
         raise ValueError(f"group has the ranks {group.ranks}, but gather=False uses only this one.")
     if wire_dtype is None:

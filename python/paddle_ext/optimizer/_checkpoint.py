@@ -16,7 +16,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from paddle_ext._paddle import fleet, storage
 from paddle_ext._paddle.modes import Array, Tensor
-from paddle_ext.distributed._exchange.checkpoints import LAYOUT
+from paddle_ext.distributed._core.resharding import LAYOUT
 from paddle_ext.optimizer import _matching
 from paddle_ext.optimizer._state import StateSpec, converted
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -14,27 +13,39 @@ from paddle_ext import _arguments
 from paddle_ext._paddle import any_optimizer, fleet, gradients, modes, storage
 from paddle_ext._paddle.any_optimizer import is_by_norm
 from paddle_ext._paddle.modes import Array, Tensor
+from paddle_ext._paddle.patches import Patches
 from paddle_ext._paddle.stock_methods import STOCK_METHODS
-from paddle_ext._paddle.tensor_list import TensorList
-from paddle_ext.distributed._attach.claim import Claim
-from paddle_ext.distributed._exchange import checkpoints, migrations, residuals
-from paddle_ext.distributed._exchange.averager import Averager
-from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED
-from paddle_ext.distributed._exchange.job import Options, Source
-from paddle_ext.distributed._exchange.replicas import Ballot
-from paddle_ext.distributed._ranks import nccl
-from paddle_ext.distributed._ranks.agreement import checksum
-from paddle_ext.distributed._ranks.stats import Stats
-from paddle_ext.distributed._wire.codec import Codec, Encoding
-from paddle_ext.distributed._wire.ownership import DOWN, RESIDUALS, UP
-from paddle_ext.distributed._wire.pipeline import Stages
-from paddle_ext.optimizer import _divergence, _resharding
+from paddle_ext._paddle.tensor_list import Index, TensorList
+from paddle_ext.distributed._core import (
+    DOWN,
+    RESIDUALS,
+    UP,
+    Bucket,
+    Codec,
+    Encoding,
+    Entry,
+    Exchange,
+    Flags,
+    Options,
+    Placement,
+    Precision,
+    Stages,
+    Stats,
+    Step,
+    Work,
+    checksum,
+    migrations,
+    observers_of,
+    resharding,
+)
+from paddle_ext.distributed._hooks.claim import Claim
+from paddle_ext.optimizer import _clipping, _divergence, _migration, _resharding
 from paddle_ext.optimizer._base import KernelOptimizer
 from paddle_ext.optimizer._checkpoint import Saved
+from paddle_ext.optimizer._clipping import Clipping
 from paddle_ext.optimizer._decay import Group
-from paddle_ext.optimizer._fused_sink import Delivery, FusedSink, Rule
-from paddle_ext.optimizer._groups import Groups
-from paddle_ext.optimizer._state import StateSpec
+from paddle_ext.optimizer._fused_update import Deliveries, Delivery
+from paddle_ext.optimizer._state import StateSpec, math_type
 
 
 class CompressedOptimizer(KernelOptimizer):
@@ -42,8 +53,6 @@ class CompressedOptimizer(KernelOptimizer):
 
     _counter = "step"
     _codec: ClassVar[Codec]
-    # From loading an earlier format until the next step.
-    _has_unshrunk_residuals = False
 
     def __init__(self, *arguments: Any, options: Options, encoding: Encoding, limit: float) -> None:
         """`limit` is the largest gradient that does not skip the step."""
@@ -55,16 +64,15 @@ class CompressedOptimizer(KernelOptimizer):
             )
         super().__init__(*arguments)
         self._limit, self._encoding = limit, encoding
-        source = _Parameters(self._groups, encoding, self._facts, self)
-        self._averager = Averager(source, options, residuals.Residuals(self._state.of))
-        # The layout in the last state_dict(), which Paddle's load_state_dict would overwrite.
-        self._lent_layout: Tensor | None = None
+        self._exchange = Exchange(options, state_of=self._state.of)
+        # What finishes the loading of an earlier format.
+        self._migration = Patches()
         # Held, because DataParallel's hooks outlive a dropped wrapper and then crash.
         self._networks: list[paddle.nn.Layer] = []
         self._check_clips()
         # Where that is possible, so that the first gradients are those of equal weights.
         if modes.is_dynamic() and dist.is_initialized():
-            self._averager.replicas.connect()
+            self._connect()
         self._claim_params()
 
     def _check_clips(self) -> None:
@@ -73,7 +81,7 @@ class CompressedOptimizer(KernelOptimizer):
             # It is refused on several ranks in any case.
             return
         others = [clip for clip in self._groups.clips() if clip and not is_by_norm(clip)]
-        group = self._averager.options.group
+        group = self._exchange.options.group
         if others and len(fleet.ranks_of(group) if group else fleet.data_parallel_ranks()) > 1:
             raise NotImplementedError(
                 f"grad_clip is a {type(others[0]).__name__}, which {type(self).__name__} can't "
@@ -82,11 +90,11 @@ class CompressedOptimizer(KernelOptimizer):
             )
 
     def _claim_params(self) -> None:
-        self._claim = Claim(self, self._averager)
+        self._claim = Claim(self, self._exchange)
         self._claim.take(self._groups.known.values())
 
     def _not_copied(self) -> dict[str, Any]:
-        return super()._not_copied() | {"_lent_layout": None, "_claim": None}
+        return super()._not_copied() | {"_migration": Patches(), "_claim": None}
 
     def _finish_copy(self, originals: Iterable[Tensor]) -> None:
         super()._finish_copy(originals)
@@ -95,12 +103,12 @@ class CompressedOptimizer(KernelOptimizer):
     def _update(self, packets: Tensor, delivery: Delivery) -> None:
         raise NotImplementedError
 
-    def _advance(self, received: Tensor, delivery: Delivery) -> Stages:
-        """With sharded state: advances this rank's, and returns the packets of its direction."""
+    def _at_owner(self, received: Tensor, delivery: Delivery) -> Stages:
+        """An encoding that `sends_direction` needs this, which returns the direction's packets."""
         raise NotImplementedError
 
     def _update_options(self, group: Group) -> dict[str, Any]:
-        """The update's own arguments, checked. They must be equal on all ranks."""
+        """Returns the update's own arguments, checked. They must be equal on all ranks."""
         raise NotImplementedError
 
     def _check_options(self, group: Group) -> None:
@@ -110,7 +118,7 @@ class CompressedOptimizer(KernelOptimizer):
     @property
     def stats(self) -> Stats:
         """This rank's steps and traffic since the optimizer was made."""
-        return self._averager.counters.stats()
+        return self._exchange.counters.stats()
 
     def take_over(self, model: Any) -> Any:
         """Stops a ``DataParallel``, Fleet or ``paddle.Model`` job's own all-reduce now.
@@ -126,7 +134,9 @@ class CompressedOptimizer(KernelOptimizer):
             raise ValueError(
                 f"model ({type(network).__name__}) has none of this optimizer's parameters."
             )
-        if modes.is_dynamic() and (ranks := self._averager.replicas.connect().replica_ranks):
+        if modes.is_dynamic():
+            self._connect()
+        if modes.is_dynamic() and (ranks := self._exchange.replicas.peers.replica_ranks):
             if isinstance(network, paddle.DataParallel):
                 fleet.check_same_group(network, ranks)
             self._networks.append(network)
@@ -134,65 +144,148 @@ class CompressedOptimizer(KernelOptimizer):
         return model
 
     def _state_specs(self, param: Tensor) -> list[StateSpec]:
-        shapes = residuals.state_shapes(self._averager.planner.placement(param))
+        shapes = self._placement(param).state_shapes()
         return [StateSpec(name, *like) for name, like in shapes.items()]
 
+    def _note_new_state(self) -> None:
+        super()._note_new_state()
+        self._exchange.note_new_state()
+
+    # A step.
+
     def _optimize(self, params: Sequence[Tensor], grads: Sequence[Tensor], found_inf: Any) -> bool:
-        averager, params = self._averager, TensorList.of(params)
-        self._check_clips()
-        if not averager.replicas.knows(params):
-            self._groups.meet(params)
-        if self._has_others_shards():
-            averager.note_load()
-        else:
-            self._lent_layout = None
-        averager.connect()
-        self._claim.take(self._groups.known.values())
-        state = self._moving_state, self._results, self._note_shrinking
-        rule = Rule(self._select, self._rate_tensor, self._update, self._advance, *state)
-        sink = FusedSink(rule, self._groups, averager.replicas, self._limit, self._encoding.units)
+        exchange, params = self._exchange, TensorList.of(params)
+        positions, rates = self._begin_step(params), self._checked_rates()
         grads = TensorList.of(gradients.densified(params, grads, lambda _: False))
-        ballot = Ballot(found_inf, self._checked_rates())
-        ballot.echoes = self._diverges(params, grads, ballot.rates)
-        step = averager.step(params, grads, sink, ballot)
-        self._has_unshrunk_residuals &= step.skipped
-        is_edited = step.is_edited or sink.has_shrunk
-        self._claim.end_step(averager, replace(step, is_edited=is_edited), sink.recipe)
-        nccl.drain()
-        if step.echoes:
-            raise _divergence.error(ballot.rates[0])
-        return step.skipped or sink.clipping.report()
+        may_fail = not all(map(any_optimizer.is_stock_clip, filter(None, self._groups.clips())))
+        flags = Flags(echoes=self._diverges(params, grads, rates), may_fail=may_fail)
+        has_sketches = self._encoding.has_scales or _clipping.clips_mean(self._groups, exchange)
+        precision = Precision(has_sketches)
+        with exchange.counters.timing("exchange"):
+            own = exchange.check(positions, grads, self._limit, precision)
+            while (step := exchange.vote(own, flags, found_inf, rates)) is None:
+                self._compare()
+            clipping = Clipping(self._groups, exchange, step := replace(step, precision=precision))
+            if not step.skipped:
+                step = self._exchange_and_update(step, clipping)
+        self._claim.end_step(exchange, step)
+        exchange.drain()
+        if step.flags.echoes:
+            raise _divergence.error(rates[0])
+        return step.skipped or clipping.guard.report()
+
+    def _exchange_and_update(self, step: Step, clipping: Clipping) -> Step:
+        """Returns the step as it was sent."""
+        exchange = self._exchange
+        params = exchange.entries.params.take(step.positions)
+        with exchange.replicas.together():
+            selection = self._select(params)
+            step = clipping.prepare(step, selection.unfused)
+        with exchange.sending(step, observers_of([self])):
+            works = clipping.clip(step, list(exchange.share_metadata(step)), self._shrink)
+            deliveries = Deliveries(
+                step, selection, self._rate_tensor(step.rates), clipping.factors
+            )
+
+            def update(bucket: Bucket, packets: Tensor, work: Work) -> None:
+                self._update(packets, deliveries.of(bucket, work))
+
+            def at_owner(bucket: Bucket, received: Tensor, work: Work) -> Stages:
+                return self._at_owner(received, deliveries.of(bucket, work))
+
+            for work in works:
+                exchange.all_reduce(
+                    work, update, at_owner if self._encoding.sends_direction else None
+                )
+            self._keep_pruned(step.positions)
+        if exchange.is_audit_due:
+            exchange.audit(self._results(params[: step.shared]), exchange.shared_params())
+        return replace(step, is_edited=step.is_edited or clipping.has_shrunk)
+
+    def _begin_step(self, params: TensorList) -> Index:
+        """Returns the parameters' positions in the exchange."""
+        if modes.is_legacy() and dist.get_world_size() > 1:
+            raise NotImplementedError(
+                f"Compressing on {dist.get_world_size()} ranks needs dynamic mode or PIR: the "
+                "legacy IR has no collectives for it."
+            )
+        self._check_clips()
+        if (positions := self._exchange.entries.params.find(params)) is None:
+            self._groups.meet(params)
+            self._register()
+            positions = self._exchange.entries.params.find(params)
+        assert positions is not None
+        self._connect()
+        self._claim.take(self._groups.known.values())
+        return positions
 
     def _diverges(self, params: TensorList, grads: TensorList, rates: Sequence[float]) -> bool:
-        """Whether this rank has found that the codec's noise feeds itself."""
+        """Says whether this rank has found that the codec's noise feeds itself."""
         return False
 
-    def _moving_state(self, param: Tensor) -> list[Tensor]:
-        held = self._state.master(param), self._state.of(param).get(self._state_names[0])
-        return [tensor for tensor in held if tensor is not None]
+    def _shrink(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], factors: Tensor
+    ) -> TensorList:
+        """Multiplies the gradients of these parameters, which come first, by a table's factors."""
+        grads = list(grads)
+        for i, factor in enumerate(paddle.split(factors, len(params))):
+            dtype = math_type(grads[i])
+            grads[i] = paddle.cast(grads[i], dtype) * paddle.cast(factor, dtype).reshape([])
+        return TensorList(grads)
+
+    def _keep_pruned(self, positions: Index) -> None:
+        """Only pruned weights have a mask, so what the update has made of them can be undone."""
+        masks, state = self._exchange.masks, self._state
+        for position in positions[masks.masked(positions)].tolist() if modes.is_dynamic() else []:
+            param = self._exchange.entries[position].param
+            held = param, state.master(param), state.of(param).get(self._state_names[0])
+            tensors = [tensor for tensor in held if tensor is not None]
+            masks.apply([position] * len(tensors), tensors)
 
     def _results(self, params: Sequence[Tensor]) -> list[Tensor]:
-        """A regularizer's term brings the weights into the state, and a script may change those."""
+        """Returns the state that follows from the mean gradients alone. A regularizer's term brings
+        the weights into the state, and a script may change those."""
         groups = self._groups
         plain = [p for p in params if groups.decay.regularizer(p, groups.of(p)) is None]
         held = (self._state.of(param).get(self._state_names[0]) for param in plain)
         return [tensor for tensor in held if tensor is not None]
 
-    def _note_shrinking(self, params: Sequence[Tensor], factors: Tensor) -> None:
-        if not (self._has_unshrunk_residuals and modes.is_dynamic()):
-            return
-        for param, factor in zip(params, factors.tolist(), strict=True):
-            state = self._state.of(param)
-            for name in state.keys() & ({UP} if self._encoding.sends_direction else {*RESIDUALS}):
-                state[name].scale_(factor)
+    # The entries, and what the replicas must agree on.
 
-    def _note_new_state(self) -> None:
-        super()._note_new_state()
-        self._averager.note_load()
+    def _register(self) -> None:
+        for position, param in enumerate(self._groups.known.values()):
+            is_compressed = self._groups.of(param).get("compress", True)
+            encoding = self._encoding if is_compressed else self._encoding.dense()
+            self._exchange.entries.put(position, Entry(param, encoding))
+
+    def _connect(self) -> None:
+        """All ranks call this, which does something only the first time."""
+        if not self._exchange.replicas.is_connected:
+            fleet.refuse_what_needs_compress()
+            self._register()
+            self._exchange.connect(self._facts)
+            self._exchange.adopt(self._exchange.shared_params())
+
+    def _compare(self) -> None:
+        self._register()
+        self._exchange.compare(self._facts)
+        self._exchange.adopt(self._exchange.shared_params())
+
+    def _placement(self, param: Tensor) -> Placement:
+        self._connect()
+        entries, one = self._exchange.entries, TensorList([param])
+        if entries.params.find(one) is None:
+            self._register()
+        positions = entries.params.find(one)
+        assert positions is not None
+        return self._exchange.planner.placements[positions[0]]
+
+    def _layout(self) -> resharding.Layout:
+        self._connect()
+        self._register()
+        return self._exchange.layout()
 
     def _facts(self) -> dict[str, Any]:
-        if self._has_others_shards():
-            raise ValueError(_resharding.LACKS_SHARDS)
         facts: dict[str, Any] = {
             "multi_precision": bool(self._multi_precision),
             "shard_moments": self._encoding.sends_direction,
@@ -202,7 +295,7 @@ class CompressedOptimizer(KernelOptimizer):
         }
         # Stock has no step count to show that only some ranks loaded a checkpoint.
         replicated = self._state_names[0]
-        for i, param in enumerate(self._averager.replicas.shared):
+        for i, param in enumerate(fleet.without_local(list(self._groups.known.values()))):
             group, tensor = self._groups.of(param), self._state.of(param).get(replicated)
             options = self._update_options(group) | {
                 "weight_decay": self._groups.weight_decay(param),
@@ -222,66 +315,45 @@ class CompressedOptimizer(KernelOptimizer):
 
         Unless the moments are sharded, it also loads on any other rank.
         """
-        result, planner = super().state_dict(), self._averager.planner
+        result = super().state_dict()
         # Paddle's load_state_dict needs the same keys and shapes in jobs of every size.
-        for param in () if self._encoding.sends_direction else self._checkpoint_params():
-            state, placement = self._state.of(param), planner.placement(param)
-            for name in RESIDUALS if UP in state else ():
-                if name == DOWN or placement.route.within:
-                    spread = checkpoints.spread(placement, state, name)
+        for param in [] if self._encoding.sends_direction else self._checkpoint_params():
+            state, placement = self._state.of(param), self._placement(param)
+            for name in RESIDUALS:
+                if UP in state and (name == DOWN or placement.mesh.within):
+                    spread = resharding.spread(placement, state, name)
                     result[self._state.key(param, name)] = storage.from_host(spread)
-        layout = planner.layout().stored()
-        if self._shards_moments() and modes.is_dynamic():
-            layout = self._lent_layout = layout if self._lent_layout is None else self._lent_layout
-        return result | {_resharding.LAYOUT_KEY: layout}
-
-    def _shards_moments(self) -> bool:
-        return self._encoding.sends_direction and self._averager.replicas.route.world_size > 1
-
-    def _has_others_shards(self) -> bool:
-        """Whether another rank's checkpoint was read into the tensors of state_dict()."""
-        lent = self._lent_layout
-        return lent is not None and lent.tolist()[:-1] != list(self._averager.planner.layout())[:-1]
+        return result | {_resharding.LAYOUT_KEY: self._layout().stored()}
 
     def consolidated_state_dict(self) -> dict[str, Any]:
         """The state of the whole group, which loads at any world size. Every rank must call it.
 
         The ranks' residuals are merged, so no part of a gradient is lost.
         """
-        result = super().state_dict() | {_resharding.LAYOUT_KEY: CONSOLIDATED.stored()}
+        result = super().state_dict() | {_resharding.LAYOUT_KEY: resharding.CONSOLIDATED.stored()}
         for param in filter(self._state.of, self._checkpoint_params()):
-            for name in _resharding.held_apart(self._averager.planner.placement(param)):
+            for name in _resharding.held_apart(self._placement(param)):
                 del result[self._state.key(param, name)]
             for name, whole in self._wholes(param).items():
                 result[self._state.key(param, name)] = storage.from_host(whole)
         return result
 
     def _wholes(self, param: Tensor) -> dict[str, Array]:
-        """Collective. What a consolidated checkpoint has in place of each rank's own state."""
-        placement, state = self._averager.planner.placement(param), self._state.of(param)
+        """All ranks call this, and get what stands for their own states in a checkpoint."""
+        placement, state = self._placement(param), self._state.of(param)
         names = _resharding.held_apart(placement)
-        wholes = checkpoints.consolidated(self._averager.replicas, placement, state, names)
+        wholes = resharding.consolidated(self._exchange.replicas, placement, state, names)
         return {_resharding.MOMENTS.get(name, name): whole for name, whole in wholes.items()}
-
-    def _checked(
-        self, state_dict: Mapping[str, Any], params: Sequence[Tensor]
-    ) -> tuple[dict[str, Saved], dict[str, list[StateSpec]]]:
-        """A rank's shard of the moments loads only if every other rank's does."""
-        replicas = self._averager.replicas
-        replicas.connect()
-        is_shard = self._shards_moments() and _resharding.is_one_shard(state_dict)
-        with replicas.loading_together() if is_shard else contextlib.nullcontext():
-            return super()._checked(state_dict, params)
 
     def _specs_to_load(
         self, state_dict: Mapping[str, Any], saved: dict[str, Saved]
     ) -> dict[str, list[StateSpec]]:
-        planner, entries = self._averager.planner, []
+        entries = []
         for name, entry in saved.items():
             param = self._groups.known[name]
             options = self._update_options(self._groups.of(param))
-            entries.append(_resharding.Entry(entry, planner.placement(param), options))
-        optional = _resharding.fit(state_dict, entries, planner.layout(), self._averager.replicas)
+            entries.append(_resharding.Loaded(entry, self._placement(param), options))
+        optional = _resharding.fit(state_dict, entries, self._layout(), self._exchange)
         return {
             name: [replace(spec, optional=spec.name in optional) for spec in specs]
             for name, specs in super()._specs_to_load(state_dict, saved).items()
@@ -290,40 +362,15 @@ class CompressedOptimizer(KernelOptimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads a ``state_dict``, a ``consolidated_state_dict`` or the stock twin's state."""
         super().set_state_dict(state_dict)
-        self._lent_layout, layout = None, _resharding.saved_layout(state_dict)
-        self._has_unshrunk_residuals = not (layout and migrations.shrank_gradients(layout[0]))
-        self._averager.forget(list(self._groups.known.values()))
+        self._exchange.forget(range(len(self._exchange.entries)))
+        self._migration.remove()
+        layout = _resharding.saved_layout(state_dict)
+        if layout and not migrations.shrank_gradients(layout.format_version):
+            _migration.shrink_residuals_once(self._migration, self, self._gradient_residuals)
 
     load_state_dict = set_state_dict
 
-
-class _Parameters(Source):
-    def __init__(
-        self,
-        groups: Groups,
-        encoding: Encoding,
-        facts: Callable[[], dict[str, Any]],
-        optimizer: Any,
-    ) -> None:
-        self._groups, self._encoding, self._facts, self._optimizer = (
-            groups,
-            encoding,
-            facts,
-            optimizer,
-        )
-
-    def params(self) -> list[Tensor]:
-        return list(self._groups.known.values())
-
-    def encoding(self, param: Tensor) -> Encoding:
-        is_compressed = self._groups.of(param).get("compress", True)
-        return self._encoding if is_compressed else self._encoding.dense()
-
-    def optimizers(self) -> list[Any]:
-        return [self._optimizer]
-
-    def check_job(self) -> None:
-        fleet.refuse_what_needs_compress()
-
-    def facts(self) -> dict[str, Any]:
-        return self._facts()
+    def _gradient_residuals(self, param: Tensor) -> list[Tensor]:
+        """An owner that sends a direction has a residual of that, and not of the gradient."""
+        names = [UP] if self._encoding.sends_direction else RESIDUALS
+        return [tensor for name, tensor in self._state.of(param).items() if name in names]

@@ -16,7 +16,7 @@ import numpy as np
 from paddle_ext._paddle import gradients, modes
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.taps import Taps
-from paddle_ext.distributed._wire import fingerprints
+from paddle_ext.distributed._core import sketch
 
 # Two steps in a row are looked at, once in so many.
 _EVERY = 16
@@ -39,7 +39,7 @@ class Watched(NamedTuple):
 class Divergence:
     def __init__(self) -> None:
         self._taps, self._steps = Taps(raises=True), 0
-        # The fingerprints of the gradients and then of the velocities, in a look's first step.
+        # The sketches of the gradients and then of the velocities, in a look's first step.
         self._before: Array | None = None
         # The gradient's norm and the echo in each of the last looks.
         self._looks: deque[tuple[float, float]] = deque(maxlen=_MOST_LOOKS)
@@ -50,7 +50,7 @@ class Divergence:
             self._watch_program(find())
         elif self._is_due():
             grads, velocities, momenta, _ = find()
-            return self._diverges(_prints([*grads, *velocities]), momenta)
+            return self._diverges(_sketches([*grads, *velocities]), momenta)
         return False
 
     def _watch_program(self, watched: Watched) -> None:
@@ -61,7 +61,7 @@ class Divergence:
             return self._is_due() if first == 0 else self._steps % _EVERY < 2
 
         def visit(first: int, tensors: list[Tensor]) -> None:
-            rows[first:] = _prints(tensors[: count - first])
+            rows[first:] = _sketches(tensors[: count - first])
             if first + len(tensors) > count and self._diverges(np.array(rows), momenta):
                 raise error(tensors[-1].item())
 
@@ -94,8 +94,8 @@ class Divergence:
         self._taps.close()
 
 
-def _prints(tensors: list[Tensor]) -> Array:
-    return fingerprints.of(gradients.plain(tensors, tensors))
+def _sketches(tensors: list[Tensor]) -> Array:
+    return sketch.of(gradients.plain(tensors, tensors))
 
 
 @np.errstate(all="ignore")

@@ -11,12 +11,17 @@ from typing import Any
 import numpy as np
 
 from paddle_ext._paddle.modes import Array
-from paddle_ext.distributed._exchange import checkpoints, migrations
-from paddle_ext.distributed._exchange.checkpoints import CONSOLIDATED, LAYOUT, Layout
-from paddle_ext.distributed._exchange.replicas import Replicas
-from paddle_ext.distributed._ranks.stats import COUNTERS
-from paddle_ext.distributed._ranks.waiting import Call
-from paddle_ext.distributed._wire.ownership import DOWN, RESIDUALS, UP, Placement
+from paddle_ext.distributed._core import (
+    COUNTERS,
+    DOWN,
+    RESIDUALS,
+    UP,
+    Exchange,
+    Placement,
+    migrations,
+    resharding,
+)
+from paddle_ext.distributed._core.resharding import CONSOLIDATED, LAYOUT, Layout
 from paddle_ext.optimizer._checkpoint import Saved, as_array
 from paddle_ext.optimizer._state import StateSpec
 
@@ -32,26 +37,26 @@ LACKS_SHARDS = f"Another rank's moments were loaded into this one's state_dict()
 
 
 def saved_layout(state_dict: Mapping[str, Any]) -> Layout | None:
-    """None for stock's checkpoint."""
+    """Stock's checkpoint has none."""
     keys = (key for key in state_dict if re.fullmatch(rf"{LAYOUT}_\d+", str(key)))
     return next((Layout.read(state_dict, key) for key in keys), None)
 
 
 def is_one_shard(state_dict: Mapping[str, Any]) -> bool:
-    """Whether it has only its rank's part of the moments."""
+    """Says whether it has only its rank's part of the moments."""
     theirs = saved_layout(state_dict)
     has_shards = any(name in str(key) for key in state_dict for name in MOMENTS)
     return has_shards and theirs is not None and theirs.world_size > 1
 
 
 def held_apart(placement: Placement) -> list[str]:
-    """The names of the state that differs among the replicas."""
+    """Returns the names of the state that differs among the replicas."""
     return [*placement.residuals(), *(MOMENTS if placement.encoding.sends_direction else ())]
 
 
 @dataclass
-class Entry:
-    """One parameter's saved state, on its way to this rank's."""
+class Loaded:
+    """One parameter's saved state is on its way to this rank's."""
 
     saved: Saved
     placement: Placement
@@ -71,24 +76,24 @@ class Entry:
         return int(as_array(self.saved.values["step"]).item())
 
     def read(self, theirs: Layout, is_programs: bool) -> None:
-        """From a checkpoint that loads whole."""
+        """The checkpoint must be one that loads whole."""
         encoding = replace(self.placement.encoding, sends_direction=self.has_shards)
         was, read = replace(self.placement, encoding=encoding), self.saved.array
         are_spread = migrations.spreads_residuals(theirs.format_version, encoding)
         # A program's own file has its variables as they are.
         are_spread &= not (self.has_shards or is_programs)
         has_down = DOWN in self.saved.values
-        self._owed = checkpoints.saved_residuals(read, has_down, was, theirs, are_spread)
+        self._owed = resharding.saved_residuals(read, has_down, was, theirs, are_spread)
         # Only sharded moments leave a down residual in a consolidated checkpoint.
         if DOWN in self._owed and (self.has_shards or theirs.matches(CONSOLIDATED)):
             self._owners[DOWN] = self._owed.pop(DOWN)
         for share, name in MOMENTS.items() if self.has_shards else ():
-            self._owners[name] = checkpoints.read_spread(read, share, was, theirs)
+            self._owners[name] = resharding.read_spread(read, share, was, theirs)
 
-    def gather(self, replicas: Replicas) -> None:
-        """Collective. The ranks agree on step counts, but not on which unused state they saved."""
-        if self.placement.route.across and self.steps:
-            self._owners = replicas.totals(Call.LOAD, self._owners)
+    def gather(self, exchange: Exchange) -> None:
+        """All ranks call this. They agree on step counts, but not on their unused state."""
+        if self.placement.mesh.across and self.steps:
+            self._owners = exchange.replicas.totals_to_load(self._owners)
 
     def rewrite(self, theirs: Layout | None) -> None:
         placement, values, owners = self.placement, self.saved.values, self._owners
@@ -106,16 +111,16 @@ class Entry:
                 owners.pop(DOWN), owners["moment2"]
             )
         values |= owners if self.has_shards and not is_sharded else {}
-        values |= checkpoints.held(self._owed, placement, theirs) if theirs else {}
+        values |= resharding.held(self._owed, placement, theirs) if theirs else {}
 
     def _gradient_for(self, direction: Array, moment2: Array) -> Array:
-        """What moves the weights as far, once it has gone through Adam."""
+        """Returns what moves the weights as far, once it has gone through Adam."""
         bias = 1 - self.options["beta2"] ** max(self.steps, 1)
         return direction * (np.sqrt(moment2 / bias) + self.options["epsilon"])
 
 
 def fit(
-    state_dict: Mapping[str, Any], entries: list[Entry], ours: Layout, replicas: Replicas
+    state_dict: Mapping[str, Any], entries: list[Loaded], ours: Layout, exchange: Exchange
 ) -> tuple[str, ...]:
     """Rewrites the entries for this rank. Returns the names of the state that they may lack."""
     theirs, has_shards = saved_layout(state_dict), any(one.has_shards for one in entries)
@@ -124,7 +129,7 @@ def fit(
     is_shard = has_shards and theirs is not None and theirs.world_size > 1
     # To make the moments whole, every rank must load its own.
     gathers = is_shard and not all(one.placement.encoding.sends_direction for one in entries)
-    with replicas.loading_together() if gathers else contextlib.nullcontext():
+    with exchange.replicas.loading_together() if gathers else contextlib.nullcontext():
         if theirs and theirs.loads_whole_in(ours):
             is_programs = any(str(key).startswith(COUNTERS) for key in state_dict)
             for one in entries:
@@ -137,9 +142,9 @@ def fit(
             )
         elif theirs:
             # Model.save writes only rank 0's, and the rest of its state is the same on every rank.
-            checkpoints.warn_of_other_ranks()
+            resharding.warn_of_other_ranks()
     for one in entries if gathers else ():
-        one.gather(replicas)
+        one.gather(exchange)
     for one in entries:
         one.rewrite(theirs)
     return RESIDUALS if theirs else ("step", *RESIDUALS)

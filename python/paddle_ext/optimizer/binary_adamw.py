@@ -11,29 +11,33 @@ import numpy as np
 from paddle_ext import _arguments, _ops
 from paddle_ext._paddle import any_optimizer, storage
 from paddle_ext._paddle.modes import Array, Tensor
-from paddle_ext.distributed._exchange.job import Options
-from paddle_ext.distributed._exchange.sinks import LARGEST_SQUARED_GRADIENT
-from paddle_ext.distributed._wire.codec import BINARY, DENSE, UNCORRECTED_STEPS, Encoding
-from paddle_ext.distributed._wire.ownership import DOWN, RESIDUALS
-from paddle_ext.distributed._wire.pipeline import Stages
-from paddle_ext.distributed._wire.transfer import Sizes
+from paddle_ext.distributed._core import (
+    BINARY,
+    DENSE,
+    LARGEST_SQUARED_GRADIENT,
+    RESIDUALS,
+    UNCORRECTED_STEPS,
+    DecodedNorms,
+    Encoding,
+    Options,
+)
 from paddle_ext.optimizer import _resharding
 from paddle_ext.optimizer._adam_options import POWERS, numbers
 from paddle_ext.optimizer._checkpoint import Saved, as_array
-from paddle_ext.optimizer._compressed import CompressedOptimizer
 from paddle_ext.optimizer._decay import DecoupledDecay, Group
-from paddle_ext.optimizer._fused_sink import Delivery, Part
+from paddle_ext.optimizer._fused_update import Delivery, Part
 from paddle_ext.optimizer._resharding import MOMENTS
+from paddle_ext.optimizer._sharded_moments import MomentSharding
 from paddle_ext.optimizer._state import StateSpec, converted, math_type
 
 
-class BinaryAdamW(CompressedOptimizer):
+class BinaryAdamW(MomentSharding):
     r"""``AdamW`` that averages the ranks' gradients itself, in a thirtieth of the bytes.
 
     It follows the rule of :func:`paddle_ext.distributed.compress`, in one fused update that also
-    runs in static programs. Gradients travel as in :class:`BinarySGD`, each matrix in the units of
-    its rows and columns. The decoded mean :math:`u` is longer than the true mean :math:`\bar g`,
-    whose norm is estimated from a sketch:
+    runs in static programs. Gradients travel as in :class:`BinarySGD`, each matrix divided by a
+    scale for each row and column. The decoded mean :math:`u` is longer than the true mean
+    :math:`\bar g`, whose norm is estimated from a sketch:
 
     .. math::
 
@@ -118,7 +122,7 @@ class BinaryAdamW(CompressedOptimizer):
             DecoupledDecay(self, weight_decay, lr_ratio, apply_decay_param_fun),
             options=Options.checked(group, ranks_per_node, bucket_numel, seed),
             encoding=Encoding(
-                self._codec, units=True, by_tokens=True, sends_direction=self._shard_moments
+                self._codec, has_scales=True, by_tokens=True, sends_direction=self._shard_moments
             ),
             limit=LARGEST_SQUARED_GRADIENT,
         )
@@ -135,8 +139,7 @@ class BinaryAdamW(CompressedOptimizer):
 
     def _state_specs(self, param: Tensor) -> list[StateSpec]:
         if self._shard_moments:
-            placement = self._averager.planner.placement(param)
-            own = [StateSpec(name, placement.shape_of(name), "float32") for name in MOMENTS]
+            own = self._shard_specs(param)
         else:
             dtype, betas = math_type(param), numbers(self, self._groups.of(param))
             own = [StateSpec(name, tuple(param.shape), dtype) for name in MOMENTS.values()]
@@ -148,52 +151,38 @@ class BinaryAdamW(CompressedOptimizer):
     # A step.
 
     def _update(self, packets: Tensor, delivery: Delivery) -> None:
-        transfer, flight = delivery.transfer, delivery.flight
-        common = {"packets": packets, "learning_rate": delivery.learning_rate}
-        common |= {"bits": transfer.encoding.codec.bits, **flight.arguments()}
         if self._shard_moments:
-            for batch, places, _ in delivery.parts:
-                _ops.decode_descend_(**common, **batch.arguments(), **places)
+            self._descend(packets, delivery)
             return
-        is_dense = transfer.encoding.codec == DENSE
-        sizes = Sizes() if is_dense else transfer.decode(packets, flight, into_gradients=False)
+        bucket, work = delivery.bucket, delivery.work
+        is_dense = bucket.encoding.codec == DENSE
+        norms = DecodedNorms() if is_dense else bucket.decoded_norms(packets, work)
         for part in delivery.parts:
             _ops.decode_adamw_(
+                packets=packets,
+                bits=bucket.encoding.codec.bits,
+                learning_rate=delivery.learning_rate,
                 moment1=part.batch.state["moment1"],
                 moment2=part.batch.state["moment2"],
                 beta1_pow=part.batch.state["beta1_pow_acc"],
                 beta2_pow=part.batch.state["beta2_pow_acc"],
-                **self._adam_arguments(delivery, part, sizes),
+                **self._adam_arguments(delivery, part, norms),
                 **part.batch.arguments(),
-                **transfer.arrival,
-                **common,
+                **bucket.arrival,
+                **work.arguments,
             )
 
-    def _advance(self, received: Tensor, delivery: Delivery) -> Stages:
-        transfer, flight, sizes = delivery.transfer, delivery.flight, Sizes()
-        if transfer.encoding.codec != DENSE:
-            sizes = yield from transfer.sizes_at_owner(received, flight)
-        given = transfer.owners_arguments(received) | flight.arguments()
-        for part in delivery.parts:
-            given["packets"], *_ = _ops.reduce_adam_(
-                residual=part.batch.state.get(DOWN),
-                moment1=part.batch.state["moment1_share"],
-                moment2=part.batch.state["moment2_share"],
-                numel=transfer.bucket.numels[part.batch.positions],
-                **self._adam_arguments(delivery, part, sizes),
-                **given,
-            )
-        return given["packets"]
-
-    def _adam_arguments(self, delivery: Delivery, part: Part, sizes: Sizes) -> dict[str, Any]:
-        first_tokens = delivery.transfer.first_tokens[part.batch.positions]
+    def _adam_arguments(
+        self, delivery: Delivery, part: Part, norms: DecodedNorms
+    ) -> dict[str, Any]:
+        first_tokens = delivery.bucket.first_tokens[part.batch.positions]
         return {
             "clip_factor": delivery.clip_factor,
-            "true_norm": None if sizes.decoded_norm is None else delivery.flight.true_norm,
-            "index": part.positions,
-            "first_token": () if sizes.token_roots is None else first_tokens,
+            "true_norm": None if norms.decoded_norm is None else delivery.work.true_norm,
+            "index": part.rows,
+            "first_token": () if norms.token_roots is None else first_tokens,
             "uncorrected_steps": UNCORRECTED_STEPS,
-            **sizes._asdict(),
+            **norms._asdict(),
             **numbers(self, part.batch.group),
             **part.places,
         }

@@ -9,14 +9,11 @@ from typing import Any
 from paddle_ext import _arguments, _ops
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import TensorList
-from paddle_ext.distributed._exchange.job import Options
-from paddle_ext.distributed._exchange.sinks import LARGEST_GRADIENT
-from paddle_ext.distributed._wire.codec import BINARY, Encoding
-from paddle_ext.distributed._wire.ownership import RESIDUALS
+from paddle_ext.distributed._core import BINARY, LARGEST_GRADIENT, RESIDUALS, Encoding, Options
 from paddle_ext.optimizer._compressed import CompressedOptimizer
 from paddle_ext.optimizer._decay import CoupledDecay, Group
 from paddle_ext.optimizer._divergence import Divergence, Watched
-from paddle_ext.optimizer._fused_sink import Delivery
+from paddle_ext.optimizer._fused_update import Delivery
 from paddle_ext.optimizer._state import StateSpec, math_type
 
 
@@ -141,9 +138,9 @@ class BinarySGD(CompressedOptimizer):
                 velocity=batch.state["velocity"],
                 clip_factor=delivery.clip_factor,
                 index=() if delivery.clip_factor is None else index,
-                skip_update=delivery.flight.skip_update,
+                skip_update=delivery.work.skip_update,
                 **self._update_options(batch.group),
                 **batch.arguments(),
-                **delivery.transfer.arrival,
+                **delivery.bucket.arrival,
                 **places,
             )

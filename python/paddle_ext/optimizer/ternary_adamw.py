@@ -1,6 +1,6 @@
 """AdamW with two bits an element on the wire."""
 
-from paddle_ext.distributed._wire.codec import TERNARY
+from paddle_ext.distributed._core import TERNARY
 from paddle_ext.optimizer.binary_adamw import BinaryAdamW
 
 

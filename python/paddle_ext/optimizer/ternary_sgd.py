@@ -1,7 +1,7 @@
 """Momentum with two bits an element on the wire."""
 
 from paddle_ext import _ops
-from paddle_ext.distributed._wire.codec import TERNARY
+from paddle_ext.distributed._core import TERNARY
 from paddle_ext.optimizer.binary_sgd import BinarySGD
 
 

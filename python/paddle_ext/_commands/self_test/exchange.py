@@ -22,10 +22,10 @@ from paddle_ext._commands.self_test.replay import (
 )
 from paddle_ext._paddle import versions
 from paddle_ext.distributed import compress
-from paddle_ext.distributed._attach.attachment import open_attachments
-from paddle_ext.distributed._exchange.job import overlap_setting
-from paddle_ext.distributed._ranks.agreement import checksum
-from paddle_ext.distributed._ranks.groups import open_channel
+from paddle_ext.distributed._comm.consistency import checksum
+from paddle_ext.distributed._comm.groups import open_channel
+from paddle_ext.distributed._hooks.hook import open_hooks
+from paddle_ext.distributed._options import overlap_setting
 
 _WIDTH, _BUCKET_NUMEL = 64, 2**12
 _TRAINING_STEPS = 30
@@ -97,7 +97,7 @@ def _train(steps: int, ranks_per_node: int | None, wrapped: bool = True) -> _Tra
         loss_on(2, step, dist.get_rank()).backward()
         adamw.step()
         adamw.clear_grad()
-    has_overlapped = bool(exchange and open_attachments[-1].averager.overlap.route)
+    has_overlapped = bool(exchange and open_hooks[-1].exchange.overlap.mesh)
     if exchange:
         exchange.close()
     return _Trained(first - held_out(), list(map(checksum, bare.parameters())), has_overlapped)

@@ -23,9 +23,9 @@ from paddle_ext._commands.self_test.replay import (
 from paddle_ext._paddle import storage, versions
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.process_groups import Group
-from paddle_ext.distributed._exchange.marks import words_of
-from paddle_ext.distributed._wire import fingerprints
-from paddle_ext.distributed._wire.codec import BINARY, BLOCK, BY_BITS, DENSE, Codec, blocks_of
+from paddle_ext.distributed._core import sketch
+from paddle_ext.distributed._core.codec import BINARY, BLOCK, BY_BITS, DENSE, Codec, blocks_of
+from paddle_ext.distributed._core.masks import words_of
 
 _TOLERANCES = {"float32": 1e-5, "float64": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 # The devices sum in other orders, so a block's scale may round the other way, and a few of its
@@ -109,12 +109,12 @@ def _tokens(shape: tuple[int, int]) -> list[Array]:
 
 def _zeros() -> list[Array]:
     grads = list(map(paddle.to_tensor, randoms(0)))
-    marks = [storage.scratch([words_of(grad)], "int32") for grad in grads]
+    marks = [storage.scratch([words_of(int(grad.size))], "int32") for grad in grads]
     counts = storage.scratch([len(grads), 2], "int64")
     _ops.mark_nonzero_(x=grads, marks=marks, counts=counts)
     kept = [paddle.ones_like(grad) for grad in grads]
     _ops.keep_marked_(x=kept, marks=marks)
-    return [counts.numpy(), fingerprints.of(grads) / 100, *(one.numpy() for one in kept)]
+    return [counts.numpy(), sketch.of(grads) / 100, *(one.numpy() for one in kept)]
 
 
 def _follow() -> list[Array]:

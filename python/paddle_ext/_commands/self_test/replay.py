@@ -11,7 +11,7 @@ import paddle
 
 from paddle_ext._paddle import modes, storage
 from paddle_ext._paddle.modes import Array, Tensor
-from paddle_ext.distributed._wire.codec import UNCORRECTED_STEPS
+from paddle_ext.distributed._core.codec import UNCORRECTED_STEPS
 
 # A check's name, and a function that says whether it passes, or else why it can't be made here.
 Check = tuple[str, Callable[[], bool] | str]

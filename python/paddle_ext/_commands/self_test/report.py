@@ -11,8 +11,8 @@ import paddle.distributed as dist
 
 from paddle_ext._commands.self_test import exchange, kernels
 from paddle_ext._commands.self_test.replay import Check
-from paddle_ext.distributed._ranks.groups import open_channel
-from paddle_ext.distributed._ranks.waiting import name_ranks
+from paddle_ext.distributed._comm.groups import open_channel
+from paddle_ext.distributed._comm.watchdog import name_ranks
 
 _WRONG = "wrong values"
 

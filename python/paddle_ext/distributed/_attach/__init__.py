@@ -1,1 +1,0 @@
-"""Fits an exchange to a job, in the places where that would all-reduce."""

@@ -1,0 +1,245 @@
+"""The two collectives of sharding stage 1, where each tensor has one owner.
+
+Gradients are reduce-scattered to their owners, and the deltas of the weights are all-gathered.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_ext import _ops
+from paddle_ext._paddle import storage, views
+from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.tensor_list import Index, TensorList
+from paddle_ext.distributed._comm import pipeline
+from paddle_ext.distributed._comm.channel import all_of
+from paddle_ext.distributed._comm.mesh import Mesh
+from paddle_ext.distributed._comm.pipeline import Link, Links, Pipeline, Stages
+from paddle_ext.distributed._core import layout
+from paddle_ext.distributed._core.bucket import Batch, Bucket, Consume, Work
+from paddle_ext.distributed._core.codec import DENSE, Codec
+from paddle_ext.distributed._core.layout import UP, Columns, Slots
+from paddle_ext.distributed._stats import Counters
+
+# Each collective needs rotations of its own, since it encodes what another has decoded.
+_SCATTER_SEED, _GATHER_SEED = 1 << 40, 1 << 41
+# With so many buckets, one can be encoded or decoded while another travels.
+_PARTS = 4
+
+
+def _buckets(slots: Slots, rows: int, bucket_numel: int) -> list[Columns]:
+    limit = layout.bucket_limit(int(slots.numels.sum()), rows, bucket_numel, _PARTS)
+    return list(layout.columns(slots, rows, limit))
+
+
+class ReduceScatter:
+    """It serves those of a batch's entries that share a codec. An owner's own gradient is exact."""
+
+    def __init__(self, batch: Batch, index: Index, bucket_numel: int) -> None:
+        table, positions = batch.table, batch.positions[index]
+        first = table.placements[positions[0]]
+        assert first.mesh.sharding
+        self._batch, self._index, self._codec = batch, index, first.encoding.codec
+        self._group, self._has_replicas = first.mesh.sharding, first.mesh.across is not None
+        self._links = Links(self._group.mesh, batch.counters)
+        self._owners = np.array([table.placements[position].owner for position in positions])
+        is_own = self._owners == self._group.all.rank
+        is_sent = np.array(list(map(self._group.is_counterpart, self._owners)))
+        # These go on to the replicas, if there are any, whose buckets measure and count them.
+        self.own = index[is_own]
+        measured = [is_sent, ~(is_own | is_sent), is_own & (not self._has_replicas)]
+        self.measured = [self._alone(index[chosen]) for chosen in measured if chosen.any()]
+        is_counted = is_own & (self._has_replicas or self._codec != DENSE)
+        self._uncounted = table.state["step"].take(positions[~is_counted])
+        nodes, numel = self._group.mesh.nodes, int(table.numels[positions].sum())
+        self._dense_bytes = (nodes - 1) * 4 * numel // self._group.all.size
+        # There is a row for this rank, and one for each of its counterparts.
+        order = (is_own | is_sent).nonzero()[0]
+        order = order[self._owners[order].argsort(kind="stable")]
+        rows = np.array(list(map(self._group.node_of, self._owners[order])), np.int64)
+        self._slots = layout.by_owner(table.numels[positions[order]], rows)
+        self._buckets = [
+            (
+                columns,
+                self._to_encode(index[order], columns.starting & is_sent[order], first.falls_back),
+                self._to_decode(index[order], columns.ending & is_own[order]),
+            )
+            for columns in _buckets(self._slots, nodes, bucket_numel)
+        ]
+
+    def _alone(self, index: Index) -> Bucket:
+        numels = self._batch.table.numels[self._batch.positions[index]]
+        return Bucket(self._batch, index, layout.round_robin(numels, 0 * numels, 1), Mesh())
+
+    def _to_encode(self, index: Index, chosen: Any, falls_back: bool) -> tuple[Index, Any]:
+        """Returns where the chosen tensors stand in the batch, and the arguments of `encode_`."""
+        table, positions = self._batch.table, self._batch.positions[index[chosen]]
+        return index[chosen], {
+            "residual": None if falls_back else table.state[UP].take(positions),
+            "step": table.state["step"].take(positions),
+            "first_slot": self._slots.first[chosen],
+            "columns": table.columns[positions],
+            "unit_offset": self._batch.metadata.code_offsets[index[chosen]],
+            "bits": self._codec.bits,
+            "seed": self._batch.seed ^ _SCATTER_SEED,
+        }
+
+    def _to_decode(self, index: Index, chosen: Any) -> Bucket | None:
+        """The decoded packets of the other nodes are added to this node's own gradient."""
+        if not chosen.any():
+            return None
+        numels, first, length = self._slots
+        nodes, seed = self._group.mesh.nodes, self._batch.seed ^ _SCATTER_SEED
+        slots = Slots(numels[chosen], first[chosen] % length, length)
+        arrival = {"sources": nodes, "keep": 1 / nodes, "seed": seed}
+        return Bucket(self._batch, index[chosen], slots, Mesh(), arrival)
+
+    def run(self, work: Work, consume: Consume) -> None:
+        """Gives `consume` the group's mean of the entries that this rank owns. If the owners have
+        replicas, or nothing is encoded, that mean is left in the gradients instead."""
+        grads, counters = work.grads.take(self._index), self._batch.counters
+        counters.count_dense(self._dense_bytes)
+        if self._codec == DENSE:
+            pipeline.run(_means(Link(self._group.all, counters), self._owners, grads), counters)
+        else:
+            if within := self._links.within:
+                pipeline.run(_means(within, self._owners % within.size, grads), counters)
+            Pipeline(list(self._stages(work, consume)), counters).finish()
+        for step in self._uncounted:
+            paddle.increment(step)
+
+    def _stages(self, work: Work, consume: Consume) -> Iterator[Stages]:
+        """This rank's own row stays empty, and decodes as zeros. What arrives takes the place of
+        what was sent."""
+        across, width = self._links.across, self._codec.packet_bytes
+        assert across
+        packets = storage.scratch([across.size, self._slots.row_length, width], "uint8")
+        slots = views.elements(packets, 0, [1, across.size * self._slots.row_length, width])
+
+        def stages(columns: Columns, encoded: tuple[Index, Any], decoded: Bucket | None) -> Stages:
+            index, arguments = encoded
+            if len(index):
+                _ops.encode_(
+                    grad=work.grads.take(index), packets=slots, **arguments, **work.arguments
+                )
+            stretch = np.s_[:, columns.begin : columns.end]
+            packets[stretch] = yield across.all_to_all(packets[stretch].contiguous())
+            if decoded and self._has_replicas:
+                decoded.decode(packets, work, counts_step=False)
+            elif decoded:
+                consume(decoded, packets, work)
+
+        return (stages(*bucket) for bucket in self._buckets)
+
+
+def _means(link: Link, owners: Index, grads: TensorList) -> Stages:
+    """It works in place, to take no memory. Dividing first keeps float16 from overflowing."""
+    _ops.rescale_(x=grads, factor=paddle.full([len(grads)], 1 / link.size, "float32"))
+    yield all_of([link.sum_at(*pair) for pair in zip(owners.tolist(), grads, strict=True)])
+
+
+class AllGather:
+    """It takes weights, or their deltas, from their owners to all ranks."""
+
+    def __init__(self, mesh: Mesh, seed: int, bucket_numel: int, counters: Counters) -> None:
+        assert mesh.sharding
+        self._group, self._replicas, self._counters = mesh.sharding, mesh.across, counters
+        self._seed, self._bucket_numel = seed ^ _GATHER_SEED, bucket_numel
+
+    def add_deltas(
+        self,
+        codec: Codec,
+        owners: Sequence[int],
+        weights: TensorList,
+        deltas: TensorList,
+        masks: Sequence[Tensor | None],
+        step: int,
+    ) -> None:
+        """Every rank, the owner too, adds the decoded deltas to its weights. `deltas` are those of
+        the weights that this rank owns. Where there is a mask, only the weights in it move."""
+        group, links = self._group, Links(self._group.mesh, self._counters)
+        # The links gather the rows in this order.
+        rows = np.array(
+            [group.place_in_node(r) * group.mesh.nodes + group.node_of(r) for r in owners]
+        )
+        order = rows.argsort(kind="stable")
+        numels = np.array([math.prod(weights[i].shape) for i in order], np.int64)
+        slots = layout.by_owner(numels, rows[order])
+        is_own = np.array(owners)[order] == group.all.rank
+        has_mask = np.array([masks[i] is not None for i in order])
+        length, width = slots.row_length, codec.packet_bytes
+        own_row = storage.scratch([1, length, width], "uint8")
+        packets = storage.scratch([group.all.size, length, width], "uint8")
+        # A new seed in each step saves a count for each tensor.
+        steps = TensorList(storage.scratch([1], "int64") for _ in weights)
+        given: dict[str, Any] = {"bits": codec.bits, "seed": self._seed ^ step}
+
+        def encode(chosen: Index) -> None:
+            own = deltas.take(is_own.cumsum()[chosen] - 1)
+            first = slots.first[chosen] % length
+            _ops.encode_(
+                grad=own, step=steps.take(chosen), packets=own_row, first_slot=first, **given
+            )
+
+        def decode(chosen: Index, into: Sequence[Tensor], keep: float) -> None:
+            _ops.decode_(
+                grad=into,
+                keep=keep,
+                packets=views.elements(packets, 0, [1, group.all.size * length, width]),
+                step=steps.take(chosen),
+                first_slot=slots.first[chosen],
+                numel=numels[chosen],
+                first_shard=0,
+                world_size=1,
+                **given,
+            )
+
+        def stages(columns: Columns) -> Stages:
+            if len(starting := (columns.starting & is_own).nonzero()[0]):
+                encode(starting)
+            stretch = np.s_[:, columns.begin : columns.end]
+            packets[stretch] = yield from links.all_gather(own_row[stretch].contiguous())
+            if len(plain := (columns.ending & ~has_mask).nonzero()[0]):
+                decode(plain, weights.take(order[plain]), keep=1.0)
+            # These go one at a time, since each needs room for its delta.
+            for place in (columns.ending & has_mask).nonzero()[0]:
+                weight = weights[order[place]]
+                delta = storage.scratch(weight.shape, "bfloat16")
+                decode(np.array([place]), [delta], keep=0.0)
+                _ops.keep_marked_(x=[delta], marks=[masks[order[place]]])
+                add_negating([weight], [delta], [weight])
+
+        buckets = _buckets(slots, group.all.size, self._bucket_numel)
+        Pipeline(list(map(stages, buckets)), self._counters).finish()
+
+    def copy(self, owners: Sequence[int], weights: Sequence[Tensor]) -> None:
+        """All ranks of the sharding group get the weights that the owners hold."""
+        pipeline.run(
+            _copies(Link(self._group.all, self._counters), owners, weights), self._counters
+        )
+
+    def copy_from_first_replica(self, owners: Sequence[int], weights: Sequence[Tensor]) -> None:
+        """All ranks get the weights that the first sharding group's owners hold."""
+        self.copy(owners, weights)
+        if self._replicas:
+            link = Link(self._replicas, self._counters)
+            pipeline.run(_copies(link, [0] * len(weights), weights), self._counters)
+
+    def count_dense(self, weights: Sequence[Tensor]) -> None:
+        size = sum(math.prod(weight.shape) * weight.element_size() for weight in weights)
+        self._counters.count_dense((self._group.mesh.nodes - 1) * size // self._group.all.size)
+
+
+def _copies(link: Link, roots: Sequence[int], tensors: Sequence[Tensor]) -> Stages:
+    yield all_of([link.spread_from(*pair) for pair in zip(roots, tensors, strict=True)])
+
+
+def add_negating(first: Sequence[Tensor], second: Sequence[Tensor], sums: Sequence[Tensor]) -> None:
+    """Adds tensors of any floating types, which Paddle can't. `second` is left negated."""
+    _ops.rescale_(x=second, factor=paddle.full([len(second)], -1, "float32"))
+    _ops.difference_(x=first, y=second, gap=sums)

@@ -1,1 +1,0 @@
-"""The step of the exchange, which knows no optimizer."""

@@ -1,1 +1,0 @@
-"""What travels between the ranks, and on which legs."""
