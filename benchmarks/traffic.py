@@ -53,7 +53,7 @@ def begin(name: str, optimizer_name: str, bits: int | None) -> None:
         compress(model, optimizer, bits=bits)
     inputs = paddle.randint(2048, shape=[1, 32]) if "words" in name else paddle.randn([4, 768])
     _jobs.append((model, optimizer, inputs))
-    # The first two steps are careful.
+    # The first two steps go at 4 bits.
     train(3)
 
 

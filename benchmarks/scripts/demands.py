@@ -1,4 +1,4 @@
-"""Scripts and optimizers for which 1 bit is not enough, or is enough only with a matrix's units.
+"""Scripts and optimizers for which 1 bit is not enough, or is enough only with a matrix's scales.
 Each returns the figure that would show it."""
 
 from __future__ import annotations

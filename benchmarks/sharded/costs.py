@@ -55,7 +55,7 @@ def prepare(name: str, way: str, is_half: bool = False, ranks_per_node: int | No
         optimizer.clear_grad()
 
     rank_steps.by_name[way] = step
-    # The first two are careful.
+    # The first two go at 4 bits.
     rank_steps.time_steps(way, 3)
 
 

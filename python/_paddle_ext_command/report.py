@@ -22,9 +22,9 @@ class Report:
     rank: int
     # If it has sent nothing.
     why_not: str
-    # The sums of its exchanges' stats, and how many steps were careful for each reason.
+    # The sums of its exchanges' stats, and how many steps fell back to 4 bits for each reason.
     totals: dict[str, float] = field(default_factory=dict)
-    careful: dict[str, int] = field(default_factory=dict)
+    fallbacks: dict[str, int] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))
@@ -48,21 +48,21 @@ def last_line(reports: list[Report]) -> str:
     rank = min(report.rank for report in reports)
     own = [report for report in reports if report.rank == rank]
     why_not = "; ".join(dict.fromkeys(r.why_not for r in own if not r.totals.get("bytes_sent")))
-    totals, careful = Counter[str](), Counter[str]()
+    totals, fallbacks = Counter[str](), Counter[str]()
     for report in own:
         totals.update(report.totals)
-        careful.update(report.careful)
+        fallbacks.update(report.fallbacks)
     if not totals["bytes_sent"]:
         return (
             f"nothing was compressed: {why_not}." if any(r.totals for r in own) else f"{why_not}."
         )
     steps, edited, skipped = (totals[key] for key in ("steps", "edited_tensors", "skipped_steps"))
-    reasons = ", ".join(f"{count:,} {_REASONS[reason]}" for reason, count in careful.items())
+    reasons = ", ".join(f"{count:,} {_REASONS[reason]}" for reason, count in fallbacks.items())
     return (
         f"rank {rank} sent {totals['bytes_sent']:,} bytes in {steps:,} exchange{'s' * (steps != 1)}"
         f", {totals['dense_bytes'] / totals['bytes_sent']:.1f} times fewer than dense. It waited "
         f"{totals['wait_seconds']:.1f} s, and spent {totals['codec_seconds']:.1f} s in the codec."
-        + f" Exchanges at 4 bits or more: {reasons}." * bool(careful)
+        + f" Exchanges at 4 bits or more: {reasons}." * bool(fallbacks)
         + f" Tensors at 4 bits, whose gradients the script works with: {edited}." * bool(edited)
         + f" Steps skipped for bad gradients: {skipped}." * bool(skipped)
         + f" In another job, {why_not}." * bool(why_not)

@@ -45,7 +45,7 @@ def resume(name, options, saved_size, file, stem=None):
 
 
 def resume_with_rho(*arguments):
-    """That release corrected Adam's v from the first step on."""
+    """Format 2's release corrected Adam's v from the first step on, and today's from the sixth."""
     with mock.patch.object(binary_adamw, "UNCORRECTED_STEPS", 0):
         return resume(*arguments)
 
@@ -96,12 +96,39 @@ def test_one_shard_of_the_moments_is_refused_on_every_rank(ranks):
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_format_2_resumes_as_its_release_did(ranks, kind, size):
     stem = FOLDER2 / f"checkpoints/{kind}-{size}"
-    results = ranks(size).run(resume_with_rho, *write2.KINDS[kind], size, "rank{}", stem)
+    arguments = *write2.KINDS[kind], size, "rank{}", stem
+    results = ranks(size).run(resume, *arguments)
     assert_opens_whole(results, *write2.KINDS[kind], size, stem)
     start, later = np.split(np.concatenate([*np.load(f"{stem}.npz").values()], None), 2)
     found = np.concatenate(results[0][1], None)
-    # A gradient that is shrunk for its clip gets other units, and so other noise.
-    assert np.linalg.norm(found - later) <= 0.3 * ("clip" in kind) * np.linalg.norm(later - start)
+    if "AdamW" in kind:
+        # Today's fourth and fifth steps are shorter, and that is the only difference.
+        moved, wanted = found - start, later - start
+        assert 0.5 < moved @ wanted / (wanted @ wanted) < 0.92
+        assert np.corrcoef(moved, wanted)[0, 1] > 0.93
+        found = np.concatenate(ranks(size).run(resume_with_rho, *arguments)[0][1], None)
+    np.testing.assert_array_equal(found, later)
+
+
+def residuals_under_a_tight_clip(kind):
+    """Returns their norm in the checkpoint, and after each of three steps."""
+    stem, (name, _) = FOLDER2 / f"checkpoints/{kind}-2", write2.KINDS[kind]
+    with in_mode("dynamic"):
+        params, optimizer = write.build(name, grad_clip=paddle.nn.ClipGradByGlobalNorm(0.05))
+        optimizer.set_state_dict(paddle.load(f"{stem}-rank{dist.get_rank()}.pdopt"))
+        norms = []
+        for step in range(3, 7):
+            held = by_parameter(optimizer.state_dict())["up_residual"]
+            norms.append(np.linalg.norm(np.concatenate(held, None)))
+            write.train(params, optimizer, [step])
+        return norms
+
+
+@pytest.mark.parametrize("kind", ["TernarySGD-clip", "BinaryAdamW-clip"])
+def test_format_2s_residuals_shrink_with_the_first_gradient_and_only_with_that(ranks, kind):
+    for saved, first, *later in ranks(2).run(residuals_under_a_tight_clip, kind):
+        assert first < saved / 50
+        assert later == pytest.approx([first] * 2, rel=0.2)
 
 
 @pytest.mark.parametrize("kind", write2.KINDS)

@@ -25,14 +25,14 @@ EDITING = habits.clips_by_value, habits.adds_a_penalty, habits.combines_two_pass
 OVERLAP = {"bucket_numel": 9000}
 LONG = pytest.mark.long
 # Other tests cover what these do.
-AGAIN = habits.clips_by_hand, habits.adds_a_penalty, habits.drops_batches, habits.trains_a_gan
+AGAIN = habits.adds_a_penalty, habits.drops_batches, habits.trains_a_gan
 
 
 def assert_like_dense(pool, script, way, options=()):
     (dense, *_), results = (pool.run(run, script, one, 0, options) for one in (DENSE, way))
     assert_replicas([one.weights for one in results], results[0].weights, 0)
     kind = getattr(script, "func", script)
-    tolerance = 0 if kind in EXACT else 0.25 if kind in WORST else 0.12
+    tolerance = 0 if kind in EXACT else 0.02
     assert results[0].figure == pytest.approx(dense.figure, rel=tolerance)
     return results[0].stats
 

@@ -25,6 +25,7 @@ from benchmarks.scripts.job import COMPRESS, DENSE, RUN, job
 from format3 import write as write3
 from paddle_ext._paddle import sharding
 from paddle_ext.distributed import compress
+from paddle_ext.distributed._comm.channel import Channel
 from reference import randoms
 
 
@@ -58,6 +59,39 @@ def assert_trains_alike(pool, way, flags=(), dtype="float32", name="AdamW", **op
 )
 def test_it_trains_as_the_dense_job_does(two, way, flags, dtype, name, when):
     assert_trains_alike(two, way, flags, dtype, name, when=when)
+
+
+def in_buckets(flags, bucket_numel, options):
+    """Also returns how many all-to-alls and all-gathers have carried packets."""
+    sent = []
+
+    def counting(method):
+        def call(channel, tensor):
+            sent.append(tensor.ndim == 3)
+            return method(channel, tensor)
+
+        return call
+
+    with (
+        mock.patch.object(Channel, "all_to_all", counting(Channel.all_to_all)),
+        mock.patch.object(Channel, "all_gather", counting(Channel.all_gather)),
+        Training(COMPRESS, flags, bucket_numel=bucket_numel, **options) as training,
+    ):
+        training.model.masks[2].flat[::7] = 0
+        return flat(training.run(range(5)).model), training.exchange.stats, sum(sent)
+
+
+def assert_buckets_change_nothing(pool, flags, **options):
+    wholes, parts = (pool.run(in_buckets, flags, numel, options) for numel in (2**24, 2000))
+    for (wanted, wanted_stats, few), (weights, stats, many) in zip(wholes, parts, strict=True):
+        np.testing.assert_array_equal(weights, wanted)
+        assert stats == wanted_stats
+        assert many >= 2 * few > 0
+
+
+@pytest.mark.parametrize("flags", [(), ("split_param",)], ids=str)
+def test_smaller_buckets_change_neither_the_weights_nor_the_bytes(two, flags):
+    assert_buckets_change_nothing(two, flags)
 
 
 def meets_bad_gradients(flags, is_scaled):
@@ -193,6 +227,8 @@ def test_what_cannot_be_replaced_is_refused_by_name(two):
 
 
 def test_four_ranks_in_one_level_and_in_two(four):
+    for per_node in (1, 2):
+        assert_buckets_change_nothing(four, ("split_param",), ranks_per_node=per_node)
     one_level = assert_trains_alike(four, COMPRESS, ("split_param",))
     for flags, dtype in (((), "float32"), (("split_param",), "bfloat16")):
         stats = assert_trains_alike(four, COMPRESS, flags, dtype, ranks_per_node=2)

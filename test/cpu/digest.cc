@@ -123,8 +123,9 @@ void RunExchange(DType dtype, Codec codec, int sources, Rule rule) {
     }
     const DecodeTensor t{span, {decoded.data(), dtype}, &norm, squares.data()};
     cpu::kLoops.DecodeChunks(t, {{received, nullptr, sources, 7, Leg::kUp, false}, 0, 1}, 0, 1);
-    cpu::kLoops.RescaleChunks({t.grad, {workspace.data(), DType::kFloat32}, &half, &half, kMatrix},
-                              {}, 0, CeilDiv(kMatrix, cpu::kAdamChunk));
+    cpu::kLoops.RescaleChunks(
+        {t.grad, {workspace.data(), DType::kFloat32}, {param.data(), dtype}, &half, &half, kMatrix},
+        {nullptr, 0.01, 0.1}, 0, CeilDiv(kMatrix, cpu::kAdamChunk));
     Absorb(decoded, squares, workspace, codes);
     const ReduceOptions reduce{received, reduced, nullptr, sources, 0, 1, 7};
     const ApplyOptions<T> apply{
@@ -168,6 +169,19 @@ void RunTokens(DType dtype, int64_t rows, int64_t columns) {
   Absorb(sums);
 }
 
+void RunMasks(DType dtype) {
+  auto x = Random(dtype, kNumel), y = Random(dtype, kNumel), difference = x;
+  std::fill_n(&x[x.size() / kNumel * 777], x.size() / kNumel * 1001, 0);
+  std::vector<uint32_t> marks(kBlocks * kBlock / 32);
+  std::vector<unsigned long long> counts(2);
+  cpu::kLoops.MarkBlocks({{x.data(), dtype}, kNumel, marks.data(), counts.data()}, {}, 0, kBlocks);
+  cpu::kLoops.KeepBlocks({{y.data(), dtype}, kNumel, marks.data(), nullptr}, {}, 0, kBlocks);
+  cpu::kLoops.DifferenceChunks(
+      {{x.data(), dtype}, {y.data(), dtype}, {difference.data(), dtype}, kNumel}, {}, 0,
+      CeilDiv(kNumel, cpu::kAdamChunk));
+  Absorb(marks, counts, y, difference);
+}
+
 template <typename T>
 void RunTile() {
   constexpr int64_t kRows = 21, kColumns = 613;
@@ -191,6 +205,7 @@ void RunAll(DType dtype) {
   cpu::kLoops.Summarise({{values.data(), dtype}, kNumel, row.data()}, {bounds, 2}, 0, kNumel);
   Absorb(row);
   RunTile<T>();
+  RunMasks(dtype);
   RunTokens(dtype, 300, 261), RunTokens(dtype, 70, 301);
   for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);
   for (bool amsgrad : {false, true}) RunAdam<T>(dtype, amsgrad);

@@ -4,8 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 
 
@@ -22,7 +20,6 @@ def digest(lanes, folder):
     return subprocess.check_output([folder / "digest"], text=True)
 
 
-@pytest.mark.long
 def test_the_narrowest_and_the_widest_vectors_give_the_same_bits(tmp_path):
     subprocess.run([sys.executable, "-m", "codegen", "ops.yaml", tmp_path], cwd=ROOT, check=True)
     assert digest(4, tmp_path) == digest(16, tmp_path)

@@ -64,6 +64,9 @@ def test_steps_are_as_long_as_adamws_after_a_cautious_start(dynamic, optimizer, 
     start = [np.zeros(20000)]
     ours = Replay(lambda p: optimizer(1.0, parameters=p, weight_decay=0), start)
     dense = reference.CompressedAdamW(start[0], "dense", weight_decay=0)
+    shortest = {1: 0.58, 10: 0.69, 200: 0.94}
+    if optimizer is TernaryAdamW:
+        shortest = {1: 0.71, 10: 0.84, 200: 0.985}
     for step in range(1, 201):
         (grad,) = randoms(step, [(20000,)])
         ours.step([grad * scale])
@@ -71,7 +74,7 @@ def test_steps_are_as_long_as_adamws_after_a_cautious_start(dynamic, optimizer, 
         if step in (1, 10, 200):
             along = ours.values()[0] @ dense.x / (dense.x @ dense.x)
             # At first the residuals hold a part of the way, and v has the noise in it.
-            assert {1: 0.5, 10: 0.65, 200: 0.85}[step] < along < 1.02
+            assert shortest[step] < along < 1.01
     assert np.corrcoef(ours.values()[0], dense.x)[0, 1] > 0.95
 
 

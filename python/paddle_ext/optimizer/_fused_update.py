@@ -14,7 +14,7 @@ from paddle_ext.optimizer._groups import Batch
 from paddle_ext.optimizer._roster import Selection
 
 
-class Part(NamedTuple):
+class PlacedBatch(NamedTuple):
     """One op can update these among a bucket's tensors."""
 
     batch: Batch
@@ -29,7 +29,7 @@ class Delivery(NamedTuple):
 
     bucket: Bucket
     work: Work
-    parts: list[Part]
+    batches: list[PlacedBatch]
     learning_rate: Tensor
     # A table like the true norms, or None.
     clip_factor: Tensor | None
@@ -49,7 +49,7 @@ class Deliveries:
         if bucket not in selection.kept:
             rows = selection.index[_places(work.positions[bucket.index], self._positions)]
             selection.kept[bucket] = [
-                Part(batch, bucket.places(batch.positions), bucket.index[batch.positions])
+                PlacedBatch(batch, bucket.places(batch.positions), bucket.index[batch.positions])
                 for batch in selection.roster.batches(rows)
             ]
         factor = self._factors.get(work) if bucket.is_sketched else None

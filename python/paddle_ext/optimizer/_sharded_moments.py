@@ -19,7 +19,7 @@ from paddle_ext.distributed._core import DENSE, DOWN, Bucket, DecodedNorms, Stag
 from paddle_ext.optimizer import _resharding
 from paddle_ext.optimizer._checkpoint import Saved
 from paddle_ext.optimizer._compressed import CompressedOptimizer
-from paddle_ext.optimizer._fused_update import Delivery, Part
+from paddle_ext.optimizer._fused_update import Delivery, PlacedBatch
 from paddle_ext.optimizer._resharding import LAYOUT_KEY, MOMENTS
 from paddle_ext.optimizer._state import StateSpec
 
@@ -31,7 +31,7 @@ class MomentSharding(CompressedOptimizer):
     _lent_layout: Tensor | None = None
 
     def _adam_arguments(
-        self, delivery: Delivery, part: Part, norms: DecodedNorms
+        self, delivery: Delivery, placed: PlacedBatch, norms: DecodedNorms
     ) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -54,20 +54,20 @@ class MomentSharding(CompressedOptimizer):
         if bucket.encoding.codec != DENSE:
             norms = yield from _norms_of_whole(bucket, received, work)
         given = bucket.reduce_arguments(received, bucket.owned) | work.arguments
-        for part in delivery.parts:
+        for placed in delivery.batches:
             given["packets"], *_ = _ops.reduce_adam_(
-                residual=part.batch.state.get(DOWN),
-                moment1=part.batch.state["moment1_share"],
-                moment2=part.batch.state["moment2_share"],
-                numel=bucket.slots.numels[part.batch.positions],
-                **self._adam_arguments(delivery, part, norms),
+                residual=placed.batch.state.get(DOWN),
+                moment1=placed.batch.state["moment1_share"],
+                moment2=placed.batch.state["moment2_share"],
+                numel=bucket.slots.numels[placed.batch.positions],
+                **self._adam_arguments(delivery, placed, norms),
                 **given,
             )
         return given["packets"]
 
     def _descend(self, packets: Tensor, delivery: Delivery) -> None:
         """Moves the weights along the owners' directions."""
-        for batch, places, _ in delivery.parts:
+        for batch, places, _ in delivery.batches:
             _ops.decode_descend_(
                 packets=packets,
                 bits=delivery.bucket.encoding.codec.bits,

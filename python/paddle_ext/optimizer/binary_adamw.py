@@ -25,7 +25,7 @@ from paddle_ext.optimizer import _resharding
 from paddle_ext.optimizer._adam_options import POWERS, numbers
 from paddle_ext.optimizer._checkpoint import Saved, as_array
 from paddle_ext.optimizer._decay import DecoupledDecay, Group
-from paddle_ext.optimizer._fused_update import Delivery, Part
+from paddle_ext.optimizer._fused_update import Delivery, PlacedBatch
 from paddle_ext.optimizer._resharding import MOMENTS
 from paddle_ext.optimizer._sharded_moments import MomentSharding
 from paddle_ext.optimizer._state import StateSpec, converted, math_type
@@ -157,34 +157,34 @@ class BinaryAdamW(MomentSharding):
         bucket, work = delivery.bucket, delivery.work
         is_dense = bucket.encoding.codec == DENSE
         norms = DecodedNorms() if is_dense else bucket.decoded_norms(packets, work)
-        for part in delivery.parts:
+        for placed in delivery.batches:
             _ops.decode_adamw_(
                 packets=packets,
                 bits=bucket.encoding.codec.bits,
                 learning_rate=delivery.learning_rate,
-                moment1=part.batch.state["moment1"],
-                moment2=part.batch.state["moment2"],
-                beta1_pow=part.batch.state["beta1_pow_acc"],
-                beta2_pow=part.batch.state["beta2_pow_acc"],
-                **self._adam_arguments(delivery, part, norms),
-                **part.batch.arguments(),
+                moment1=placed.batch.state["moment1"],
+                moment2=placed.batch.state["moment2"],
+                beta1_pow=placed.batch.state["beta1_pow_acc"],
+                beta2_pow=placed.batch.state["beta2_pow_acc"],
+                **self._adam_arguments(delivery, placed, norms),
+                **placed.batch.arguments(),
                 **bucket.arrival,
                 **work.arguments,
             )
 
     def _adam_arguments(
-        self, delivery: Delivery, part: Part, norms: DecodedNorms
+        self, delivery: Delivery, placed: PlacedBatch, norms: DecodedNorms
     ) -> dict[str, Any]:
-        first_tokens = delivery.bucket.first_tokens[part.batch.positions]
+        first_tokens = delivery.bucket.first_tokens[placed.batch.positions]
         return {
             "clip_factor": delivery.clip_factor,
             "true_norm": None if norms.decoded_norm is None else delivery.work.true_norm,
-            "index": part.rows,
+            "index": placed.rows,
             "first_token": () if norms.token_roots is None else first_tokens,
             "uncorrected_steps": UNCORRECTED_STEPS,
             **norms._asdict(),
-            **numbers(self, part.batch.group),
-            **part.places,
+            **numbers(self, placed.batch.group),
+            **placed.places,
         }
 
     # Checkpoints.

@@ -131,7 +131,7 @@ class BinarySGD(CompressedOptimizer):
         return bool(params) and self._divergence.watch(watched)
 
     def _update(self, packets: Tensor, delivery: Delivery) -> None:
-        for batch, places, index in delivery.parts:
+        for batch, places, index in delivery.batches:
             self._op(
                 packets=packets,
                 learning_rate=delivery.learning_rate,

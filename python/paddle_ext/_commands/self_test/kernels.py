@@ -197,8 +197,8 @@ def _cases() -> Iterator[_Case]:
     for axis, shape in (("rows", (300, 260)), ("columns", (70, 300))):
         yield _Case(f"a vocabulary in {axis}", bind(_tokens, shape), 1e-4)
     yield _Case("a sharded job's weights", _follow, is_encoded=True)
-    yield _Case("zeros and fingerprints", _zeros)
-    yield _Case("the ranks' sketches and units", _combine, 0)
+    yield _Case("masks and sketches", _zeros)
+    yield _Case("the ranks' sketches and scales", _combine, 0)
     # The tolerance allows for TF32 matrix products.
     yield _Case("contrastive loss", bind(_contrast, paddle.clone), 2e-3)
     yield _Case("contrastive loss, pinned", bind(_contrast, _pinned), 2e-3)

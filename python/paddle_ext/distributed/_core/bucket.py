@@ -53,8 +53,8 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """These entries are measured together. A bucket's `index` leads into their positions."""
+class PlanContext:
+    """All buckets of a plan share this. A bucket's `index` leads into the positions."""
 
     table: Table
     positions: Index
@@ -64,7 +64,7 @@ class Batch:
 
 
 class Work:
-    """A work is the exchange of one batch's gradients, once the ranks have shared its metadata.
+    """A work is the exchange of one plan's gradients, once the ranks have shared their metadata.
 
     A work that is deferred changes no state until it is committed. To abort it, drop it.
     """
@@ -72,9 +72,9 @@ class Work:
     def __init__(
         self, plan: Plan, grads: TensorList, metadata: Tensor | None, skip_update: Tensor | None
     ) -> None:
-        self.plan, self.positions, self.grads = plan, plan.batch.positions, grads
+        self.plan, self.positions, self.grads = plan, plan.context.positions, grads
         # A table of the norm of each sketched tensor's mean gradient.
-        self.true_norm = plan.batch.metadata.true_norms(metadata)
+        self.true_norm = plan.context.metadata.true_norms(metadata)
         # In a program, whether the step is skipped is known only when it runs.
         self.skip_update = skip_update
         self.arguments: dict[str, Any] = {"side_info": metadata, "skip_update": skip_update}
@@ -129,7 +129,7 @@ class DecodedNorms(NamedTuple):
 class Bucket:
     def __init__(
         self,
-        batch: Batch,
+        context: PlanContext,
         index: Index,
         slots: Slots,
         mesh: Mesh,
@@ -137,16 +137,16 @@ class Bucket:
     ) -> None:
         """`arrival` tells an op how to read the mean from the packets, if they do not come from
         this bucket's own all-gather."""
-        table, positions = batch.table, batch.positions[index]
+        table, positions = context.table, context.positions[index]
         first = table.placements[positions[0]]
         self.index, self.slots, self.mesh, self.encoding = index, slots, mesh, first.encoding
-        self.links, self.owned = Links(mesh, batch.counters), Shards.owned(mesh)
+        self.links, self.owned = Links(mesh, context.counters), Shards.owned(mesh)
         sources = 1 if mesh.encodes_mean else mesh.nodes
         self.arrival = arrival or {"reduced": mesh.encodes_mean, "sources": sources}
-        self._seed, self._numel = batch.seed, int(slots.numels.sum())
+        self._seed, self._numel = context.seed, int(slots.numels.sum())
         # A ring all-reduce of float32 would send this much between the nodes.
         self.dense_bytes = 2 * (mesh.nodes - 1) * 4 * self._numel // mesh.world_size
-        self._sketch_ends = batch.metadata.sketch_ends
+        self._sketch_ends = context.metadata.sketch_ends
         self.is_sketched = bool(index[0] < len(self._sketch_ends))
         self._steps = table.state["step"].take(positions)
         self._up, self._down = (
@@ -157,7 +157,7 @@ class Bucket:
         self._all_columns, self._all_tokens = int(columns.sum()), int(self.tokens.sum())
         self._lists = {"first_slot": slots.first}
         if self._all_columns:
-            self._lists |= {"columns": columns, "unit_offset": batch.metadata.code_offsets[index]}
+            self._lists |= {"columns": columns, "unit_offset": context.metadata.code_offsets[index]}
         self._places: dict[str, Any] = {**self._lists, "step": self._steps, "seed": self._seed}
         self.first_tokens = np.where(self.tokens, self.tokens.cumsum() - self.tokens, -1)
         self._by_tokens: dict[str, Any] = {}

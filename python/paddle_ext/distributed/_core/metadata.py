@@ -24,7 +24,7 @@ from paddle_ext._paddle.tensor_list import Index
 from paddle_ext.distributed._comm.pipeline import Link, Stages
 
 RUN = 64
-_PACKED_RUN = 2 + RUN // 2
+PACKED_RUN = 2 + RUN // 2
 # A matrix is thin if it has fewer elements than this for each code.
 _THIN = 16
 # The last half byte stands for the code 0.
@@ -97,7 +97,7 @@ class _Parts(NamedTuple):
         """Takes apart shares like those of `message`, which are joined in the ranks' order."""
         if self.runs is None:
             return _Parts(received)
-        plain, runs = self.plain.shape[0], self.runs.shape[0] // RUN * _PACKED_RUN
+        plain, runs = self.plain.shape[0], self.runs.shape[0] // RUN * PACKED_RUN
         rows = received.reshape([-1, (plain + runs) // shares])
         plain_rows, run_rows = paddle.split(rows, [plain // shares, runs // shares], axis=1)
         return _Parts(plain_rows.flatten(), unpacked(run_rows))
@@ -160,7 +160,7 @@ def packed(runs: Tensor) -> Tensor:
 
 
 def unpacked(message: Tensor) -> Tensor:
-    rows = message.astype("int32").reshape([-1, _PACKED_RUN])
+    rows = message.astype("int32").reshape([-1, PACKED_RUN])
     largest, step, pairs = paddle.split(rows, [1, 1, RUN // 2], axis=1)
     steps = paddle.concat([pairs % 16, pairs // 16], axis=1)
     codes = (largest - step * steps).clip(min=_SMALLEST_CODE).masked_fill(steps == _ZERO, 0)

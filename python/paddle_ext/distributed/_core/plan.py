@@ -15,7 +15,7 @@ from paddle_ext.distributed._comm.mesh import Mesh
 from paddle_ext.distributed._comm.pipeline import Links, Stages
 from paddle_ext.distributed._comm.replicas import Replicas
 from paddle_ext.distributed._core import layout, metadata
-from paddle_ext.distributed._core.bucket import Batch, Bucket, Table, Work
+from paddle_ext.distributed._core.bucket import Bucket, PlanContext, Table, Work
 from paddle_ext.distributed._core.codec import DENSE, Precision, blocks_of
 from paddle_ext.distributed._core.entries import Entries, Residuals
 from paddle_ext.distributed._core.layout import Placement
@@ -56,7 +56,7 @@ class Plan:
         runs = metadata.run_starts(numels, packed_columns, counts)
         sketches = table.sketch_lengths[positions[:sketched]]
         self._metadata = metadata.Metadata(sketches, counts, runs, levels)
-        self.batch = Batch(table, positions, self._metadata, seed, counters)
+        self.context = PlanContext(table, positions, self._metadata, seed, counters)
         # Whether `measure` reads every gradient, and so can also check their range.
         self.reads_all = sketched == len(positions) > 0
         # In a sharded job, these take the gradients to their owners first.
@@ -68,11 +68,11 @@ class Plan:
             self._add((kinds == kind).nonzero()[0], bucket_numel)
 
     def _add(self, index: Index, bucket_numel: int | None) -> None:
-        table, positions = self.batch.table, self.batch.positions
+        table, positions = self.context.table, self.context.positions
         mesh = table.placements[positions[index[0]]].mesh
         if mesh.sharding:
             assert bucket_numel
-            self.scatters.append(ReduceScatter(self.batch, index, bucket_numel))
+            self.scatters.append(ReduceScatter(self.context, index, bucket_numel))
             index = self.scatters[-1].own if mesh.across else index[:0]
         numels, first_shards = table.numels[positions[index]], table.first_shards[positions[index]]
         limit = int(numels.sum())
@@ -80,7 +80,7 @@ class Plan:
             limit = layout.bucket_limit(limit, mesh.world_size, bucket_numel, _PARTS)
         for cut in layout.cuts(numels, limit):
             slots = layout.round_robin(numels[cut], first_shards[cut], mesh.world_size)
-            self.buckets.append(Bucket(self.batch, index[cut], slots, mesh))
+            self.buckets.append(Bucket(self.context, index[cut], slots, mesh))
 
     def measure(self, grads: TensorList, skip_update: Tensor = None, **check: Any) -> Measured:
         """With `found` and `limit`, a plan that `reads_all` checks the range in the same pass."""

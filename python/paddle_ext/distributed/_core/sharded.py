@@ -21,7 +21,7 @@ from paddle_ext.distributed._comm.channel import all_of
 from paddle_ext.distributed._comm.mesh import Mesh
 from paddle_ext.distributed._comm.pipeline import Link, Links, Pipeline, Stages
 from paddle_ext.distributed._core import layout
-from paddle_ext.distributed._core.bucket import Batch, Bucket, Consume, Work
+from paddle_ext.distributed._core.bucket import Bucket, Consume, PlanContext, Work
 from paddle_ext.distributed._core.codec import DENSE, Codec
 from paddle_ext.distributed._core.layout import UP, Columns, Slots
 from paddle_ext.distributed._stats import Counters
@@ -38,15 +38,15 @@ def _buckets(slots: Slots, rows: int, bucket_numel: int) -> list[Columns]:
 
 
 class ReduceScatter:
-    """It serves those of a batch's entries that share a codec. An owner's own gradient is exact."""
+    """It serves those of a plan's entries that share a codec. An owner's own gradient is exact."""
 
-    def __init__(self, batch: Batch, index: Index, bucket_numel: int) -> None:
-        table, positions = batch.table, batch.positions[index]
+    def __init__(self, context: PlanContext, index: Index, bucket_numel: int) -> None:
+        table, positions = context.table, context.positions[index]
         first = table.placements[positions[0]]
         assert first.mesh.sharding
-        self._batch, self._index, self._codec = batch, index, first.encoding.codec
+        self._context, self._index, self._codec = context, index, first.encoding.codec
         self._group, self._has_replicas = first.mesh.sharding, first.mesh.across is not None
-        self._links = Links(self._group.mesh, batch.counters)
+        self._links = Links(self._group.mesh, context.counters)
         self._owners = np.array([table.placements[position].owner for position in positions])
         is_own = self._owners == self._group.all.rank
         is_sent = np.array(list(map(self._group.is_counterpart, self._owners)))
@@ -73,20 +73,20 @@ class ReduceScatter:
         ]
 
     def _alone(self, index: Index) -> Bucket:
-        numels = self._batch.table.numels[self._batch.positions[index]]
-        return Bucket(self._batch, index, layout.round_robin(numels, 0 * numels, 1), Mesh())
+        numels = self._context.table.numels[self._context.positions[index]]
+        return Bucket(self._context, index, layout.round_robin(numels, 0 * numels, 1), Mesh())
 
     def _to_encode(self, index: Index, chosen: Any, falls_back: bool) -> tuple[Index, Any]:
-        """Returns where the chosen tensors stand in the batch, and the arguments of `encode_`."""
-        table, positions = self._batch.table, self._batch.positions[index[chosen]]
+        """Returns where the chosen tensors stand in the plan, and the arguments of `encode_`."""
+        table, positions = self._context.table, self._context.positions[index[chosen]]
         return index[chosen], {
             "residual": None if falls_back else table.state[UP].take(positions),
             "step": table.state["step"].take(positions),
             "first_slot": self._slots.first[chosen],
             "columns": table.columns[positions],
-            "unit_offset": self._batch.metadata.code_offsets[index[chosen]],
+            "unit_offset": self._context.metadata.code_offsets[index[chosen]],
             "bits": self._codec.bits,
-            "seed": self._batch.seed ^ _SCATTER_SEED,
+            "seed": self._context.seed ^ _SCATTER_SEED,
         }
 
     def _to_decode(self, index: Index, chosen: Any) -> Bucket | None:
@@ -94,15 +94,15 @@ class ReduceScatter:
         if not chosen.any():
             return None
         numels, first, length = self._slots
-        nodes, seed = self._group.mesh.nodes, self._batch.seed ^ _SCATTER_SEED
+        nodes, seed = self._group.mesh.nodes, self._context.seed ^ _SCATTER_SEED
         slots = Slots(numels[chosen], first[chosen] % length, length)
         arrival = {"sources": nodes, "keep": 1 / nodes, "seed": seed}
-        return Bucket(self._batch, index[chosen], slots, Mesh(), arrival)
+        return Bucket(self._context, index[chosen], slots, Mesh(), arrival)
 
     def run(self, work: Work, consume: Consume) -> None:
         """Gives `consume` the group's mean of the entries that this rank owns. If the owners have
         replicas, or nothing is encoded, that mean is left in the gradients instead."""
-        grads, counters = work.grads.take(self._index), self._batch.counters
+        grads, counters = work.grads.take(self._index), self._context.counters
         counters.count_dense(self._dense_bytes)
         if self._codec == DENSE:
             pipeline.run(_means(Link(self._group.all, counters), self._owners, grads), counters)

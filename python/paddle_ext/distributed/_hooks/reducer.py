@@ -294,8 +294,9 @@ class Reducer:
         # If any rank has looked, all must round the gradients alike.
         is_seen, clips = self._has_any_looked and mean.is_early, any_optimizer.clips(optimizer)
         if (clips or is_seen) and not skipped:
+            # An early mean has been measured if it is watched, and a late one must fall back alike.
             with paddle.no_grad():
-                mean.rescale(is_seen or not all(map(any_optimizer.is_by_norm, clips)))
+                mean.rescale(self.is_watched or not all(map(any_optimizer.is_by_norm, clips)))
         self._enter(State.UPDATING, mean)
         return mean
 

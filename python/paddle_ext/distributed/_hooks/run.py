@@ -233,8 +233,8 @@ class Automatic:
     def report(self) -> Report:
         stats = self._closed + [hook.exchange.counters.stats() for hook in self._open]
         totals = {name: sum(getattr(one, name) for one in stats) for name in _TOTALS}
-        careful = sum((Counter(one.careful_steps) for one in stats), Counter[str]())
-        return Report(dist.get_rank(), self._why_not, totals, dict(careful))
+        fallbacks = sum((Counter(one.careful_steps) for one in stats), Counter[str]())
+        return Report(dist.get_rank(), self._why_not, totals, dict(fallbacks))
 
 
 def _note_new_optimizers(note: Callable[[Any], None]) -> None:
