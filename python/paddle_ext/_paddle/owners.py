@@ -123,7 +123,8 @@ class AllParts:
         finally:
             for param, target, own in zip(params, targets, weights, strict=True):
                 # An optimizer may have given the parameter other memory.
-                param._share_buffer_to(target)
+                if param.data_ptr() != target.data_ptr():
+                    paddle.assign(param.detach(), target)
                 own._share_buffer_to(param)
 
 

@@ -156,11 +156,11 @@ class AllGather:
         codec: Codec,
         owners: Sequence[int],
         weights: TensorList,
-        deltas: TensorList,
+        targets: TensorList,
         masks: Sequence[Tensor | None],
         step: int,
     ) -> None:
-        """Every rank, the owner too, adds the decoded deltas to its weights. `deltas` are those of
+        """Every rank, the owner too, adds the decoded deltas to its weights. `targets` are those of
         the weights that this rank owns. Where there is a mask, only the weights in it move."""
         group, links = self._group, Links(self._group.mesh, self._counters)
         # The links gather the rows in this order.
@@ -180,7 +180,7 @@ class AllGather:
         given: dict[str, Any] = {"bits": codec.bits, "seed": self._seed ^ step}
 
         def encode(chosen: Index) -> None:
-            own = deltas.take(is_own.cumsum()[chosen] - 1)
+            own = deltas_of(targets.take(is_own.cumsum()[chosen] - 1), weights.take(order[chosen]))
             first = slots.first[chosen] % length
             _ops.encode_(
                 grad=own, step=steps.take(chosen), packets=own_row, first_slot=first, **given
@@ -237,6 +237,13 @@ class AllGather:
 
 def _copies(link: Link, roots: Sequence[int], tensors: Sequence[Tensor]) -> Stages:
     yield all_of([link.spread_from(*pair) for pair in zip(roots, tensors, strict=True)])
+
+
+def deltas_of(targets: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    """They take half the memory in bfloat16, which rounds far less than the codec."""
+    deltas = [storage.empty(weight.shape, paddle.bfloat16, weight.place) for weight in weights]
+    _ops.difference_(x=targets, y=weights, gap=deltas)
+    return deltas
 
 
 def add_negating(first: Sequence[Tensor], second: Sequence[Tensor], sums: Sequence[Tensor]) -> None:

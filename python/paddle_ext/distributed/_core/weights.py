@@ -3,6 +3,7 @@
 The parameters are the model, and are the same on all ranks. An owner's optimizer updates a *target*
 in their place, which is the parameter plus the residual that earlier steps have not yet sent. The
 owner then encodes the *delta* from the parameter to the target, and all ranks decode and add it.
+Between two steps, the target's memory holds the residual.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from paddle_ext.distributed._comm.watchdog import Call
 from paddle_ext.distributed._core import masks, sketch
 from paddle_ext.distributed._core.codec import DENSE, Precision
 from paddle_ext.distributed._core.entries import Entries
-from paddle_ext.distributed._core.sharded import AllGather, add_negating
+from paddle_ext.distributed._core.sharded import AllGather, add_negating, deltas_of
 from paddle_ext.distributed._options import Options
 
 _NO_CHANGE = np.zeros(0, np.int64), np.zeros(0, np.int32)
@@ -54,7 +55,7 @@ class Weights:
     def __init__(self, entries: Entries, replicas: Replicas, options: Options) -> None:
         self._entries, self._replicas, self._options = entries, replicas, options
         self._masks = _DeltaMasks(entries, replicas)
-        # The rest is for the entries that this rank owns. bfloat16 rounds far less than the codec.
+        # The rest is for the entries that this rank owns. A step takes their residuals out.
         self._residuals: dict[int, Tensor] = {}
         # The weights' sketch as the last step has left it, which is a row of a table.
         self._left: dict[int, tuple[Reading, int]] = {}
@@ -77,13 +78,16 @@ class Weights:
     def begin(self, parts: Parts, targets: Sequence[Target]) -> set[int]:
         """All ranks fill their targets. Returns those that the script has written to."""
         sketches, own = self._make_equal(parts), [target.position for target in targets]
-        for position in set(own) - self._residuals.keys():
-            self._residuals[position] = storage.scratch(parts[position].shape, "bfloat16")
         self._written = {i for i in own if self._is_written(i, sketches[i])}
         self._follow_writes(parts, sketches)
-        if targets:
-            values = [target.values for target in targets]
-            add_negating([parts[i] for i in own], [self._residuals[i] for i in own], values)
+        for target in targets:
+            if target.position not in self._residuals:
+                paddle.assign(parts[target.position], target.values)
+        if owing := {
+            one.position: one.values for one in targets if one.position in self._residuals
+        }:
+            residuals = list(map(self._residuals.pop, owing))
+            add_negating([parts[position] for position in owing], residuals, list(owing.values()))
         return self._written
 
     def _make_equal(self, parts: Parts) -> dict[int, Array]:
@@ -108,19 +112,17 @@ class Weights:
             if np.linalg.norm(sketches[position] - self._last_sketch(position)) < length:
                 _ops.keep_marked_(x=[residual], marks=[masks.of_nonzero(parts[position])])
             else:
-                self._residuals[position] = paddle.zeros_like(residual)
+                del self._residuals[position]
 
-    def keep(self, parts: Parts, targets: Sequence[Target]) -> None:
-        """Makes the residuals all that the parameters lack of their targets."""
+    def end(self, parts: Parts, targets: Sequence[Target]) -> None:
+        """Turns each target into a residual, which is all that the parameter lacks of it."""
         if targets:
-            _ops.difference_(
-                x=[target.values for target in targets],
-                y=[parts[target.position] for target in targets],
-                gap=[self._residuals[target.position] for target in targets],
-            )
+            values = [target.values for target in targets]
+            _ops.difference_(x=values, y=[parts[one.position] for one in targets], gap=values)
+        self._residuals |= {target.position: target.values for target in targets}
 
     def send(self, parts: Parts, targets: Sequence[Target], falls_back: bool, step: int) -> None:
-        """All ranks call this after `keep`. The entries that are not dense share one codec."""
+        """All ranks call this after the update. The entries that are not dense share one codec."""
         all_gather, precision = self._all_gather(), Precision(falls_back=falls_back)
         all_gather.count_dense(list(parts.values()))
         codecs = {i: precision.encoding(i, self._entries[i].encoding).codec for i in parts}
@@ -133,11 +135,10 @@ class Weights:
             for target in sent:
                 self._look_for_still_weights(parts[target.position], target)
             self._masks.agree(encoded)
-            deltas = TensorList(self._residuals[target.position] for target in sent)
+            values = TensorList(target.values for target in sent)
             own_masks = list(map(self._masks.of, encoded))
             owners, weights = self._with_owners(parts, encoded)
-            all_gather.add_deltas(codecs[encoded[0]], owners, weights, deltas, own_masks, step)
-        self.keep(parts, targets)
+            all_gather.add_deltas(codecs[encoded[0]], owners, weights, values, own_masks, step)
         table = sketch.reading([parts[target.position] for target in targets])
         self._left |= {target.position: (table, row) for row, target in enumerate(targets)}
 
@@ -145,7 +146,7 @@ class Weights:
         position = target.position
         is_new = position not in self._left
         if is_new or position in self._written or self._masks.of(position) is not None:
-            delta = self._residuals[position]
+            (delta,) = deltas_of([target.values], [weights])
             self._masks.look(position, weights, target.find_gradient(), delta, is_new)
 
     def _with_owners(self, parts: Parts, positions: list[int]) -> tuple[list[int], TensorList]:
@@ -159,14 +160,14 @@ class Weights:
 
     def saved(self, position: int) -> Saved:
         mask = self._masks.of(position)
-        if position not in self._left:
+        if position not in self._left or position not in self._residuals:
             return Saved(None, None, mask)
-        return Saved(self._residuals[position], self._last_sketch(position), mask)
+        return Saved(self._residuals[position].clone(), self._last_sketch(position), mask)
 
     def load(self, position: int, saved: Saved) -> None:
         """The entry must have been forgotten."""
         if saved.residual is not None and saved.sketch is not None:
-            self._residuals[position] = storage.upload(saved.residual).astype("bfloat16")
+            self._residuals[position] = storage.upload(saved.residual)
             self._left[position] = Reading(storage.upload(saved.sketch[None])), 0
         if saved.mask is not None:
             self._masks.load(position, saved.mask)

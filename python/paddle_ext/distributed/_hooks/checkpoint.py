@@ -64,13 +64,19 @@ def _states(averager: Averager) -> dict[int, dict[str, Tensor]]:
             exchange.planner.make_state(np.array([position]))
         unsent, state = exchange.weights.saved(position), exchange.residuals.unscaled(position)
         if unsent.residual is not None and unsent.sketch is not None:
-            state["weight_residual"] = unsent.residual.astype("float32")
+            state["weight_residual"] = unsent.residual.astype(_residual_type(exchange, position))
             state["weight_prints"] = storage.from_host(unsent.sketch.astype(np.float32))
         if unsent.mask is not None:
             state["weight_marks"] = paddle.assign(unsent.mask)
         if state:
             states[position] = state
     return states
+
+
+def _residual_type(exchange: Exchange, position: int) -> str:
+    """A weight's residual is saved in this type, which holds it exactly."""
+    is_double = storage.dtype_of(exchange.entries[position].param) == "float64"
+    return "float64" if is_double else "float32"
 
 
 def _saved_memory(averager: Averager) -> dict[str, Any]:
@@ -222,8 +228,9 @@ def _read_entry(
         owed = resharding.saved_residuals(read, DOWN in names, placement, theirs, are_spread=False)
         state |= resharding.held(owed, placement, theirs)
     has_unsent = not names.isdisjoint({"weight_residual", "weight_prints"})
+    dtype = _residual_type(exchange, position)
     unsent = weights.Saved(
-        read("weight_residual", placement.shape) if has_unsent else None,
+        read("weight_residual", placement.shape, dtype) if has_unsent else None,
         read("weight_prints", (sketch.SUMS,)) if has_unsent else None,
         read("weight_marks", words, "int32") if "weight_marks" in names else None,
     )

@@ -12,7 +12,7 @@ from paddle_ext import _interrupts
 from paddle_ext._paddle import any_optimizer, modes
 from paddle_ext._paddle.patches import Patches
 from paddle_ext.distributed._comm import watchdog
-from paddle_ext.distributed._core.weights import Target
+from paddle_ext.distributed._core.weights import Parts, Target
 from paddle_ext.distributed._hooks.averager import Averager
 from paddle_ext.distributed._hooks.reducer import Reducer
 
@@ -56,12 +56,17 @@ class ShardedStep:
                     yield
             finally:
                 # This also runs after an error in this rank's update, since the other ranks go on.
-                weights.keep(model, targets)
-                if not (reducer.skipped or watchdog.is_out_of_step()):
-                    with self._exchanging():
-                        steps = reducer.policy.fallback.steps
-                        weights.send(model, targets, bool(mean.fallback), steps)
-                        self._exchange.drain()
+                try:
+                    self._send(model, targets, bool(mean.fallback))
+                finally:
+                    weights.end(model, targets)
+
+    def _send(self, model: Parts, targets: list[Target], falls_back: bool) -> None:
+        if not (self._reducer.skipped or watchdog.is_out_of_step()):
+            with self._exchanging():
+                steps = self._reducer.policy.fallback.steps
+                self._exchange.weights.send(model, targets, falls_back, steps)
+                self._exchange.drain()
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:
