@@ -11,12 +11,18 @@ from unittest import mock
 import paddle
 import paddle.distributed as dist
 from paddle.distributed import collective, fleet
+from paddle.distributed.fleet.meta_parallel.sharding import (
+    group_sharded_optimizer_stage2,
+    group_sharded_stage3,
+    group_sharded_storage,
+)
 from paddle.distributed.fleet.utils import mix_precision_utils, tensor_fusion_helper
+from paddle.distributed.sharding import group_sharded
 
 from paddle_ext import _library
 from paddle_ext._paddle import views
+from paddle_ext.distributed._comm.addresses import own_address
 from paddle_ext.distributed._comm.gloo import GlooChannel
-from paddle_ext.distributed._comm.groups import own_host
 from paddle_ext.distributed._comm.watchdog import TIMEOUT_SECONDS
 
 _PIECE = 2**19
@@ -31,7 +37,7 @@ def use_a_store_for_each_group() -> None:
         backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **options: Any
     ) -> Any:
         if size < dist.get_world_size() or options.get("group_id"):
-            key, host = f"address of {name}", own_host()
+            key, host = f"address of {name}", own_address()
             if rank == 0:
                 with socket.create_server((host, 0)) as probe:
                     port = probe.getsockname()[1]
@@ -46,7 +52,7 @@ def use_a_store_for_each_group() -> None:
     collective._new_process_group_impl = with_own_store
 
 
-def join(**degrees: int) -> Any:
+def join(**degrees: Any) -> Any:
     """Returns the topology."""
     use_a_store_for_each_group()
     # Otherwise Fleet keeps its first groups.
@@ -64,6 +70,30 @@ def shard_over_all() -> None:
     _library.set_gloo_timeout(group.id, TIMEOUT_SECONDS)
 
 
+def shard_with_experts(ep_degree: int) -> None:
+    """It has PaddleFormers' order of the axes, so a group of experts is consecutive ranks."""
+    size = dist.get_world_size()
+    order = ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
+    degrees = {"ep_degree": ep_degree, "moe_sharding_degree": size // ep_degree}
+    topology = join(dp_degree=1, sharding_degree=size, order=order, **degrees)
+    _library.set_gloo_timeout(topology.get_sharding_parallel_group().id, TIMEOUT_SECONDS)
+
+
+def expert_group() -> Any:
+    """Returns the ranks that have different experts, or None without `ep_degree`."""
+    topology: Any = getattr(fleet.fleet, "_hcg", None)
+    return topology.get_expert_parallel_group() if hasattr(topology, "_ep_degree") else None
+
+
+def as_expert(param: Any) -> Any:
+    """Marks it as PaddleFormers does under `ep_degree`."""
+    if expert_group():
+        owners = fleet.get_hybrid_communicate_group().get_moe_sharding_parallel_group()
+        param.color = {"color": "moe_expert", "group": owners}
+        param.no_sync = param.expert = param.is_moe_param = True
+    return param
+
+
 def configure(part: str, **options: Any) -> None:
     for name, setting in options.items():
         setattr(fleet.fleet._user_defined_strategy.hybrid_configs[part], name, setting)
@@ -71,6 +101,8 @@ def configure(part: str, **options: Any) -> None:
 
 def _reduce_scatter(out: Any, whole: Any, op: Any, group: Any, sync_op: bool) -> Any:
     """Like NCCL's, it sends each element once, and takes little memory."""
+    if group.nranks == 1:
+        return SimpleNamespace(wait=lambda: None)
     size, channel = int(out.size), GlooChannel(group)
     for start in range(0, size, _PIECE):
         shape = [min(_PIECE, size - start)]
@@ -99,6 +131,38 @@ def split_params(model: Any, optimizer: Any) -> Iterator[Any]:
     mix_precision_utils.MixPrecisionLayer(model, "bfloat16")
     with as_on_a_gpu():
         yield fleet.distributed_optimizer(mix_precision_utils.MixPrecisionOptimizer(optimizer))
+
+
+class _Changed:
+    """It is a module with other values for some names, as only one of its users sees it."""
+
+    def __init__(self, module: Any, **values: Any) -> None:
+        vars(self).update(values, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+@contextlib.contextmanager
+def stages_2_and_3_as_on_a_gpu() -> Iterator[None]:
+    """They assert a GPU, parse its number, and copy their buffers to it and from it."""
+
+    class Cpu(str):
+        def split(self, *_: Any) -> list[str]:
+            return ["cpu", "0"]
+
+    core = _Changed(paddle.base.core, is_compiled_with_cuda=lambda: True)
+    devices = _Changed(paddle.device, get_all_custom_device_type=lambda: ["cpu"])
+    with (
+        mock.patch.object(group_sharded, "paddle", _Changed(paddle, device=devices)),
+        mock.patch.object(group_sharded_optimizer_stage2, "core", core),
+        mock.patch.object(group_sharded_stage3, "core", core),
+        mock.patch.object(group_sharded_storage, "cvt_to_device", lambda tensor, _: tensor),
+        mock.patch.object(paddle, "get_device", lambda: Cpu("cpu")),
+        mock.patch.object(paddle.Tensor, "cpu", paddle.Tensor.clone),
+        mock.patch.object(paddle.Tensor, "cuda", lambda tensor, _: tensor),
+    ):
+        yield
 
 
 class InBfloat16(paddle.nn.Layer):

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from tokenizers import Tokenizer
 
-from benchmarks.convergence import pretrained
+from benchmarks.convergence import experts, pretrained
 from benchmarks.convergence.models import LanguageModel, VisionTransformer, llama
 from benchmarks.fleet_on_cpu import InBfloat16
 from paddle_ext.examples import data, models
@@ -57,6 +57,12 @@ def _words() -> tuple[Examples, Examples]:
 @functools.cache
 def _bytes() -> tuple[Examples, Examples]:
     return _windows(np.frombuffer(_bible().encode(), np.uint8).astype(int), BYTE_CONTEXT, 40_000)
+
+
+def _even_bytes() -> tuple[Examples, Examples]:
+    """Ranks that share experts must have equally many held-out examples."""
+    train, (inputs, targets) = _bytes()
+    return train, (inputs[:600], targets[:600])
 
 
 @functools.cache
@@ -128,6 +134,17 @@ TASKS = {
         build=lambda: LanguageModel(WORDS, WORD_CONTEXT, tied=True),
     ),
     "constant": replace(_WORDS, title="Words, at a constant rate", steps=300, decays=False),
+    "experts": replace(
+        _WORDS,
+        title="Bytes, a mixture of 8 experts",
+        load=_even_bytes,
+        build=lambda: experts.language_model(256, BYTE_CONTEXT),
+        batch=16,
+        steps=400,
+    ),
+    "muon": replace(
+        _WORDS, title="Words, Muon", optimizer="Muon", options={"decay": 0.05}, steps=300
+    ),
     "short": replace(
         _LLAMA, title="Llama, 100 steps of 32, rate 0.00025", batch=32, steps=100, peak_rate=0.00025
     ),

@@ -11,6 +11,7 @@ import paddle.distributed as dist
 from paddle import nn
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
+from benchmarks.muon_stand_in import orthogonalised
 from benchmarks.scripts.job import Job, digits
 
 
@@ -84,13 +85,7 @@ class Muon(paddle.optimizer.AdamW):
             return super()._append_optimize_op(block, param_and_grad)
         momentum = self._get_accumulator_master("moment1", param)
         momentum.scale_(0.95).add_(grad)
-        # Newton and Schulz's iteration, with the coefficients of Jordan et al. (2024).
-        x = momentum if param.shape[0] <= param.shape[1] else momentum.t()
-        x = x / (x.norm() + 1e-7)
-        for _ in range(5):
-            gram = x @ x.t()
-            x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
-        x = x if param.shape[0] <= param.shape[1] else x.t()
+        x = orthogonalised(momentum)
         return param.detach().subtract_(self.get_lr() * 0.2 * max(param.shape) ** 0.5 * x)
 
 

@@ -11,6 +11,8 @@ PARTS = {
     "memory": costs.show_memory,
     "time": costs.show_time,
     "from-scratch": accuracy.show_from_scratch,
+    "experts": accuracy.show_experts,
+    "muon": accuracy.show_muon,
     "fine-tuned": accuracy.show_fine_tuned,
 }
 

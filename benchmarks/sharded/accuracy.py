@@ -1,8 +1,10 @@
 """Held-out losses, with paired seeds."""
 
+from typing import Any
+
 import numpy as np
 
-from benchmarks import fleet_on_cpu, ranks
+from benchmarks import fleet_on_cpu, muon_stand_in, ranks
 from benchmarks.convergence import pretrained, training
 from benchmarks.convergence.report import interval
 from benchmarks.convergence.tasks import IN_BFLOAT16, TASKS
@@ -10,6 +12,7 @@ from benchmarks.convergence.training import UNTRAINED, Run
 
 FROM_SCRATCH = {"words": 3, "constant": 3, "llama_0.001": 4}
 SEEDS = FROM_SCRATCH | dict.fromkeys(IN_BFLOAT16, 2)
+_RECIPE_SEEDS = 8
 
 
 def _losses(pool: ranks.Ranks, task: str, method: str, seeds: int) -> np.ndarray:
@@ -30,6 +33,38 @@ def show_from_scratch() -> None:
                 gaps = 100 * (_losses(pool, task, "1bit", SEEDS[task]) / dense[task] - 1)
                 title, mean = TASKS[task].title, dense[task].mean()
                 print(f"{title}, {size} ranks: dense {mean:.3f}, {interval(gaps)}%")
+
+
+def _with_muon(run: Run) -> dict[str, Any]:
+    with muon_stand_in.installed():
+        return training.train(run)
+
+
+def _show_gap(title: str, pool: ranks.Ranks, task: str, train: Any = training.train) -> None:
+    dense, own = (
+        [
+            training.joined(pool.run(train, Run(task, way, pool.size, seed), timeout=3600))["loss"]
+            for seed in range(_RECIPE_SEEDS)
+        ]
+        for way in ("dense", "1bit")
+    )
+    gaps = 100 * (np.array(own) / dense - 1)
+    print(f"{title}: dense {np.mean(dense):.3f}, {interval(gaps)}%, each {gaps.round(2)}")
+
+
+def show_experts() -> None:
+    with ranks.start(4) as pool:
+        pool.run(fleet_on_cpu.shard_with_experts, 2)
+        _show_gap("experts, 4 ranks with ep_degree=2", pool, "experts")
+    with ranks.start(2) as pool:
+        pool.run(training.join)
+        _show_gap("experts, 2 ranks under DataParallel", pool, "experts")
+
+
+def show_muon() -> None:
+    with ranks.start(2) as pool:
+        pool.run(fleet_on_cpu.shard_over_all)
+        _show_gap("Muon, sharded over 2 ranks", pool, "muon", _with_muon)
 
 
 def show_fine_tuned() -> None:

@@ -25,6 +25,8 @@ class Report:
     # The sums of its exchanges' stats, and how many steps fell back to 4 bits for each reason.
     totals: dict[str, float] = field(default_factory=dict)
     fallbacks: dict[str, int] = field(default_factory=dict)
+    # Those of its exchanges' last steps.
+    bits: list[int] = field(default_factory=list)
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))
@@ -36,6 +38,16 @@ def read_all(folder: Path) -> list[Report]:
 
 def say(line: str) -> None:
     print(f"paddle-ext: {line}", file=sys.stderr, flush=True)
+
+
+def progress_line(report: Report) -> str:
+    totals, bits = report.totals, " and ".join(map(str, report.bits))
+    saving = totals["dense_bytes"] / (totals["bytes_sent"] or 1)
+    return (
+        f"after exchange {totals['steps']:,}: {saving:.1f} times fewer bytes than dense, "
+        f"{totals['wait_seconds']:.1f} s waiting for the link, {totals['codec_seconds']:.1f} s in "
+        f"the codec, now at {bits} bit{'s' * (bits != '1')}."
+    )
 
 
 def last_line(reports: list[Report]) -> str:

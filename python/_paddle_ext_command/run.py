@@ -1,9 +1,11 @@
 """Run any command or script, and compress the gradients of every Paddle job that it starts."""
 
 import argparse
+import contextlib
 import errno
 import functools
 import json
+import math
 import os
 import shutil
 import signal
@@ -36,12 +38,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="send the parameters with such a name exactly, as in 'head.*'; may be repeated",
     )
+    parser.add_argument(
+        "--log-every",
+        type=_seconds,
+        default=300.0,
+        metavar="SECONDS",
+        help="how often rank 0 logs the saving and the time (default: 300); 0 turns that off",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARGUMENT ...]")
     parser.set_defaults(run=lambda args: _start(parser, args))
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of seconds, or 0, but is {text!r}")
+
+
 def main(argv: list[str]) -> NoReturn:
-    usage = "%(prog)s [--bits {1,2,4,32,auto}] [--dense PATTERN] COMMAND [ARGUMENT ...]"
+    usage = (
+        "%(prog)s [--bits {1,2,4,32,auto}] [--dense PATTERN] [--log-every SECONDS] "
+        "COMMAND [ARGUMENT ...]"
+    )
     parser = argparse.ArgumentParser("paddle-ext run", usage, __doc__)
     configure(parser)
     _start(parser, parser.parse_args(argv))
@@ -60,7 +79,7 @@ def _start(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoRetur
             if command[0].endswith(".sh")
             else [sys.executable, "-u", "--", *command]
         )
-    options = {"bits": args.bits, "dense": sorted(args.dense)}
+    options = {"bits": args.bits, "dense": sorted(args.dense), "log_every": args.log_every}
     # Python ignores the first two, which its children would inherit. While SIGCHLD is ignored, the
     # command's end can't be awaited.
     for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD):

@@ -238,11 +238,14 @@ class ProcessGroupNCCL:
         return self._issue("all_gather", out, in_, sync_op, lambda rows: rows)
 
     def all_to_all_single(self, out, in_, out_sizes, in_sizes, sync_op):
-        assert out.shape == in_.shape and in_.shape[0] % self._size == 0
-        assert not out_sizes and not in_sizes
+        in_sizes = in_sizes or [in_.shape[0] // self._size] * self._size
+        out_sizes = out_sizes or [out.shape[0] // self._size] * self._size
+        assert out.shape == [sum(out_sizes), *in_.shape[1:]] and in_.shape[0] == sum(in_sizes)
+        assert out_sizes == [in_sizes[self._rank]] * self._size and min(in_sizes) > 0
+        begin, end = sum(in_sizes[: self._rank]), sum(in_sizes[: self._rank + 1])
 
         def own_parts(rows):
-            return rows.reshape(self._size, self._size, -1)[:, self._rank]
+            return rows.reshape(self._size, sum(in_sizes), -1)[:, begin:end]
 
         return self._issue("all_to_all", out, in_, sync_op, own_parts)
 

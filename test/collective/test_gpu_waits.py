@@ -25,7 +25,7 @@ from flows import in_mode
 from paddle_ext._paddle import devices, storage
 from paddle_ext._paddle.streams import SideStream
 from paddle_ext.distributed import compress
-from paddle_ext.distributed._comm import gloo, groups, nccl, watchdog
+from paddle_ext.distributed._comm import addresses, gloo, groups, nccl, watchdog
 from paddle_ext.optimizer import BinaryAdamW
 
 pytestmark = pytest.mark.gloo_only
@@ -139,6 +139,7 @@ def stuck(way, ending):
         watchdog.stop_watchdog()
         world = groups.open_channel(dist.get_group(0))
         own, side = groups.join(world, [0, 1], shared=False), SideStream(world.device)
+        own.connect()
         x, error, store = paddle.ones([1]), None, paddle.base.core.create_or_get_global_tcp_store()
         key = f"stuck {way} {ending}"
         while dist.get_rank() and not store.add(key, 0):
@@ -204,7 +205,7 @@ def test_a_step_leaves_the_type_of_mixed_precision_alone(ranks):
 def interface_for_hosts():
     with mock.patch.dict(os.environ):
         del os.environ["GLOO_SOCKET_IFNAME"]
-        with groups._gloo_at_own_address():
+        with addresses.gloo_at_own_address():
             chosen = os.environ["GLOO_SOCKET_IFNAME"]
         return chosen, "GLOO_SOCKET_IFNAME" in os.environ
 

@@ -185,7 +185,7 @@ class Another(DygraphShardingOptimizer):
     pass
 
 
-class MuonShardingOptimizer:
+class MixedShardingOptimizer:
     def __init__(self, optimizer):
         self._inner_opt = optimizer
 
@@ -194,6 +194,9 @@ def refusals():
     with Training(COMPRESS, ("split_param",)) as training:
         with pytest.raises(NotImplementedError, match="clear_param_storage"):
             training.optimizer.clear_param_storage(-1)
+        # PaddleFormers also names colours that no buffer has.
+        training.optimizer.clear_param_storage("rms_linear")
+        training.run(range(2))
         with pytest.raises(NotImplementedError, match="enable_zero_cost_checkpoint"):
             _ = training.optimizer._comm_buffer_list[0].param_buffer_ipc_meta
     configure("sharding_configs", split_param=False)
@@ -203,8 +206,8 @@ def refusals():
         optimizer.step()
     with pytest.raises(NotImplementedError, match="Another is not sharded"):
         compress(model, Another(optimizer, fleet.get_hybrid_communicate_group()))
-    with pytest.raises(NotImplementedError, match="MuonShardingOptimizer is not sharded"):
-        compress(model, MuonShardingOptimizer(optimizer))
+    with pytest.raises(NotImplementedError, match="MixedShardingOptimizer is not sharded"):
+        compress(model, MixedShardingOptimizer(optimizer))
     configs = fleet.fleet._user_defined_strategy.hybrid_configs
     later = SimpleNamespace(tensor_fusion=False, comm_overlap=False, param_allgather_fuse_mb=64)
     with (
@@ -216,10 +219,6 @@ def refusals():
         sharding.check(is_compressed=True)
     with pytest.raises(ValueError, match=r"pass what fleet\.distributed_optimizer has returned"):
         compress(model, optimizer)
-    configure("pp_configs", sharding_comm_overlap=True)
-    with pytest.raises(NotImplementedError, match="Set sharding_comm_overlap=False"):
-        compress(model, optimizer)
-    configure("pp_configs", sharding_comm_overlap=False)
 
 
 def test_what_cannot_be_replaced_is_refused_by_name(two):

@@ -24,7 +24,7 @@ import reference
 from benchmarks import ranks as rank_pool
 from benchmarks.fleet_on_cpu import as_on_a_gpu, configure
 from flows import assign, batch, in_mode, snapshot, value
-from paddle_ext._paddle import sharding
+from paddle_ext._paddle.parts import cut
 from paddle_ext.distributed import compress
 from paddle_ext.distributed._hooks.run import Automatic
 from reference import assert_close, randoms
@@ -36,7 +36,7 @@ STEPS = 4
 
 @given(st.integers(0, 60), st.integers(1, 60), st.integers(0, 9))
 def test_a_range_is_cut_into_whole_rows_and_less_than_a_row_on_each_side(begin, size, columns):
-    parts = list(sharding.cut(begin, begin + size, columns))
+    parts = list(cut(begin, begin + size, columns))
     covered = [i for start, shape in parts for i in range(start, start + math.prod(shape))]
     assert covered == list(range(begin, begin + size))
     for start, shape in parts if columns else ():

@@ -10,6 +10,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence, Set
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import paddle
@@ -82,6 +83,10 @@ class Client:
     def average_densely(self, params: list[Tensor]) -> None:
         """The parameters of a DataParallel model that no client has."""
 
+    def replaces(self, buffer: Any) -> bool:
+        """Says whether it sends the gradients and the weights of this buffer of stage 1."""
+        return False
+
     def count_dense(self, sent: int) -> None:
         """Fleet has sent this many bytes for parameters that no client has."""
 
@@ -107,6 +112,9 @@ class Watcher(Protocol):
 
     def before_stage_1(self, optimizer: Any, group: Any) -> None:
         """Stage 1 is going to wrap this optimizer, whose replicas are in the group."""
+
+    def after_stage_2_or_3(self, wrapper: Any) -> None:
+        """That layer has wrapped a model and its optimizers."""
 
 
 # Replaced and never changed, since the collector may take a client off at any time.
@@ -139,9 +147,11 @@ _hooks_of: weakref.WeakKeyDictionary[Any, gradients.Hooks] = weakref.WeakKeyDict
 
 def _patch() -> None:
     """Wraps the functions whose condition has come to hold."""
+    has_fleet = bool(_watchers) or fleet.topology() is not None
     holds = {
         When.ALWAYS: True,
-        When.FLEET: bool(_watchers) or fleet.topology() is not None,
+        When.FLEET: has_fleet,
+        When.MUON: has_fleet and wrapped.has_muon(),
         When.CLAIMED: any(client.follows_optimizers for client in _clients),
     }
     for when in [when for when in holds if holds[when] and when not in _met]:
@@ -355,12 +365,27 @@ def _stands_in_for(buffer: Any) -> bool:
     return bool(clients)
 
 
+def _is_replaced(buffer: Any) -> bool:
+    is_sharded = buffer._act != HOOK_ACTION.ALL_REDUCE
+    return is_sharded and any(client.replaces(buffer) for client in _clients)
+
+
+def _gather_buffer(gather: Any, buffer: Any, *args: Any, **kwargs: Any) -> None:
+    if _is_replaced(buffer):
+        buffer.sync_param_task = SimpleNamespace(wait=lambda: None)
+    else:
+        gather(buffer, *args, **kwargs)
+
+
 def _start_buffer(start: Any, buffer: Any) -> None:
-    if not _stands_in_for(buffer):
+    if not (_is_replaced(buffer) or _stands_in_for(buffer)):
         start(buffer)
 
 
 def _finish_buffer(finish: Any, buffer: Any, *args: Any, **kwargs: Any) -> None:
+    if _is_replaced(buffer):
+        buffer._reset_params_checked_in()
+        return
     if not _stands_in_for(buffer):
         finish(buffer, *args, **kwargs)
         return
@@ -403,9 +428,11 @@ def _note_optimizer(optimizer: Any, steps: bool) -> None:
         client.note_optimizer(optimizer, steps)
 
 
-def _make_stage_1(init: Any, wrapper: Any, optimizer: Any, hcg: Any) -> None:
+def _make_stage_1(init: Any, wrapper: Any, optimizer: Any, hcg: Any = None) -> None:
     for watcher in _watchers:
-        watcher.before_stage_1(any_optimizer.unwrapped(optimizer), hcg.get_data_parallel_group())
+        watcher.before_stage_1(
+            any_optimizer.unwrapped(optimizer), (hcg or fleet.topology()).get_data_parallel_group()
+        )
     init(wrapper, optimizer, hcg)
     for client in _clients:
         client.note_stage_1(wrapper)
@@ -418,10 +445,22 @@ def _reduce_stage_1(reduce: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Non
     reduce(wrapper, *args, **kwargs)
 
 
+def _make_stage_2_or_3(init: Any, wrapper: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    if any(map(is_averaged, layer.parameters())):
+        raise NotImplementedError(
+            "The model is compressed already, among other ranks than sharding stage 2 or 3 would "
+            "need. Use a stock optimizer, and call compress after group_sharded_parallel, with "
+            "what that has returned."
+        )
+    init(wrapper, layer, *args, **kwargs)
+    for watcher in _watchers:
+        watcher.after_stage_2_or_3(wrapper)
+
+
 def _make_refused_wrapper(init: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
     for argument in (*args, *kwargs.values()):
         if _watchers or any(map(is_averaged, getattr(argument, "_parameter_list", None) or ())):
-            fleet.refuse_wrapper(wrapper)
+            fleet.refuse_auto_parallel()
     init(wrapper, *args, **kwargs)
 
 
@@ -433,6 +472,8 @@ _AROUND: dict[str, Callable[..., Any]] = {
     "loss scale": _scale,
     "all-reduce by hand": _by_hand,
     "refused": _make_refused_wrapper,
+    "new stage 2 or 3": _make_stage_2_or_3,
+    "gather buffer": _gather_buffer,
     "start buffer": _start_buffer,
     "finish buffer": _finish_buffer,
     "new stage 1": _make_stage_1,

@@ -104,15 +104,17 @@ def set_found_inf(optimizer: Any, found: Any) -> None:
 def inner(optimizer: Any) -> Any:
     """What one of Fleet's wrappers or LookAhead wraps, or else None."""
     own = getattr(optimizer, "__dict__", {})
-    return own.get("_inner_opt") or own.get("inner_optimizer")
+    found = own.get("_inner_opt") or own.get("inner_optimizer") or own.get("_optim")
+    # Stage 3 has an optimizer name itself.
+    return None if found is optimizer else found
 
 
 def unwrapped(given: Any) -> Any:
     optimizer = given
-    while not isinstance(optimizer, fleet.REFUSED_WRAPPERS) and inner(optimizer):
+    while not fleet.is_auto_parallel(optimizer) and inner(optimizer):
         optimizer = inner(optimizer)
-    if isinstance(optimizer, fleet.REFUSED_WRAPPERS):
-        fleet.refuse_wrapper(optimizer)
+    if fleet.is_auto_parallel(optimizer):
+        fleet.refuse_auto_parallel()
     if not isinstance(optimizer, paddle.optimizer.Optimizer):
         raise TypeError(
             f"optimizer must be a Paddle optimizer or a list of them, but is {type(given)}."
@@ -122,8 +124,7 @@ def unwrapped(given: Any) -> Any:
 
 def reads_gradients(optimizer: Any) -> bool:
     """Not one that is half made, wraps another, or only averages weights."""
-    own = vars(optimizer)
-    is_plain = "_param_groups" in own and not (inner(optimizer) or "_optim" in own)
+    is_plain = "_param_groups" in vars(optimizer) and not inner(optimizer)
     return is_plain and not isinstance(optimizer, paddle.incubate.ModelAverage)
 
 
@@ -208,6 +209,11 @@ def second_moments(
 
 def is_adam(optimizer: Any) -> bool:
     return isinstance(optimizer, Adam | AdamW)
+
+
+def is_muon(optimizer: Any) -> bool:
+    """Paddle has had one since after 3.3."""
+    return isinstance(optimizer, getattr(paddle.optimizer, "Muon", ()))
 
 
 def is_lbfgs(optimizer: Any) -> bool:

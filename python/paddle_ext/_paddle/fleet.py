@@ -11,13 +11,6 @@ from paddle.distributed import fleet
 from paddle.distributed.auto_parallel.api import _ShardOptimizer
 from paddle.distributed.fleet.base.topology import HybridCommunicateGroup
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
-    GroupShardedOptimizerStage2,
-)
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
-
-# The wrappers of an optimizer that reduce its gradients in ways that compression can't replace.
-REFUSED_WRAPPERS = (GroupShardedOptimizerStage2, GroupShardedStage3, _ShardOptimizer)
 
 
 def topology() -> Any:
@@ -43,14 +36,10 @@ def sharding_group() -> Any:
     return topology().get_sharding_parallel_group()
 
 
-def sharding_groups() -> list[list[int]]:
-    return topology().topology().get_comm_list("sharding")
-
-
 def replica_ranks() -> list[int]:
-    """In a sharded job, all that compute with the same parameters as this one."""
-    data = set(data_parallel_ranks())
-    return sorted(rank for ranks in sharding_groups() if data & set(ranks) for rank in ranks)
+    """Returns the ranks that data parallelism and sharding together give these parameters."""
+    data, groups = set(data_parallel_ranks()), topology().topology().get_comm_list("sharding")
+    return sorted(rank for ranks in groups if data & set(ranks) for rank in ranks)
 
 
 def splits_params() -> bool:
@@ -63,7 +52,8 @@ def data_parallel_group() -> Any:
         return None
     if (degree := topology().get_sep_parallel_world_size()) > 1:
         raise NotImplementedError(
-            f"Fleet's sep_degree={degree} sums the gradients over its own group, which "
+            f"Fleet's sep_degree={degree} (sep_parallel_size in PaddleFormers, sep_parallel_degree "
+            "or context_parallel_degree in PaddleNLP) sums the gradients over its own group, which "
             "compression can't replace. Set sep_degree=1."
         )
     return topology().get_data_parallel_group()
@@ -167,17 +157,12 @@ def check_same_group(model: paddle.DataParallel, ranks: list[int]) -> None:
         )
 
 
+def is_auto_parallel(optimizer: Any) -> bool:
+    return isinstance(optimizer, _ShardOptimizer)
+
+
 def refuse_auto_parallel() -> NoReturn:
     raise NotImplementedError(
         "Auto-parallel averages the gradients itself, which compression can't replace. Use "
         "DataParallel or Fleet: in the Trainers, --enable_auto_parallel false."
-    )
-
-
-def refuse_wrapper(wrapper: Any) -> NoReturn:
-    if isinstance(wrapper, _ShardOptimizer):
-        refuse_auto_parallel()
-    raise NotImplementedError(
-        "Sharding stages 2 and 3 (group_sharded_parallel) reduce the gradients themselves, which "
-        "compression can't replace. Use stage 1: Fleet's sharding_degree, or --sharding stage1."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,14 @@ def by_id(group_id: int) -> Any:
     return _GroupManager.group_map_by_id.get(group_id)
 
 
+def master_host() -> str:
+    """The job's store listens there. `init_parallel_env` looks in these places, in this order."""
+    if os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
+        return os.environ["MASTER_ADDR"]
+    endpoint = os.environ.get("PADDLE_MASTER") or dist.ParallelEnv().trainer_endpoints[0]
+    return endpoint.rpartition(":")[0]
+
+
 def job_store() -> Any:
     return core.create_or_get_global_tcp_store()
 
@@ -63,4 +72,6 @@ def shut_down(group: Any) -> None:
 
 def start(group: Any, method: str, *arguments: Any, waits: bool = False) -> Any:
     """Calls a collective of the backend, and returns its task."""
-    return getattr(group.process_group, method)(*arguments, waits)
+    # This one has a last argument of its own, which would put it on the stream that computes.
+    last = (waits, False) if method == "gather" else (waits,)
+    return getattr(group.process_group, method)(*arguments, *last)

@@ -1,23 +1,30 @@
-"""Fleet's sharding stage 1, under which a rank updates only its own shard of the model."""
+"""Reads Fleet's sharding stage 1, under which a rank updates only its own shard of the model.
+
+It has two forms, which Muon's sharder has side by side. A *whole* parameter has one owner. With
+`split_param`, parameters are packed into a *buffer*, of which each rank owns an equal run.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+import pkgutil
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
+import paddle
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
     DygraphShardingOptimizerV2,
 )
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
-from paddle_ext._paddle import fleet, gradients, modes, views
+from paddle_ext._paddle import fleet, modes, wrapped
 from paddle_ext._paddle.modes import Tensor
+from paddle_ext._paddle.parts import OwnParts, Range
 
 PIPELINE = PipelineLayer
-STAGE_1 = (DygraphShardingOptimizer, DygraphShardingOptimizerV2)
+# What the Trainers call the options that are refused without `split_param`.
+_SPELLINGS = {"tensor_fusion": "stage1_tensor_fusion", "comm_overlap": "stage1_overlap"}
 _OPTIONS_OF_LATER_RELEASES = ("param_allgather_fuse_mb", "gin_overlap")
 
 
@@ -27,15 +34,17 @@ def check(is_compressed: bool) -> None:
         return
     if not is_compressed and len(fleet.data_parallel_ranks()) == 1:
         raise NotImplementedError(
-            f"sharding_degree={fleet.sharding_group().nranks} stays inside a node, and "
-            "dp_degree=1, so no gradient crosses between the nodes and nothing is left to compress."
+            f"sharding_degree={fleet.sharding_group().nranks} (sharding_parallel_size in "
+            "PaddleFormers) stays inside a node, and dp_degree=1, so no gradient crosses between "
+            "the nodes and nothing is left to compress."
         )
     configs = fleet.hybrid_configs()["sharding_configs"]
-    for option in ("tensor_fusion", "comm_overlap"):
+    for option, spelling in _SPELLINGS.items():
         if getattr(configs, option) and not configs.split_param:
             raise NotImplementedError(
-                f"Sharding's {option}=True joins tensors, whose shapes compression needs. Set "
-                f"{option}=False, or split_param=True."
+                f"Sharding's {option}=True ({spelling} in PaddleFormers, enable_{spelling} in "
+                f"PaddleNLP) joins tensors, whose shapes compression needs. Set {option}=False, or "
+                "split_param=True."
             )
     for option in _OPTIONS_OF_LATER_RELEASES if is_compressed else ():
         if getattr(configs, option, 0) > 0:
@@ -43,32 +52,37 @@ def check(is_compressed: bool) -> None:
                 f"Sharding's {option}={getattr(configs, option)} sends the weights itself, which "
                 "compression can't replace. Turn it off."
             )
-    if is_compressed and fleet.hybrid_configs()["pp_configs"].sharding_comm_overlap:
-        raise NotImplementedError(
-            "The pipeline's sharding_comm_overlap=True reduces the gradients itself, which "
-            "compression can't replace. Set sharding_comm_overlap=False."
-        )
 
 
 def refuse_unknown(optimizer: Any) -> NoReturn:
     raise NotImplementedError(
         f"The job has sharding_degree={fleet.sharding_group().nranks}, but "
-        f"{type(optimizer).__name__} is not sharded by Fleet's own stage 1, the only kind that "
-        "compression can replace. Use fleet.distributed_optimizer, or --sharding stage1."
+        f"{type(optimizer).__name__} is not sharded in a way that compression knows. Use "
+        "fleet.distributed_optimizer, or --sharding stage1."
     )
 
 
+def _classes() -> tuple[type, ...]:
+    classes = DygraphShardingOptimizer, DygraphShardingOptimizerV2
+    return (*classes, pkgutil.resolve_name(wrapped.MUON)) if wrapped.has_muon() else classes
+
+
+def is_stock(stage_1: Any) -> bool:
+    """A subclass, or a registered backend, may communicate in ways of its own."""
+    return type(stage_1) in _classes() and vars(stage_1).get("_grad_comm_backend") is None
+
+
 def stage_1_of(wrapper: Any) -> Any:
-    """The stage 1 optimizer among an optimizer's wrappers, or None."""
-    while wrapper is not None and not isinstance(wrapper, STAGE_1):
-        if type(wrapper).__name__.endswith("ShardingOptimizer"):
+    """Returns the stage 1 optimizer among an optimizer's wrappers, or None."""
+    while wrapper is not None and not isinstance(wrapper, _classes()):
+        if "ShardingOptimizer" in type(wrapper).__name__:
             refuse_unknown(wrapper)
         wrapper = getattr(wrapper, "__dict__", {}).get("_inner_opt")
     return wrapper
 
 
 def all_params(stage_1: Any) -> list[Tensor]:
-    """With those that other ranks update."""
+    """They include those that other ranks update."""
     return stage_1._parameter_list
 
 
@@ -77,77 +91,81 @@ def is_empty_slice(param: Tensor) -> bool:
     return modes.is_dynamic() and not param._is_initialized() and fleet.splits_params()
 
 
-def slices_of(stage_1: Any, columns_of: Callable[[Sequence[int]], int]) -> Slices | None:
-    return Slices(stage_1, columns_of) if isinstance(stage_1, DygraphShardingOptimizerV2) else None
+def pipeline_overlaps() -> bool:
+    """The pipeline then reduces the gradients, in buffers that it makes at its first batch."""
+    return bool(fleet.hybrid_configs()["pp_configs"].sharding_comm_overlap)
 
 
-def tied_across_stages(models: Iterable[Any]) -> set[int]:
-    """The ids of the weights of which another pipeline stage has a copy. Paddle's own mark,
-    `is_firstly_shared`, is missing in some releases, and in others is set even with one stage."""
-    tied: set[int] = set()
-    for layer in (one for model in models for one in model.sublayers(include_self=True)):
-        for tie in layer.shared_comm.values() if isinstance(layer, PipelineLayer) else ():
-            tied.update(id(getattr(tie["layer"], name)) for name in tie["weight_attr"])
-    return tied
+def buffers(stage_1: Any) -> list[Any]:
+    return vars(stage_1).get("_comm_buffer_list", [])
 
 
-def cut(begin: int, end: int, columns: int) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """The start and shape of a flat range's whole rows, and of what lies before and after them."""
-    first = min(end, -(-begin // columns) * columns) if columns else end
-    last = max(first, end // columns * columns) if columns else end
-    if begin < first:
-        yield begin, (first - begin,)
-    if first < last:
-        yield first, ((last - first) // columns, columns)
-    if last < end:
-        yield last, (end - last,)
+def wholes(stage_1: Any) -> Iterator[Range]:
+    """Yields each parameter that has one owner."""
+    if isinstance(stage_1, DygraphShardingOptimizer):
+        group = fleet.sharding_group()
+        for param in stage_1._parameter_list:
+            yield Range(param, 0, math.prod(param.shape), stage_1._param2rank[param.name], group)
+    for color, params in vars(stage_1).get("_params_2d_by_color", {}).items():
+        owners = stage_1._param2rank_2d_by_color[color]
+        group = stage_1._color_to_group_info[color]["group"]
+        for param in params:
+            yield Range(param, 0, math.prod(param.shape), owners[param.name], group)
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """A part is consecutive elements of a parameter, with one owner, that travel as a tensor."""
-
-    whole: Tensor
-    start: int
-    shape: tuple[int, ...]
-    # Of the sharding group.
-    owner: int = 0
-
-    def weights(self) -> Tensor:
-        """The view is new each time, since a script may give a parameter other memory."""
-        return views.elements(self.whole, self.start, self.shape)
+def runs(buffer: Any) -> Iterator[Range]:
+    """Yields the range that each owner has of each of the buffer's parameters."""
+    group = buffer._comm_group
+    run = int(buffer.buffer_size) // group.nranks
+    for view in buffer._sharding_param_grad_view.values():
+        first, numel = int(view._index), math.prod(view._param.shape)
+        for owner in range(first // run, -(-(first + numel) // run)):
+            begin = owner * run - first
+            yield Range(view._param, max(begin, 0), min(begin + run, numel), owner, group)
 
 
-class Slices:
-    """With `split_param` the optimizer has flat, padded slices. Units need rows and columns."""
+def ranges(stage_1: Any) -> Iterator[Range]:
+    yield from wholes(stage_1)
+    for buffer in buffers(stage_1):
+        yield from runs(buffer)
 
-    def __init__(self, stage_1: Any, columns_of: Callable[[Sequence[int]], int]) -> None:
-        self._stage_1, self._columns_of = stage_1, columns_of
-        # By the parameter's name.
-        self._parts: dict[str, list[Part]] | None = None
 
-    def parts(self) -> dict[str, list[Part]]:
-        """Empty while a pipeline has yet to hand over its buffers."""
-        if self._parts is None and self._stage_1._comm_buffer_list:
-            self._parts = {
-                name: self._cut(view)
-                for buffer in self._stage_1._comm_buffer_list
-                for name, view in buffer._sharding_param_grad_view.items()
-                if not fleet.is_local(view._param)
-            }
-        return self._parts or {}
+def own_parts(stage_1: Any) -> OwnParts | None:
+    """It is None where the optimizer has only whole parameters."""
 
-    def _cut(self, view: Any) -> list[Part]:
-        whole, begin = view._param, view._param_begin - view._index
-        end = min(view._param_end - view._index, math.prod(whole.shape))
-        ranges = cut(begin, end, self._columns_of(whole.shape)) if begin < end else ()
-        return [Part(whole, start, shape) for start, shape in ranges]
+    def find_ranges() -> Iterator[tuple[str, Range]]:
+        # A slice may hold nothing but padding.
+        for buffer in buffers(stage_1):
+            yield from ((param.name, Range(param, 0, 0)) for param in buffer.params)
+        for one in ranges(stage_1):
+            if one.owner == one.group.rank and not fleet.is_local(one.whole):
+                yield one.whole.name, Range(one.whole, one.begin, one.end)
 
-    def gradients(self, slices: list[Tensor]) -> dict[Part, Tensor]:
-        """Returns a view for each part of those slices that have a gradient."""
-        found: dict[Part, Tensor] = {}
-        for one, grad in zip(slices, gradients.of(slices), strict=True):
-            if grad is not None:
-                parts = self.parts()[one.name]
-                found |= {x: views.elements(grad, x.start - parts[0].start, x.shape) for x in parts}
-        return found
+    return None if isinstance(stage_1, DygraphShardingOptimizer) else OwnParts(find_ranges)
+
+
+class Tie(NamedTuple):
+    """The pipeline stages on these ranks each have a copy of the weight."""
+
+    param: Tensor
+    ranks: list[int]
+
+
+def tied_across_stages(models: Iterable[Any]) -> dict[int, Tie]:
+    """Returns them by their weights' ids. Paddle's own mark, `is_firstly_shared`, is missing in
+    some releases, and in others is set even with one stage."""
+    layers = (one for model in models for one in model.sublayers(include_self=True))
+    pipelines = [layer for layer in layers if isinstance(layer, PipelineLayer)]
+    return {id(tie.param): tie for pipeline in pipelines for tie in _ties(pipeline)}
+
+
+def _ties(pipeline: Any) -> Iterator[Tie]:
+    for tie in pipeline.shared_comm.values():
+        for name in tie["weight_attr"]:
+            found = getattr(tie["layer"], name)
+            # PaddleFleet may tie a whole layer, by a property that gives its named parameters.
+            params = [found] if isinstance(found, paddle.Tensor) else dict(found).values()
+            yield from (Tie(param, list(tie["group"].ranks)) for param in params)
+    # It ties the embedding of its multi-token prediction apart from the others.
+    if group := getattr(pipeline, "_mtp_embed_global_group", None):
+        yield Tie(pipeline._get_mtp_embed_primary_weight(), list(group.ranks))

@@ -8,7 +8,17 @@ import re
 from collections.abc import Iterator
 
 from paddle_ext._paddle import wrapped
-from paddle_ext._paddle.wrapped import FLEET, FUSION, HYBRID, OPTIMIZERS, STAGE_1, STAGE_1_SPLIT
+from paddle_ext._paddle.wrapped import (
+    FLEET,
+    FUSION,
+    HYBRID,
+    MUON,
+    OPTIMIZERS,
+    STAGE_1,
+    STAGE_1_SPLIT,
+    STAGE_2,
+    STAGE_3,
+)
 
 # Each function's parameters. After "..." it may have any others.
 _PARAMETERS = {
@@ -22,7 +32,10 @@ _PARAMETERS = {
     "paddle.distributed.spawn:_set_trainer_env": "env_dict, backend",
     f"{HYBRID}:fused_allreduce_gradients_with_group": "parameter_list, group, ...",
     f"{HYBRID}:obtain_optimizer_parameters_list": "optimizer",
-    f"{FUSION}:FusedCommBuffer.sync_params": "self, ...",
+    f"{FUSION}:FusedCommBuffer.assign_slice_grad": "self, param, slice_param",
+    f"{MUON}._reduce_2d_grads": "self, params, param2rank, comm_group",
+    f"{MUON}._broadcast_2d_params": "self, rank2params, comm_group",
+    f"{STAGE_1_SPLIT}._collect_comm_buffers": "self",
     f"{STAGE_1}._sharding_sync_parameters": "self",
     f"{STAGE_1_SPLIT}._assign_slice_grad": "self",
     f"{STAGE_1_SPLIT}.clear_param_storage": "self, ...",
@@ -52,13 +65,22 @@ _WORDS = {
         "_act _comm_group _reset_params_checked_in _sharding_param_grad_view buffer_size "
         "grad_storage sync_param_task"
     ),
-    f"{FUSION}:ShardingGradView": "_index _param _param_begin _param_end",
-    f"{FLEET}.meta_parallel:PipelineLayer": "shared_comm weight_attr layer",
-    STAGE_1: (
-        "_broadcast_overlap _inner_opt _param2rank _parameter_list _rank2params _sharding_rank"
-    ),
+    f"{FUSION}:ShardingGradView": "_index _param",
+    f"{FLEET}.meta_parallel:PipelineLayer": "shared_comm weight_attr layer group",
+    STAGE_1: ("_broadcast_overlap _inner_opt _param2rank _parameter_list _rank2params"),
     STAGE_1_SPLIT: (
-        "_comm_buffer_list _inner_opt _parameter_list _sharding_rank _slice_params param2bucket"
+        "_color_to_comm_buffer_list _comm_buffer_list _inner_opt _parameter_list _slice_params "
+        "param2bucket"
+    ),
+    MUON: (
+        "_assign_slice_grad _color_to_comm_buffer_list _color_to_group_info _comm_buffer_list "
+        "_inner_opt _param2rank_2d_by_color _parameter_list _params_2d_by_color _slice_params "
+        "clear_param_storage param2bucket"
+    ),
+    STAGE_2: "__sync_buffers _dp_group _group _offload _rank _sharding_optimizers param2rank",
+    STAGE_3: (
+        "_dp_group _group _offload _optim _param2buffer _rank _sync_buffers _unslice_params "
+        "fw_storage update_scaler"
     ),
 }
 
@@ -72,7 +94,7 @@ _NAMES = [
     *(f"paddle.base.core:{name}" for name in ("eager.get_all_grads", "set_eval_frame", "AmpLevel")),
     *(
         f"paddle.base.core:ProcessGroup.{name}"
-        for name in ("all_gather_into_tensor", "scatter_tensor")
+        for name in ("all_gather_into_tensor", "gather", "scatter_tensor")
     ),
 ]
 
@@ -85,6 +107,8 @@ def differences() -> list[str]:
 
 def _of(path: str) -> Iterator[str]:
     name = path.partition(":")[2]
+    if path.startswith(MUON) and not wrapped.has_muon():
+        return
     try:
         part = pkgutil.resolve_name(path)
     except (ImportError, AttributeError):

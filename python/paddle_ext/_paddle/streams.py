@@ -9,15 +9,30 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext._paddle import devices, wrapped
+from paddle_ext._paddle import devices, versions, wrapped
 from paddle_ext._paddle.patches import Patches
 
 _HIGH_PRIORITY = 1
+_ALLOCATOR_FLAGS = [
+    "FLAGS_allocator_strategy",
+    "FLAGS_use_system_allocator",
+    "FLAGS_use_stream_safe_cuda_allocator",
+    "FLAGS_use_cuda_malloc_async_allocator",
+]
 
 
 def own_gpu() -> Any:
     """This rank's."""
     return paddle.CUDAPlace(dist.ParallelEnv().device_id)
+
+
+def has_memory_for_each_stream() -> bool:
+    """Otherwise a side stream would reuse memory that the computing stream still works on."""
+    if not versions.ALLOCATES_BY_STREAM:
+        return False
+    flags = paddle.get_flags(_ALLOCATOR_FLAGS)
+    strategy, is_system, is_stream_safe, is_async = map(flags.__getitem__, _ALLOCATOR_FLAGS)
+    return strategy == "auto_growth" and not is_system and (is_stream_safe or is_async)
 
 
 class SideStream:

@@ -12,6 +12,8 @@ _TESTED = {"2.6", *_ALIKE}
 
 # Paddle 2.6 has the beginnings of PIR, but no custom ops in it.
 HAS_PIR = not paddle.__version__.startswith("2.")
+# Before Paddle's PR 70922, every stream took its memory from the default stream's pool.
+ALLOCATES_BY_STREAM = not paddle.__version__.startswith("2.")
 
 
 def kernel_dtype(name: str) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import pkgutil
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,8 +17,10 @@ HYBRID, FUSION = f"{FLEET}.utils.hybrid_parallel_util", f"{FLEET}.utils.tensor_f
 OPTIMIZERS = f"{FLEET}.meta_optimizers.dygraph_optimizer"
 STAGE_1 = f"{OPTIMIZERS}.dygraph_sharding_optimizer:DygraphShardingOptimizer"
 STAGE_1_SPLIT = f"{STAGE_1}V2"
-_STAGE_2 = f"{FLEET}.meta_parallel.sharding.group_sharded_optimizer_stage2"
-_STAGE_3 = f"{FLEET}.meta_parallel.sharding.group_sharded_stage3"
+MUON_MODULE = f"{FLEET}.meta_optimizers.muon_sharding_optimizer"
+STAGE_2 = f"{FLEET}.meta_parallel.sharding.group_sharded_stage2:GroupShardedStage2"
+STAGE_3 = f"{FLEET}.meta_parallel.sharding.group_sharded_stage3:GroupShardedStage3"
+MUON = f"{MUON_MODULE}:MuonShardingOptimizer"
 _AUTO_PARALLEL = "paddle.distributed.auto_parallel.api"
 _OURS = "paddle_ext._paddle.optimizer:OptimizerBase"
 
@@ -29,6 +32,8 @@ class When(enum.Enum):
     ALWAYS = enum.auto()
     # Fleet has been set up, or may yet be under `paddle-ext run`.
     FLEET = enum.auto()
+    # That holds, and Paddle has Muon's sharder.
+    MUON = enum.auto()
     # A compressed optimizer has parameters, which another optimizer may take from it.
     CLAIMED = enum.auto()
     # A DataParallel model has a sparse embedding.
@@ -62,22 +67,25 @@ ROWS = [
     Row(When.ALWAYS, "read", "paddle.base.framework:EagerParamBase.grad"),
     Row(When.ALWAYS, "read", "paddle.base.framework:EagerParamBase.grad_"),
     Row(When.ALWAYS, "read", "paddle.base.framework:EagerParamBase._grad_ivar"),
-    # These four average in ways that we can't replace, and are refused.
+    # These two average in ways that we can't replace, and are refused.
     Row(
         When.ALWAYS,
         "all-reduce by hand",
         "paddle.distributed.communication.stream:all_reduce",
         "tensor, op, group, ...",
     ),
-    Row(When.ALWAYS, "refused", f"{_STAGE_2}:GroupShardedOptimizerStage2.__init__", "..."),
-    Row(When.ALWAYS, "refused", f"{_STAGE_3}:GroupShardedStage3.__init__", "..."),
     Row(When.ALWAYS, "refused", f"{_AUTO_PARALLEL}:_ShardOptimizer.__init__", "..."),
+    Row(When.ALWAYS, "new stage 2 or 3", f"{STAGE_2}.__init__", "self, layer, ..."),
+    Row(When.ALWAYS, "new stage 2 or 3", f"{STAGE_3}.__init__", "self, layer, ..."),
+    Row(When.FLEET, "gather buffer", f"{FUSION}:FusedCommBuffer.sync_params", "self, ..."),
     Row(When.FLEET, "start buffer", f"{FUSION}:FusedCommBuffer._comm_grads", "self"),
     Row(When.FLEET, "finish buffer", f"{FUSION}:FusedCommBuffer.scale_grads", "self"),
     Row(When.FLEET, "new stage 1", f"{STAGE_1}.__init__", "self, optimizer, hcg"),
     Row(When.FLEET, "new stage 1", f"{STAGE_1_SPLIT}.__init__", "self, optimizer, hcg"),
     Row(When.FLEET, "reduce", f"{STAGE_1}.reduce_gradients", "self, parameter_list, hcg"),
     Row(When.FLEET, "reduce", f"{STAGE_1_SPLIT}.reduce_gradients", "self, parameter_list, hcg"),
+    Row(When.MUON, "new stage 1", f"{MUON}.__init__", "self, optimizer, hcg"),
+    Row(When.MUON, "reduce", f"{MUON}.reduce_gradients", "self, parameter_list, hcg"),
     Row(
         When.CLAIMED,
         "new optimizer",
@@ -104,6 +112,11 @@ ROWS = [
     Row(When.NCCL, "read", "paddle:Tensor.numpy"),
     Row(When.NCCL, "read", "paddle:Tensor._getitem_from_offset"),
 ]
+
+
+def has_muon() -> bool:
+    """Fleet imports its sharder in the releases that have one."""
+    return MUON_MODULE in sys.modules
 
 
 def functions(when: When) -> Iterator[tuple[Any, str, str]]:

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_ext._paddle import any_optimizer, fleet, modes, sharding, support
+from paddle_ext._paddle import any_optimizer, fleet, group_sharded, modes, sharding, support
 from paddle_ext.distributed._comm.groups import open_channel
 from paddle_ext.distributed._core.codec import BY_BITS
 from paddle_ext.distributed._hooks import checkpoint
@@ -90,6 +90,20 @@ def handle_of(hook: Hook) -> GradientExchange:
     return handle
 
 
+def open_exchanges() -> list[GradientExchange]:
+    """Returns the exchanges that :func:`compress` or ``paddle-ext run`` has made and not closed.
+
+    Under ``paddle-ext run``, an optimizer has one from its first step on. In a job that is not
+    compressed the list is empty, so a script may ask in any case.
+
+    Examples:
+        >>> from paddle_ext.distributed import open_exchanges
+        >>> sum(exchange.stats.bytes_sent for exchange in open_exchanges())
+        0
+    """
+    return list(map(handle_of, open_hooks))
+
+
 def compress(
     model: Any,
     optimizer: Any,
@@ -153,13 +167,21 @@ def compress(
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     inner = list(map(any_optimizer.unwrapped, given))
     dense_ids = matching(checked_patterns(dense), [network])
-    options = options.for_sharding()
-    tied_ids = sharding.tied_across_stages([network])
+    wrapper = group_sharded.wrapper_in(network)
+    options = options.for_stage_2_or_3(wrapper) if wrapper else options.for_sharding()
+    ties = sharding.tied_across_stages([network])
     only = fleet.averaged_ids(network) if fleet.data_parallel_layers(network) else None
-    optimizers = [Parameters(one, dense_ids, tied_ids, only) for one in inner]
+    optimizers = [Parameters(one, dense_ids, ties, only) for one in inner]
     for parameters, stage_1 in zip(optimizers, map(sharding.stage_1_of, given), strict=True):
         if stage_1:
             parameters.follow_stage_1(stage_1, options.is_sharded)
+    if wrapper:
+        _follow_stage_2_or_3(wrapper, optimizers)
+    elif any(map(group_sharded.is_sharded_optimizer, given)):
+        raise ValueError(
+            "optimizer is one of sharding stage 2 or 3, but model is not. Pass both as "
+            "group_sharded_parallel has returned them."
+        )
     _check_optimizers(network, optimizers)
     if options.is_sharded and not all(parameters.stage_1 for parameters in optimizers):
         _check_unsharded(optimizers)
@@ -186,6 +208,16 @@ def _refuse_copy(memo: Any) -> None:
     )
 
 
+def _follow_stage_2_or_3(wrapper: Any, optimizers: list[Parameters]) -> None:
+    shards = {id(shard.optimizer): shard for shard in group_sharded.shards_of(wrapper)}
+    if shards.keys() != {id(one.optimizer) for one in optimizers}:
+        raise ValueError(
+            "optimizer must be all that group_sharded_parallel has wrapped with model."
+        )
+    for one in optimizers:
+        one.follow_stage_2_or_3(shards[id(one.optimizer)])
+
+
 def _check_unsharded(optimizers: list[Parameters]) -> None:
     """All ranks call this. Stage 1 leaves no mark on an optimizer, but takes out parameters."""
     own = [[list(p.shape) for p in one.updated()] for one in optimizers if not one.stage_1]
@@ -201,7 +233,7 @@ def _check_optimizers(network: paddle.nn.Layer, optimizers: list[Parameters]) ->
     listed: set[int] = set()
     for one in optimizers:
         optimizer, name = one.optimizer, type(one.optimizer).__name__
-        params = one.of_model() if one.stage_1 else any_optimizer.params(optimizer)
+        params = one.of_model() if one.is_sharded else any_optimizer.params(optimizer)
         if any(param.is_dist() for param in params):
             fleet.refuse_auto_parallel()
         if compresses_itself(optimizer):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import fleet, sharding
+from paddle_ext._paddle import fleet, group_sharded, sharding
 from paddle_ext.distributed._comm import mesh
 
 BUCKET_NUMEL = 2**24
@@ -23,6 +23,8 @@ class Options:
     overlap: bool | None
     # Whether the sharding group's traffic is compressed too.
     is_sharded: bool = False
+    # Whether ranks outside the group hold other shards of the model, and so must skip a step too.
+    all_vote: bool = False
 
     @property
     def may_overlap(self) -> bool:
@@ -47,6 +49,17 @@ class Options:
                 "own groups: leave it out."
             )
         return replace(self, is_sharded=is_sharded)
+
+    def for_stage_2_or_3(self, wrapper: Any) -> Options:
+        """All ranks call this. It raises if the job has nothing that can be compressed."""
+        shards, replicas = group_sharded.groups_of(wrapper)
+        group_sharded.check(wrapper, mesh.spans_nodes(shards))
+        if self.group and self.group.ranks != replicas.ranks:
+            raise ValueError(
+                f"group has the ranks {self.group.ranks}, but the model's dp_group has "
+                f"{replicas.ranks}: leave it out."
+            )
+        return replace(self, group=replicas, overlap=False, all_vote=True)
 
     def facts(self) -> dict[str, Any]:
         """The replicas must agree on these."""

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,7 +27,8 @@ class Stats:
 
     steps: int
     skipped_steps: int
-    #: Over the compressed links: between nodes, or between all ranks of a job on one node.
+    #: Between nodes, or between all ranks of a job on one node. It includes the gradients and
+    #: weights that still travel densely.
     bytes_sent: int
     #: Inside the node, where a job has several ranks on each of several nodes.
     bytes_sent_in_node: int
@@ -45,6 +46,8 @@ class Stats:
     #: How many tensors go at 4 bits because the script edits their gradients, or reads them
     #: between two backward passes of a step.
     edited_tensors: int = 0
+    #: The bits that most of the last exchange's gradient elements had, or 0 before the first.
+    bits: int = field(default=0, compare=False)
 
     @property
     def compression_ratio(self) -> float:
@@ -63,6 +66,7 @@ class Counters:
         self._norms: list[Tensor] = []
         self._loss_scale = 1.0
         self._fallbacks, self._four_bit_tensors = Counter[str](), 0
+        self.uncompressed, self._numel_by_bits = Counter[str](), Counter[int]()
 
     def count_sent(self, size: int, is_in_node: bool = False) -> None:
         if is_in_node:
@@ -74,7 +78,17 @@ class Counters:
         """The dense job would have sent so many bytes."""
         self._dense_bytes += size
 
+    def count_uncompressed(self, size: int, why: str) -> None:
+        """So many bytes have travelled outside the exchange, as in the dense job."""
+        self.count_sent(size)
+        self.count_dense(size)
+        self.uncompressed[why] += size
+
+    def add_bits(self, numel_by_bits: Counter[int]) -> None:
+        self._numel_by_bits += numel_by_bits
+
     def begin_exchange(self, loss_scale: float, fallback: str | None) -> None:
+        self._numel_by_bits.clear()
         self._norms, self._loss_scale = [], loss_scale
         if fallback:
             self._fallbacks[fallback] += 1
@@ -126,9 +140,12 @@ class Counters:
 
     def stats(self) -> Stats:
         sent = self.bytes_sent, self._bytes_sent_in_node, self._dense_bytes
+        bits = max(self._numel_by_bits, key=self._numel_by_bits.__getitem__, default=0)
         if self._in_program is not None:
             steps, skipped, _ = storage.read(self._in_program).tolist()
-            return Stats(steps, skipped, *(one * (steps + skipped) for one in sent))
+            return replace(
+                Stats(steps, skipped, *(one * (steps + skipped) for one in sent)), bits=bits
+            )
         norm = None
         if self._norms:
             norms = np.concatenate([table.numpy() for table in self._norms], None)
@@ -142,4 +159,5 @@ class Counters:
             gradient_norm=norm,
             careful_steps=dict(self._fallbacks),
             edited_tensors=self._four_bit_tensors,
+            bits=bits,
         )

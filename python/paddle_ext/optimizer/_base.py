@@ -11,7 +11,7 @@ import paddle
 from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
 from paddle_ext import _arguments, _interrupts
-from paddle_ext._paddle import fleet, modes, sharding, storage, support
+from paddle_ext._paddle import fleet, group_sharded, modes, sharding, storage, support
 from paddle_ext._paddle.any_optimizer import Insides
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.optimizer import OptimizerBase
@@ -27,13 +27,17 @@ from paddle_ext.optimizer._state_dicts import StateDicts
 _FLOAT_TYPES = ("float32", "float64", *HALF_TYPES)
 
 
+def _awaits_slice(param: Tensor) -> bool:
+    return sharding.is_empty_slice(param) or group_sharded.is_sliced(param)
+
+
 class KernelOptimizer(OptimizerBase):
     """A subclass checks its own options, describes its state, and implements `_optimize`."""
 
     # As `StateDicts` takes them.
     _state_names: ClassVar[tuple[str, ...]]
     _counter: ClassVar[str]
-    # A checkpoint that waits for `split_param` to make its slices, at the first step.
+    # A checkpoint that waits for `split_param` or stage 3 to make its slices, at the first step.
     _held: dict[str, Any] | None = None
 
     def __init__(
@@ -63,6 +67,8 @@ class KernelOptimizer(OptimizerBase):
         self._state_dicts = StateDicts(
             self._state, self._state_names, self._counter, self._state_specs, self._is_half_in_stock
         )
+        # The names of the weights that have been freed since the last step.
+        self._released: set[str] = set()
         self._roster: Roster | None = None
         # The last step's parameters, and their part of the roster.
         self._selected: tuple[Any, Any] = None, None
@@ -115,7 +121,24 @@ class KernelOptimizer(OptimizerBase):
             self._load_tensors(self._held)
             self._held = None
         self._follow_script()
-        super()._take_step(params, grads)
+        for param in params if self._released else ():
+            if param.name in self._released and (master := self._state.master(param)) is not None:
+                paddle.assign(master.astype(param.dtype), param.detach())
+        try:
+            super()._take_step(params, grads)
+        finally:
+            self._released.clear()
+
+    def _create_master_weight(self, param: Tensor) -> Tensor:
+        """Fleet's `clear_param_storage` calls this before it frees a weight. What the weight holds
+        at the next step is then no write of the script's, and the master must not follow it."""
+        if not (modes.is_dynamic() and self._state.wants_master(param)):
+            return super()._create_master_weight(param)
+        if self._state.master(param) is None:
+            self._create_state([param])
+        if fleet.splits_params():
+            self._released.add(param.name)
+        return self._state.master(param)
 
     def _check_options(self, group: Group) -> None:
         """Of the update itself. What the group lacks is the optimizer's."""
@@ -179,16 +202,12 @@ class KernelOptimizer(OptimizerBase):
             return [param for param in self._groups.known.values() if self._state.of(param)]
         self._groups.meet(self._groups.listed())
         known = self._groups.known.values()
-        return [
-            param for param in known if self._state.of(param) or not sharding.is_empty_slice(param)
-        ]
+        return [param for param in known if self._state.of(param) or not _awaits_slice(param)]
 
     def _complete_state(self) -> None:
         """Makes every trainable parameter's, and lets a frozen one's follow its type."""
         if not self._state_is_in_program():
-            listed = [
-                param for param in self._groups.listed() if not sharding.is_empty_slice(param)
-            ]
+            listed = [param for param in self._groups.listed() if not _awaits_slice(param)]
             wanted = [p for p in listed if self._state.of(p) or not p.stop_gradient]
             self._prepare_state(wanted)
 
@@ -227,7 +246,8 @@ class KernelOptimizer(OptimizerBase):
             _checkpoint.check_scheduler(scheduler, state_dict["LR_Scheduler"])
         listed = self._groups.listed()
         with _interrupts.held():
-            if listed and all(map(sharding.is_empty_slice, listed)):
+            is_split = bool(listed) and all(map(sharding.is_empty_slice, listed))
+            if is_split or any(map(group_sharded.is_sliced, listed)):
                 self._held = dict(state_dict)
             else:
                 self._load_tensors(state_dict)

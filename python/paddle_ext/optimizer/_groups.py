@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _arguments
-from paddle_ext._paddle import any_optimizer, fleet, modes, storage
+from paddle_ext._paddle import any_optimizer, fleet, group_sharded, modes, storage
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.optimizer._decay import Decay, DecoupledDecay, Group
@@ -72,6 +72,8 @@ class Groups:
         # Every parameter met so far, by name, in the order that checkpoints use.
         self.known: dict[str, Tensor] = {}
         self._group_of: dict[str, Group] = {}
+        # They stand for the slices of sharding stage 3 between the steps.
+        self._placeholders: dict[str, Tensor] = {}
         # The known ones as a list, and the digest of their names and types when last looked at.
         self._known_list: TensorList | None = None
         self.digest: int | None = None
@@ -85,7 +87,7 @@ class Groups:
         return self._insides.groups if self._group_of else [{}]
 
     def of(self, param: Tensor) -> Group:
-        return self._group_of.get(param.name) or self._insides.defaults
+        return self._group_of.get(group_sharded.name_of_whole(param.name)) or self._insides.defaults
 
     def check(self, group: Group) -> None:
         _arguments.non_negative("A group's learning_rate", group.get("learning_rate", 1.0))
@@ -114,8 +116,11 @@ class Groups:
         for param in params:
             if isinstance(param, str):
                 continue
-            # A program's variable is a new Python object each time.
-            if isinstance(param, paddle.Tensor) and met.get(param.name, param) is not param:
+            # A program's variable is a new Python object each time, and so is a slice of stage 3.
+            if group_sharded.is_slice(param.name):
+                if param.name not in self._placeholders:
+                    self._placeholders[param.name] = group_sharded.placeholder_for(param)
+            elif isinstance(param, paddle.Tensor) and met.get(param.name, param) is not param:
                 raise ValueError(f"Two parameters are both named {param.name!r}.")
             if self.known.get(param.name) is not param:
                 self._known_list = None
@@ -132,6 +137,9 @@ class Groups:
         return names
 
     def _renamed(self) -> dict[str, str]:
+        for name, placeholder in self._placeholders.items():
+            if self.known[name].name != name:
+                self.known[name], self._known_list = placeholder, None
         names = {old: new for old, param in self.known.items() if (new := param.name) != old}
         if not names:
             return names

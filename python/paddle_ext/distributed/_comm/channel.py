@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,11 @@ class Channel:
     def all_to_all(self, tensor: Tensor) -> Pending:
         """Rank k gets the k-th part of the first axis from each rank, in rank order."""
         return self._on_device(self._all_to_all, tensor)
+
+    def all_to_all_uneven(self, parts: Sequence[Tensor]) -> Pending:
+        """Rank k gets the k-th part of each rank, joined along the first axis in rank order. That
+        axis may differ between the parts, but not between the ranks, and must not be empty."""
+        raise NotImplementedError
 
     def all_gather(self, tensor: Tensor) -> Pending:
         """Joins the ranks' tensors along the first axis."""

@@ -6,10 +6,9 @@ import atexit
 import queue
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import paddle
 
 from paddle_ext import _library
@@ -18,8 +17,9 @@ from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed._comm import watchdog
 from paddle_ext.distributed._comm.channel import Channel, Pending, after
 
-# Gloo's all-gather sends each part as two messages, whose headers outweigh a small part.
-_SMALL_BYTES = 2**14
+# Gloo's all-gather is a ring, with a round for each rank. A result of up to this size is instead
+# gathered at the first rank, in one round, and then sent down a tree.
+_SMALL_BYTES = 2**16
 
 
 class _GlooThread:
@@ -81,51 +81,52 @@ class GlooChannel(Channel):
         return self._start([(method, tensor, *arguments)], tensor)
 
     def gather_bytes(self, message: Array, interruptible: bool = False) -> Array:
-        if not self._is_small(message.nbytes):
-            return super().gather_bytes(message, interruptible)
-        copies = self._from_host(np.repeat(message[None], self.size, axis=0))
-        return self._all_to_all(copies, interruptible)().numpy()
+        return self._all_gather(self._from_host(message[None]), interruptible)().numpy()
 
-    def _all_gather(self, tensor: Tensor) -> Pending:
-        if self._is_small(tensor.size * tensor.element_size()):
-            return self._all_to_all(paddle.concat([tensor] * self.size))
+    def _all_gather(self, tensor: Tensor, interruptible: bool = False) -> Pending:
         out = self._room(tensor, self.size)
-        return self._start([("all_gather_into_tensor", out, tensor)], out)
+        if self.size == 2 or tensor.size * tensor.element_size() * self.size > _SMALL_BYTES:
+            return self._start([("all_gather_into_tensor", out, tensor)], out, interruptible)
+        calls = [("gather", tensor, self._parts(out), 0), ("broadcast", out, 0)]
+        return self._start(calls, out, interruptible)
 
-    def _is_small(self, part_bytes: int) -> bool:
-        return self.size > 2 and part_bytes <= _SMALL_BYTES
+    def all_to_all_uneven(self, parts: Sequence[Tensor]) -> Pending:
+        out = self._room(parts[self.rank], self.size)
+        calls = [
+            ("gather", part, self._parts(out) if root == self.rank else [part] * self.size, root)
+            for root, part in enumerate(parts)
+        ]
+        return self._start(calls, out)
 
-    def _all_to_all(self, tensor: Tensor, interruptible: bool = False) -> Pending:
+    def _parts(self, whole: Tensor) -> list[Tensor]:
+        size = whole.shape[0] // self.size
+        return [views.rows(whole, rank * size, (rank + 1) * size) for rank in range(self.size)]
+
+    def _all_to_all(self, tensor: Tensor) -> Pending:
         """Gloo has none. Every rank must make equally many calls, since they are numbered."""
-        out, size = self._room(tensor, 1), tensor.shape[0] // self.size
-
-        def part(whole: Tensor, rank: int) -> Tensor:
-            return views.rows(whole, rank * size, (rank + 1) * size)
-
+        out = self._room(tensor, 1)
+        sent, received = self._parts(tensor), self._parts(out)
         if self.size % 2:
-            return self._start(
-                [("scatter_tensor", part(out, root), tensor, root) for root in range(self.size)],
-                out,
-                interruptible,
-            )
+            scatters = [("scatter_tensor", one, tensor, root) for root, one in enumerate(received)]
+            return self._start(scatters, out)
         calls: list[tuple[Any, ...]] = []
         if self.size == 2:
             # Unlike a send and then a receive, this uses both directions of the link at once.
-            calls.append(("all_gather_into_tensor", out, part(tensor, 1 - self.rank)))
+            calls.append(("all_gather_into_tensor", out, sent[1 - self.rank]))
         for peer in _tournament(self.rank, self.size) if self.size > 2 else ():
-            pair = [("send", part(tensor, peer), peer), ("recv", part(out, peer), peer)]
+            pair = [("send", sent[peer], peer), ("recv", received[peer], peer)]
             calls += pair if self.rank < peer else reversed(pair)
-        arrived = self._start(calls, out, interruptible)
+        arrived = self._start(calls, out)
 
         def with_own_part() -> Tensor:
             arrived()
-            paddle.assign(part(tensor, self.rank), part(out, self.rank))
+            paddle.assign(sent[self.rank], received[self.rank])
             return out
 
         return Pending(with_own_part, arrived.is_done)
 
     def _start(
-        self, calls: list[tuple[Any, ...]], out: Tensor, interruptible: bool = False
+        self, calls: Sequence[tuple[Any, ...]], out: Tensor, interruptible: bool = False
     ) -> Pending:
         group, done, errors = self.group, threading.Event(), list[Exception]()
 

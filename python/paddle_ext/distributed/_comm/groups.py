@@ -6,23 +6,20 @@ store. A store for each group has neither fault.
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import socket
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
-import psutil
 
 from paddle_ext import _library
 from paddle_ext._paddle import process_groups
-from paddle_ext.distributed._comm import gloo, nccl, watchdog
+from paddle_ext.distributed._comm import addresses, gloo, nccl, watchdog
 from paddle_ext.distributed._comm.channel import Channel
 from paddle_ext.distributed._comm.gloo import GlooChannel
 from paddle_ext.distributed._comm.nccl import NcclChannel
@@ -31,9 +28,8 @@ from paddle_ext.distributed._comm.nccl import NcclChannel
 _next_id = 1 << 20
 # What is added to an NCCL group's id, to give that of its hosts' group.
 OF_HOSTS = 1 << 30
-# A host's name has at most 253 letters.
-_ADDRESS_BYTES = 272
-_INTERFACE = "GLOO_SOCKET_IFNAME"
+# An IPv4 address and a port take fewer in JSON.
+_ADDRESS_BYTES = 32
 # Those that have had a channel, by id. Paddle does not know of the ones that we have made.
 _opened: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # A group costs sockets and threads, so optimizers share it. It ends when the last one is collected.
@@ -41,10 +37,6 @@ _shared: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDi
 # By the id of the group that each serves.
 _stores: dict[int, Any] = {}
 _hosts: dict[int, Channel] = {}
-
-
-def own_host() -> str:
-    return dist.ParallelEnv().current_endpoint.rpartition(":")[0]
 
 
 def by_id(group_id: int) -> Any:
@@ -70,26 +62,11 @@ def _hosts_of(channel: NcclChannel) -> Channel:
         message = np.frombuffer(json.dumps(address).encode().ljust(_ADDRESS_BYTES), np.uint8)
         return [json.loads(one.tobytes()) for one in channel.gather_bytes_by_gpu(message)]
 
-    channel.connect()
     if (group := channel.group).id not in _hosts:
-        with _gloo_at_own_address():
-            made = _new_group("gloo", group.id + OF_HOSTS, group.ranks, lambda own: gather(own)[0])
+        with addresses.gloo_at_own_address():
+            made = _new_group("gloo", group.id + OF_HOSTS, group.ranks, gather)
         _hosts[group.id] = open_channel(made)
     return _hosts[group.id]
-
-
-@contextlib.contextmanager
-def _gloo_at_own_address() -> Iterator[None]:
-    """A GPU job needs no interface for Gloo, whose own choice is often the loopback."""
-    address, interfaces = socket.gethostbyname(own_host()), psutil.net_if_addrs().items()
-    names = [name for name, own in interfaces if any(one.address == address for one in own)]
-    if chooses := bool(names) and _INTERFACE not in os.environ:
-        os.environ[_INTERFACE] = names[0]
-    try:
-        yield
-    finally:
-        if chooses:
-            del os.environ[_INTERFACE]
 
 
 def join(parent: Channel, members: list[int], shared: bool) -> Channel:
@@ -102,25 +79,28 @@ def join(parent: Channel, members: list[int], shared: bool) -> Channel:
     if kept and len(set(kept_ids)) == 1:
         return open_channel(kept)
     _next_id = (group_id := max(next_ids)) + 1
-    group = _new_group(backend, group_id, ranks, lambda own: parent.gather_json(own)[members[0]])
+
+    def gather(address: Any) -> list[Any]:
+        return list(map(parent.gather_json(address).__getitem__, members))
+
+    group = _new_group(backend, group_id, ranks, gather)
     weakref.finalize(group, _release, group_id, backend).atexit = False
     if shared:
         _shared[(backend, *ranks)] = group
-    # Later, ranks might reach two new groups in two orders.
-    (channel := open_channel(group)).connect()
-    return channel
+    return open_channel(group)
 
 
 def _new_group(
-    backend: str, group_id: int, ranks: list[int], leaders: Callable[[Any], list[Any]]
+    backend: str, group_id: int, ranks: list[int], gather: Callable[[Any], list[Any]]
 ) -> Any:
-    """`leaders` is collective, and turns this rank's address into the first rank's."""
-    rank = ranks.index(dist.get_rank())
+    """`gather` is collective, and turns this rank's address into those of all the group's."""
+    rank, host = ranks.index(dist.get_rank()), addresses.own_address()
     # The leader listens first, since a refused client sleeps for 3 s. No store waits for others.
-    store, address = _listen(own_host()) if rank == 0 else (None, None)
-    host, port = leaders(address)
+    store, address = _listen(host) if rank == 0 else (None, (host, 0))
+    hosts, ports = zip(*gather(address), strict=True)
+    addresses.check_reachable(hosts, ranks)
     _stores[group_id] = store or process_groups.new_store(
-        host, port, False, watchdog.TIMEOUT_SECONDS
+        hosts[0], ports[0], False, watchdog.TIMEOUT_SECONDS
     )
     return process_groups.new_group(backend, _stores[group_id], rank, ranks, group_id)
 

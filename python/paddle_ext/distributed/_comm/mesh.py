@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import paddle.distributed as dist
 
 from paddle_ext._paddle import fleet, process_groups
-from paddle_ext.distributed._comm import groups
+from paddle_ext.distributed._comm import addresses, groups
 from paddle_ext.distributed._comm.channel import Channel
 from paddle_ext.distributed._comm.groups import open_channel
 
@@ -68,6 +69,8 @@ class Mesh:
 
 
 _in_programs: set[Mesh] = set()
+# It has the node of each rank of a hybrid job.
+_nodes: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -125,34 +128,46 @@ def batch_group(group: Any) -> Any:
     return group if group.nranks > 1 else None
 
 
+def spans_nodes(group: Any) -> bool:
+    """All ranks of the job call this, each with its own group. Says whether any group does."""
+    world = open_channel(process_groups.world())
+    _nodes[:] = world.gather_json(_node())
+    return any(world.gather_json(len({_nodes[rank] for rank in group.ranks}) > 1))
+
+
+def crosses_nodes(ranks: Sequence[int]) -> bool:
+    """Says whether traffic among these ranks of a hybrid job uses the links that we compress."""
+    return len(set(_nodes)) <= 1 or len({_nodes[rank] for rank in ranks}) > 1
+
+
 def compresses_sharding() -> bool:
     """All ranks call this. A sharding group inside one of several nodes stays dense."""
     if not fleet.is_sharded():
         return False
-    nodes = open_channel(process_groups.world()).gather_json(_node())
-    spans = (len({nodes[rank] for rank in ranks}) > 1 for ranks in fleet.sharding_groups())
-    return len(set(nodes)) == 1 or any(spans)
+    return spans_nodes(fleet.sharding_group()) or len(set(_nodes)) == 1
 
 
-def find_peers(group: Any, is_sharded: bool = False) -> Peers:
+def find_peers(group: Any, is_sharded: bool = False, all_vote: bool = False) -> Peers:
     """Where the sharding is compressed, its ranks count among the replicas."""
     if dist.get_world_size() == 1:
         return Peers()
     world, hybrid = process_groups.world(), fleet.data_parallel_group()
     if is_sharded:
-        voters, ranks = open_channel(world), fleet.replica_ranks()
-        if len(ranks) == world.nranks:
+        voters = open_channel(world)
+        if hybrid.nranks * fleet.sharding_group().nranks == world.nranks:
             return Peers(voters, voters)
         if hybrid.nranks == 1:
             return Peers(open_channel(fleet.sharding_group()), voters)
-        return Peers(groups.join(voters, ranks, shared=True), voters)
+        return Peers(groups.join(voters, fleet.replica_ranks(), shared=True), voters)
     if hybrid is not None and hybrid.nranks == world.nranks:
         hybrid = None
     group = group or hybrid or world
     replicas = open_channel(group) if group.nranks > 1 else None
-    return Peers(
-        replicas, open_channel(world) if hybrid and group.ranks == hybrid.ranks else replicas
-    )
+    if not (all_vote or (hybrid and group.ranks == hybrid.ranks)):
+        return Peers(replicas, replicas)
+    voters = open_channel(world)
+    _nodes[:] = voters.gather_json(_node())
+    return Peers(replicas, voters)
 
 
 def find_sharded_mesh(ranks_per_node: int | None, shared: bool) -> Mesh:
@@ -164,19 +179,32 @@ def find_sharded_mesh(ranks_per_node: int | None, shared: bool) -> Mesh:
     return Mesh(across, sharding=group)
 
 
+def find_group_mesh(owners: Channel, ranks_per_node: int | None, shared: bool) -> Mesh:
+    """All ranks of a group of experts call this. They sit on the nodes of their sharding group."""
+    node = _own_node(open_channel(fleet.sharding_group()), ranks_per_node)
+    return Mesh(sharding=ShardingGroup(owners, _by_nodes(owners, node, shared)))
+
+
 def find_mesh(replicas: Channel | None, ranks_per_node: int | None, shared: bool = True) -> Mesh:
     """All replicas call this, once they agree on `ranks_per_node`. Unless its groups are `shared`,
     the mesh must be closed."""
     if replicas is None:
         return Mesh()
-    node = _node()
-    if ranks_per_node is not None:
-        if replicas.size % ranks_per_node:
-            raise ValueError(
-                f"ranks_per_node is {ranks_per_node}, which does not divide the group's "
-                f"{replicas.size} ranks."
-            )
-        node = str(replicas.rank // ranks_per_node)
+    return _by_nodes(replicas, _own_node(replicas, ranks_per_node), shared)
+
+
+def _own_node(replicas: Channel, ranks_per_node: int | None) -> str:
+    if ranks_per_node is None:
+        return _node()
+    if replicas.size % ranks_per_node:
+        raise ValueError(
+            f"ranks_per_node is {ranks_per_node}, which does not divide the group's "
+            f"{replicas.size} ranks."
+        )
+    return str(replicas.rank // ranks_per_node)
+
+
+def _by_nodes(replicas: Channel, node: str, shared: bool) -> Mesh:
     members: dict[str, list[int]] = {}
     for rank, name in enumerate(replicas.gather_json(node)):
         members.setdefault(name, []).append(rank)
@@ -188,16 +216,24 @@ def find_mesh(replicas: Channel | None, ranks_per_node: int | None, shared: bool
             stacklevel=2,
         )
     if len(sizes) > 1 or len(members) in (1, replicas.size):
+        replicas.connect()
         return Mesh(replicas)
     local_rank = members[node].index(replicas.rank)
     counterparts = [ranks[local_rank] for ranks in members.values()]
-    within = groups.join(replicas, members[node], shared)
-    return Mesh(groups.join(replicas, counterparts, shared), within, not shared)
+    within = _join(replicas, members[node], shared)
+    return Mesh(_join(replicas, counterparts, shared), within, not shared)
+
+
+def _join(parent: Channel, members: list[int], shared: bool) -> Channel:
+    """It connects at once, since later the ranks might reach two new groups in two orders."""
+    channel = groups.join(parent, members, shared)
+    channel.connect()
+    return channel
 
 
 def _node() -> str:
     local_rank = int(os.environ.get("PADDLE_LOCAL_RANK", dist.get_rank()))
-    return f"{groups.own_host()} {dist.get_rank() - local_rank}"
+    return f"{addresses.launcher_host()} {dist.get_rank() - local_rank}"
 
 
 def private_copy(mesh: Mesh) -> Mesh:
@@ -208,7 +244,7 @@ def private_copy(mesh: Mesh) -> Mesh:
     if mesh.is_private:
         return mesh
     across, within = (
-        channel and groups.join(channel, list(range(channel.size)), shared=False)
+        channel and _join(channel, list(range(channel.size)), shared=False)
         for channel in (mesh.across, mesh.within)
     )
     return Mesh(across, within, is_private=True)

@@ -66,6 +66,7 @@ class NcclChannel(Channel):
         return self._hosts_of(self).gather_bytes(message, interruptible)
 
     def gather_bytes_by_gpu(self, message: Array) -> Array:
+        """It needs only NCCL's ring, and so no connection between each pair of ranks."""
         return super().gather_bytes(message)
 
     def _on_device(self, start: Callable[[Tensor], Pending], tensor: Tensor) -> Pending:
@@ -77,6 +78,19 @@ class NcclChannel(Channel):
         out = self._room(tensor, 1)
         task = dist.alltoall_single(
             out_tensor=out, in_tensor=tensor, group=self.group, sync_op=False
+        )
+        return self._pending(task, out, tensor)
+
+    def all_to_all_uneven(self, parts: Sequence[Tensor]) -> Pending:
+        tensor, own = paddle.concat(list(parts)), parts[self.rank]
+        out = self._room(own, self.size)
+        task = dist.alltoall_single(
+            out_tensor=out,
+            in_tensor=tensor,
+            in_split_sizes=[part.shape[0] for part in parts],
+            out_split_sizes=[own.shape[0]] * self.size,
+            group=self.group,
+            sync_op=False,
         )
         return self._pending(task, out, tensor)
 

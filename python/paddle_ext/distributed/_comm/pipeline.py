@@ -32,6 +32,11 @@ class Link:
         self._count(math.prod(tensor.shape) // self.size * item_bytes)
         return self._in_this_mode().all_to_all(tensor)
 
+    def all_to_all_uneven(self, parts: Sequence[Tensor]) -> Pending:
+        others = [part for rank, part in enumerate(parts) if rank != self.rank]
+        self._counters.count_sent(sum(math.prod(part.shape) for part in others), self._is_within)
+        return self._channel.all_to_all_uneven(parts)
+
     def all_gather(self, tensor: Tensor, item_bytes: int = 1) -> Pending:
         self._count(math.prod(tensor.shape) * item_bytes)
         return self._in_this_mode().all_gather(tensor)

@@ -18,6 +18,7 @@ from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext.distributed._comm import consistency, mesh, watchdog
 from paddle_ext.distributed._comm.channel import HEADER, Channel
+from paddle_ext.distributed._comm.groups import open_channel
 from paddle_ext.distributed._comm.mesh import Mesh, Peers
 from paddle_ext.distributed._comm.program import ProgramChannel
 from paddle_ext.distributed._comm.watchdog import Call
@@ -50,14 +51,18 @@ class Vote:
 class Replicas:
     """Every rank must call these methods in the same order, once it has connected."""
 
-    def __init__(self, counters: Counters) -> None:
-        self.counters, self.peers, self.mesh = counters, Peers(), Mesh()
+    def __init__(
+        self, counters: Counters, peers: Peers | None = None, own_mesh: Mesh | None = None
+    ) -> None:
+        self.counters, self.peers, self.mesh = counters, peers or Peers(), own_mesh or Mesh()
         self.is_connected = False
         self._places = [0]
         # The stages of a pipeline have different numbers of these, but their votes are one size.
         self._most_tensors = self._most_rates = 0
         # It is the same on all voters, and another for each exchange that they have.
         self._number = 0
+        # By the id of a group of experts: the same for its ranks alone.
+        self._groups: dict[int, Replicas] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Replicas:
         """The copy talks to the same ranks."""
@@ -68,7 +73,7 @@ class Replicas:
     def connect(self, options: Options, compare: Callable[[], None], shares_groups: bool) -> None:
         """`compare` runs before the mesh is made, for which the ranks must agree on the options."""
         with modes.eagerly():
-            self.peers = mesh.find_peers(options.group, options.is_sharded)
+            self.peers = mesh.find_peers(options.group, options.is_sharded, options.all_vote)
             self._places = self.peers.replica_places()
             compare()
             if options.is_sharded:
@@ -77,6 +82,21 @@ class Replicas:
                 replicas = self.peers.replicas
                 self.mesh = mesh.find_mesh(replicas, options.ranks_per_node, shares_groups)
         self.is_connected = True
+
+    def join(self, group: Any, options: Options, shares_groups: bool) -> None:
+        """All ranks of a group of experts call this. It does something only the first time."""
+        if group.id not in self._groups:
+            channel = open_channel(group)
+            found = mesh.find_group_mesh(channel, options.ranks_per_node, shares_groups)
+            self._groups[group.id] = Replicas(self.counters, Peers(channel, channel), found)
+
+    def of_group(self, group: Any) -> Replicas:
+        """Returns the ranks that hold an entry of this group. They take no votes of their own."""
+        return self if group is None else self._groups[group.id]
+
+    def close(self) -> None:
+        for replicas in (self, *self._groups.values()):
+            replicas.mesh.close()
 
     @property
     def is_first(self) -> bool:

@@ -50,9 +50,14 @@ class Encoding:
     sends_direction: bool = False
     # Whether a thin matrix's scales travel as half a byte each.
     packs_scales: bool = False
+    # Under sharding the weights' deltas have this codec, if not that of the gradients.
+    delta_codec: Codec | None = None
 
     def dense(self) -> "Encoding":
         return Encoding(DENSE, sends_direction=self.sends_direction)
+
+    def codec_of_deltas(self, falls_back: bool) -> Codec:
+        return self.four_bit().codec if falls_back else self.delta_codec or self.codec
 
     def four_bit(self) -> "Encoding":
         return Encoding(FOUR_BIT, self.has_scales) if self.codec.needs_correction else self

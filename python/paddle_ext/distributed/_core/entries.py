@@ -18,7 +18,7 @@ import paddle
 from paddle_ext import _ops
 from paddle_ext._paddle import fleet
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext._paddle.sharding import Part
+from paddle_ext._paddle.parts import Part
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed._core.codec import Encoding
 from paddle_ext.distributed._core.layout import RESIDUALS, Placement
@@ -44,13 +44,18 @@ class Entry:
 
     @property
     def owner(self) -> int:
-        """Where stage 1 is compressed, this rank of the sharding group updates it."""
+        """Where stage 1 is compressed, this rank of its group updates it."""
         return self.part.owner if self.part else 0
 
     @property
+    def group(self) -> Any:
+        """It is None unless the entry travels in a group of its own, as a sharded expert does."""
+        return self.part.group if self.part else None
+
+    @property
     def is_local(self) -> bool:
-        """Each rank has its own, as it has of an expert."""
-        return fleet.is_local(self.param)
+        """Each rank has its own, as it has of an expert that has no replicas."""
+        return not self.part and fleet.is_local(self.param)
 
     def weights(self) -> Tensor:
         return self.part.weights() if self.part else self.param
@@ -69,6 +74,7 @@ class Entries:
     def __init__(self) -> None:
         self._entries: list[Entry] = []
         self._params: TensorList | None = None
+        self._groups: Index | None = None
         # It changes whenever what has been worked out from the table no longer holds.
         self.version = 0
         # As of the last comparison: the entries that are not local, and those that a rank trains.
@@ -90,13 +96,23 @@ class Entries:
         """Replaces an entry, or adds one at the end."""
         if position == len(self) or not entry.is_like(self[position]):
             self._entries[position : position + 1] = [entry]
-            self._params, self.version = None, self.version + 1
+            self._params = self._groups = None
+            self.version += 1
 
     @property
     def params(self) -> TensorList:
         if self._params is None:
             self._params = TensorList(entry.param for entry in self)
         return self._params
+
+    def by_group(self, positions: Index) -> list[Index]:
+        """Says where each group's entries stand among these. All ranks have one order of groups."""
+        if self._groups is None:
+            numbers: dict[Any, int] = {}
+            found = [numbers.setdefault(entry.group, len(numbers)) for entry in self]
+            self._groups = np.array(found, np.int64)
+        groups = self._groups[positions]
+        return [(groups == number).nonzero()[0] for number in np.unique(groups)]
 
     def note_comparison(self, shared: Index, trainable: Index) -> None:
         self.shared, self.trainable, self._compared = shared, trainable, len(self)

@@ -92,6 +92,11 @@ class Exchange:
         # The weights and their types may change before the first step.
         self.entries.compare_again()
 
+    def join_groups(self) -> None:
+        """All ranks call this once they are connected, whenever their entries have new groups."""
+        for group in dict.fromkeys(entry.group for entry in self.entries if entry.group):
+            self.replicas.join(group, self.options, not self._will_close)
+
     def compare(self, facts: Facts) -> None:
         """Raises on every rank if the replicas differ in their entries, or in the given facts."""
         entries = self.entries
@@ -270,7 +275,7 @@ class Exchange:
         ]
 
     def share_metadata(self, step: Step) -> Iterator[Work]:
-        """Yields the works that have left during the backward pass, and then one with the rest."""
+        """Yields the works that have left during the backward pass, and then each group's rest."""
         is_left = np.ones(len(step.positions), bool)
         index_of = np.zeros(len(self.entries), np.int64)
         index_of[step.positions] = np.arange(len(step.positions))
@@ -278,9 +283,9 @@ class Exchange:
             is_left[index_of[work.positions]] = False
             work.hold(step.grads.take(index_of[work.positions]))
             yield self._counted(work)
-        if len(left := is_left.nonzero()[0]):
-            own = None if step.is_edited else step.measured
-            yield self._counted(self.measure(step, left, own))
+        left, own = is_left.nonzero()[0], None if step.is_edited else step.measured
+        for index in self.entries.by_group(step.positions[left]):
+            yield self._counted(self.measure(step, left[index], own))
 
     def measure(self, step: Step, index: Index, own: Measured | None = None) -> Work:
         """Makes a work of some of the step's gradients. `own` saves a pass, if its plan fits."""
@@ -291,6 +296,7 @@ class Exchange:
         return pipeline.run(plan.share(grads, own, step.skip_update), self.counters)
 
     def _counted(self, work: Work) -> Work:
+        self.counters.add_bits(work.plan.numel_by_bits)
         if work.true_norm is not None:
             self.counters.add_norms(work.true_norm)
         return work
@@ -349,8 +355,10 @@ class Exchange:
 
     # Checkpoints, and the end.
 
-    def layout(self) -> resharding.Layout:
-        return resharding.Layout.of(self.replicas.mesh, self.planner.placements)
+    def layout(self, with_experts: bool = True) -> resharding.Layout:
+        pairs = zip(self.entries, self.planner.placements, strict=True)
+        placements = [placement for entry, placement in pairs if with_experts or not entry.group]
+        return resharding.Layout.of(self.replicas.mesh, placements)
 
     def forget(self, positions: Sequence[int]) -> None:
         """Makes these entries' next exchange like a first one."""
@@ -367,7 +375,7 @@ class Exchange:
 
     def close(self) -> None:
         gloo.stop_threads()
-        self.replicas.mesh.close()
+        self.replicas.close()
         self.overlap.close()
         self.residuals.forget(range(len(self.entries)))
         self.weights.forget(range(len(self.entries)))

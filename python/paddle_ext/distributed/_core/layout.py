@@ -6,7 +6,6 @@ robin. Under sharding stage 1, Fleet gives each tensor one owner, in whose row i
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,22 +13,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_ext._paddle.modes import Array
+from paddle_ext._paddle import views
+from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.tensor_list import Index
+from paddle_ext._shapes import matrix_columns
 from paddle_ext.distributed._comm.mesh import Mesh
 from paddle_ext.distributed._core.codec import BLOCK, DENSE, Encoding, blocks_of
 
 # What a rank has yet to send to the owners, and what an owner has yet to send to all.
 UP, DOWN = RESIDUALS = ("up_residual", "down_residual")
 _FEWEST_TOKENS = 2**14
+_LEAST_FILL = 0.9
 # A rank's packets for this many elements take 35 KB, beside which a message's headers are small.
 _WORTH_A_MESSAGE = 2**20
-
-
-def matrix_columns(shape: Sequence[int]) -> int:
-    """A tensor is a matrix of its first axis by the rest, leading 1s aside. A vector gives 0."""
-    axes = list(itertools.dropwhile(lambda size: size == 1, shape))
-    return math.prod(axes[1:]) if len(axes) > 1 and axes[0] else 0
 
 
 @dataclass(frozen=True)
@@ -187,6 +183,19 @@ def by_owner(numels: Index, rows: Index) -> Slots:
     return Slots(numels, rows * length + starts, length)
 
 
+def used_lengths(slots: Slots, row_count: int) -> Index:
+    """Says how many packets each row from `by_owner` has before its padding."""
+    lengths, (rows, starts) = np.zeros(row_count, np.int64), divmod(slots.first, slots.row_length)
+    np.maximum.at(lengths, rows, starts + -(-slots.numels // BLOCK))
+    return lengths
+
+
+def are_even(lengths: Index) -> bool:
+    """Such rows travel padded, in one collective. Whole tensors may leave them far from even, and
+    Muon's sharder gives most ranks none."""
+    return bool(lengths.mean() >= _LEAST_FILL * lengths.max())
+
+
 def bucket_limit(numel: int, world_size: int, bucket_numel: int, parts: int) -> int:
     """Cuts a model into `parts` that can overlap, unless their messages would be too short."""
     if world_size == 1:
@@ -211,6 +220,12 @@ class Columns(NamedTuple):
     # Masks of the tensors whose first block it has, and of those whose last block it has.
     starting: Array
     ending: Array
+
+    def of_row(self, packets: Tensor, row: int, used: int) -> Tensor:
+        """Returns a view of the row's packets in this bucket, or of one if it has only padding."""
+        _, length, width = packets.shape
+        count = max(min(self.end, used) - self.begin, 1)
+        return views.elements(packets, (row * length + self.begin) * width, [count, width])
 
 
 def columns(slots: Slots, row_count: int, limit: int) -> Iterator[Columns]:

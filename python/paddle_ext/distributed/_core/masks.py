@@ -87,7 +87,10 @@ class GradientMasks:
         """Adds this rank's gradients to its masks, unless the flag on the device is set."""
         shared = self._entries.shared
         if self._sample is None or not np.array_equal(self._sample.shared, shared):
-            wanted = np.array(list(filter(self._may_be_pruned, shared.tolist())), np.int64)
+            # A sharded job needs no sample, and stage 3 keeps no weights to take one from.
+            in_parts = {id(entry.param) for entry in self._entries if entry.part}
+            wholes = [i for i in shared.tolist() if id(self._entries[i].param) not in in_parts]
+            wanted = np.array(list(filter(self._may_be_pruned, wholes)), np.int64)
             self._sample = _Sample(shared, wanted, self._entries.params.take(wanted))
         self._sample.count()
         self._counts = self._add(_among(positions, grads, self._masks.keys()), is_out_of_range)
@@ -118,18 +121,23 @@ class GradientMasks:
     def agree(self, step: Step) -> None:
         """All ranks call this, and get the bits that any has set."""
         changed, flags = step.flags.grown | step.flags.pruned, step.flags
-        if self._masks_all_zeros:
-            changed = changed | set(step.positions.tolist()) - self._looked_at
-        grads = _among(step.positions[: step.shared], step.grads, changed - flags.non_finite)
+        new = set(step.positions.tolist()) - self._looked_at if self._masks_all_zeros else set()
+        grads = _among(
+            step.positions[: step.shared], step.grads, (changed | new) - flags.non_finite
+        )
         self._looked_at.update(grads, step.positions[step.shared :].tolist())
         if not (grads := {i: grad for i, grad in grads.items() if self._is_encoded(i)}):
             return
-        for position in grads:
-            if position in flags.pruned or position not in self._masks:
-                self._start(position, position in flags.pruned)
-        own = [self._change(i) if clear else None for i, (_, clear) in _rows(self._add(grads))]
-        by_rank = map(unpacked, self._replicas.gather_bytes(packed(own)))
-        for position, *changes in zip(grads, *by_rank, strict=True):
+        for position in grads.keys() & (flags.pruned | new):
+            self._start(position, position in flags.pruned)
+        # Another group of experts may have set a flag for an entry that has no mask here.
+        counts = _rows(self._add({i: grad for i, grad in grads.items() if i in self._masks}))
+        own = {position: self._change(position) for position, (_, clear) in counts if clear}
+        messages = self._replicas.gather_bytes(packed(map(own.get, grads)))
+        ranks = self._replicas.peers.replica_ranks or [0]
+        for position, *changes in zip(grads, *map(unpacked, messages), strict=True):
+            if group := self._entries[position].group:
+                changes = [changes[ranks.index(rank)] for rank in group.ranks]
             self._merge(position, changes)
 
     def masked(self, positions: Index, but: Set[int] = frozenset()) -> Index:
@@ -158,9 +166,8 @@ class GradientMasks:
         return self._planner.placements[position].encoding.codec != DENSE
 
     def _may_be_pruned(self, position: int) -> bool:
-        """A sharded job needs no sample, since its owners know when the script has written."""
         entry = self._entries[position]
-        if self._replicas.mesh.sharding or entry.part or not storage.has_memory(entry.param):
+        if self._replicas.mesh.sharding or not storage.has_memory(entry.param):
             return False
         return self._is_encoded(position) and (self._masks_all_zeros or len(entry.shape) > 1)
 
@@ -190,7 +197,8 @@ class GradientMasks:
     def _merge(self, position: int, changes: list[Change]) -> None:
         self._grown.discard(position)
         self._pruned.discard(position)
-        agreed = self.agreed[position]
+        if (agreed := self.agreed.get(position)) is None:
+            return
         is_new = not agreed.any()
         for places, words in filter(None, changes):
             agreed[places] |= words

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Set
 
+from paddle_ext._paddle.modes import Array
 from paddle_ext.distributed._core.codec import Encoding
 
-FORMAT = 3
+FORMAT = 4
 _FORMATS_1_AND_2 = 1
 # What stands for the entries that an exchange's memory did not yet have in format 3's release.
 EMPTY_MEMORY = {
@@ -23,7 +24,7 @@ EMPTY_MEMORY = {
 
 
 def check_readable(numbers: list[int], key: str) -> None:
-    if numbers[:1] not in ([FORMAT], [_FORMATS_1_AND_2]) or len(numbers) != 5:
+    if numbers[:1] not in ([FORMAT], [3], [_FORMATS_1_AND_2]) or len(numbers) != 5:
         raise ValueError(
             f"The checkpoint's {key!r} is {numbers}, but this paddle-ext reads only up to format "
             f"version {FORMAT}: upgrade it."
@@ -50,3 +51,14 @@ def spreads_residuals(format_version: int, encoding: Encoding) -> bool:
     """Says whether an optimizer with no sharded state saved both residuals in the parameter's
     shape. The SGD classes, which have no scales, saved them as each rank held them."""
     return format_version != _FORMATS_1_AND_2 or encoding.has_scales
+
+
+def has_experts(format_version: int) -> bool:
+    """Up to format 3, an expert's group stayed with Paddle, and had no entries."""
+    return format_version > 3
+
+
+def restacked(stored: Array, shape: tuple[int, ...]) -> Array:
+    """Up to format 3, a part of a stack had one row for each of its matrices."""
+    was_flat = len(shape) == 3 and stored.shape == (shape[0], shape[1] * shape[2])
+    return stored.reshape(shape) if was_flat else stored

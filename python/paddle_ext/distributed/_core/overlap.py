@@ -23,7 +23,7 @@ from paddle_ext import _interrupts
 from paddle_ext._paddle import gradients, modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.readings import Reading
-from paddle_ext._paddle.streams import SideStream
+from paddle_ext._paddle.streams import SideStream, has_memory_for_each_stream
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed._comm import mesh, watchdog
 from paddle_ext.distributed._comm.pipeline import Pipeline, Stages
@@ -100,7 +100,9 @@ class Overlap:
         return bool(self._pass and self._pass.pipeline)
 
     def is_worthwhile(self, positions: Index) -> bool:
-        return len(self._planner.early_cuts(positions)) > 1
+        """On a GPU it needs a side stream, which is not safe with every allocator."""
+        is_safe = self._replicas.mesh.gpu is None or has_memory_for_each_stream()
+        return is_safe and len(self._planner.early_cuts(positions)) > 1
 
     def connect_ahead(self, positions: Index) -> None:
         """All ranks connect now, since NCCL needs memory, of which a backward pass leaves least."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -63,13 +64,17 @@ class Plan:
         self.scatters: list[ReduceScatter] = []
         # These are exchanged among the replicas.
         self.buckets: list[Bucket] = []
+        # How many elements travel with each number of bits.
+        self.numel_by_bits = Counter[int]()
         kinds = table.kinds[positions]
         for kind in dict.fromkeys(kinds.tolist()):
             self._add((kinds == kind).nonzero()[0], bucket_numel)
 
     def _add(self, index: Index, bucket_numel: int | None) -> None:
         table, positions = self.context.table, self.context.positions
-        mesh = table.placements[positions[index[0]]].mesh
+        first = table.placements[positions[index[0]]]
+        mesh = first.mesh
+        self.numel_by_bits[first.encoding.codec.bits] += int(table.numels[positions[index]].sum())
         if mesh.sharding:
             assert bucket_numel
             self.scatters.append(ReduceScatter(self.context, index, bucket_numel))
@@ -106,7 +111,8 @@ class _Kept:
     version: int
     placements: list[Placement] = field(default_factory=list)
     table: tuple[object, Table | None] = None, None
-    plan: tuple[object, Plan | None] = None, None
+    # There is one for each group of entries.
+    plans: dict[Any, tuple[object, Plan]] = field(default_factory=dict)
     early_plans: tuple[object, Sequence[tuple[Index, Plan]]] = None, ()
 
 
@@ -137,7 +143,7 @@ class Planner:
         lengths = layout.sketch_lengths(numels, [numels[i] for i in self._entries.trainable])
         blocks: dict[tuple[bool, Mesh], int] = {}
         for entry, numel, length in zip(self._entries, numels, lengths, strict=True):
-            encoding, mesh = entry.encoding, self._replicas.mesh
+            encoding, mesh = entry.encoding, self._replicas.of_group(entry.group).mesh
             if entry.is_local:
                 encoding, mesh = encoding.dense(), Mesh()
             kind = encoding.codec == DENSE, mesh
@@ -153,7 +159,7 @@ class Planner:
 
     def last_plan(self, positions: Index, precision: Precision) -> Plan | None:
         """Returns it if it was made for the same. A program's variables are new each time."""
-        made_for, plan = self._kept.plan
+        made_for, plan = self._kept.plans.get(self._group_of(positions), (None, None))
         return plan if made_for == (positions.tobytes(), precision) and modes.is_dynamic() else None
 
     def plan(self, positions: Index, shared: int, precision: Precision) -> Plan:
@@ -163,12 +169,17 @@ class Planner:
         made_for, table = self._kept.table
         codecs = replace(precision, has_sketches=False)
         if not (table and made_for == codecs and table.has_state[positions].all()):
+            if made_for != codecs:
+                self._kept.plans.clear()
             table = self._table(positions, precision)
             self._kept.table = (codecs, table) if modes.is_dynamic() else (None, None)
         sketched = shared * precision.has_sketches
         plan = self._plan(table, positions, sketched, self._options.bucket_numel)
-        self._kept.plan = (positions.tobytes(), precision), plan
+        self._kept.plans[self._group_of(positions)] = (positions.tobytes(), precision), plan
         return plan
+
+    def _group_of(self, positions: Index) -> Any:
+        return self._entries[positions[0]].group if len(positions) else None
 
     def early_cuts(self, positions: Index) -> list[slice]:
         """Returns the runs of these that would each travel as one during a backward pass."""

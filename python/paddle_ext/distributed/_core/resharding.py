@@ -40,7 +40,9 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, mesh: Mesh, placements: Iterable[Placement]) -> Layout:
-        shards = np.array([placement.first_shard for placement in placements], "<i8")
+        """An expert's part counts by its size, which depends on the size of its group."""
+        numbers = [x.numel if _is_in_other_group(x, mesh) else x.first_shard for x in placements]
+        shards = np.array(numbers, "<i8")
         digest, own = zlib.crc32(shards.tobytes()) >> 8, Shards.owned(mesh).first
         if group := mesh.sharding:
             size, own = mesh.world_size * group.all.size, own * group.all.size + group.all.rank
@@ -62,6 +64,10 @@ class Layout(NamedTuple):
 
     def loads_whole_in(self, ours: Layout) -> bool:
         return self.world_size <= 1 or self.matches(ours)
+
+
+def _is_in_other_group(placement: Placement, mesh: Mesh) -> bool:
+    return placement.mesh.sharding not in (None, mesh.sharding)
 
 
 CONSOLIDATED = Layout(migrations.FORMAT, 0, 0, 0, 0)

@@ -6,7 +6,7 @@ Gradients are reduce-scattered to their owners, and the deltas of the weights ar
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed._comm import pipeline
 from paddle_ext.distributed._comm.channel import all_of
-from paddle_ext.distributed._comm.mesh import Mesh
+from paddle_ext.distributed._comm.mesh import Mesh, ShardingGroup
 from paddle_ext.distributed._comm.pipeline import Link, Links, Pipeline, Stages
 from paddle_ext.distributed._core import layout
 from paddle_ext.distributed._core.bucket import Bucket, Consume, PlanContext, Work
@@ -63,6 +63,7 @@ class ReduceScatter:
         order = order[self._owners[order].argsort(kind="stable")]
         rows = np.array(list(map(self._group.node_of, self._owners[order])), np.int64)
         self._slots = layout.by_owner(table.numels[positions[order]], rows)
+        self._used = layout.used_lengths(self._slots, nodes)
         self._buckets = [
             (
                 columns,
@@ -127,8 +128,14 @@ class ReduceScatter:
                 _ops.encode_(
                     grad=work.grads.take(index), packets=slots, **arguments, **work.arguments
                 )
-            stretch = np.s_[:, columns.begin : columns.end]
-            packets[stretch] = yield across.all_to_all(packets[stretch].contiguous())
+            if layout.are_even(self._used):
+                received = yield across.all_to_all(
+                    packets[:, columns.begin : columns.end].contiguous()
+                )
+            else:
+                rows = [columns.of_row(packets, *row) for row in enumerate(self._used.tolist())]
+                received = (yield across.all_to_all_uneven(rows)).reshape([across.size, -1, width])
+            packets[:, columns.begin : columns.begin + received.shape[1]] = received
             if decoded and self._has_replicas:
                 decoded.decode(packets, work, counts_step=False)
             elif decoded:
@@ -169,12 +176,17 @@ class AllGather:
         )
         order = rows.argsort(kind="stable")
         numels = np.array([math.prod(weights[i].shape) for i in order], np.int64)
-        slots = layout.by_owner(numels, rows[order])
+        # An owner that has nothing gets no row.
+        _, firsts, rows = np.unique(rows[order], return_index=True, return_inverse=True)
+        row_owners = np.array(owners)[order][firsts].tolist()
+        slots = layout.by_owner(numels, rows)
+        used = layout.used_lengths(slots, len(row_owners))
+        is_even = len(row_owners) == group.all.size and layout.are_even(used)
         is_own = np.array(owners)[order] == group.all.rank
         has_mask = np.array([masks[i] is not None for i in order])
         length, width = slots.row_length, codec.packet_bytes
         own_row = storage.scratch([1, length, width], "uint8")
-        packets = storage.scratch([group.all.size, length, width], "uint8")
+        packets = storage.scratch([len(row_owners), length, width], "uint8")
         # A new seed in each step saves a count for each tensor.
         steps = TensorList(storage.scratch([1], "int64") for _ in weights)
         given: dict[str, Any] = {"bits": codec.bits, "seed": self._seed ^ step}
@@ -190,7 +202,7 @@ class AllGather:
             _ops.decode_(
                 grad=into,
                 keep=keep,
-                packets=views.elements(packets, 0, [1, group.all.size * length, width]),
+                packets=views.elements(packets, 0, [1, len(row_owners) * length, width]),
                 step=steps.take(chosen),
                 first_slot=slots.first[chosen],
                 numel=numels[chosen],
@@ -203,7 +215,17 @@ class AllGather:
             if len(starting := (columns.starting & is_own).nonzero()[0]):
                 encode(starting)
             stretch = np.s_[:, columns.begin : columns.end]
-            packets[stretch] = yield from links.all_gather(own_row[stretch].contiguous())
+            if is_even:
+                packets[stretch] = yield from links.all_gather(own_row[stretch].contiguous())
+            else:
+                by_owner = {
+                    owner: columns.of_row(packets, row, int(used[row]))
+                    for row, owner in enumerate(row_owners)
+                    if used[row] > columns.begin
+                }
+                if (own := by_owner.get(group.all.rank)) is not None:
+                    paddle.assign(columns.of_row(own_row, 0, columns.begin + own.shape[0]), own)
+                yield from _broadcasts(group, links, by_owner)
             if len(plain := (columns.ending & ~has_mask).nonzero()[0]):
                 decode(plain, weights.take(order[plain]), keep=1.0)
             # These go one at a time, since each needs room for its delta.
@@ -214,7 +236,7 @@ class AllGather:
                 _ops.keep_marked_(x=[delta], marks=[masks[order[place]]])
                 add_negating([weight], [delta], [weight])
 
-        buckets = _buckets(slots, group.all.size, self._bucket_numel)
+        buckets = _buckets(slots, len(row_owners), self._bucket_numel)
         Pipeline(list(map(stages, buckets)), self._counters).finish()
 
     def copy(self, owners: Sequence[int], weights: Sequence[Tensor]) -> None:
@@ -233,6 +255,18 @@ class AllGather:
     def count_dense(self, weights: Sequence[Tensor]) -> None:
         size = sum(math.prod(weight.shape) * weight.element_size() for weight in weights)
         self._counters.count_dense((self._group.mesh.nodes - 1) * size // self._group.all.size)
+
+
+def _broadcasts(group: ShardingGroup, links: Links, by_owner: Mapping[int, Tensor]) -> Stages:
+    """Each owner's packets go to its counterparts, and from those to the rest of their nodes."""
+    place = group.place_in_node(group.all.rank)
+    crossing = [owner for owner in by_owner if group.place_in_node(owner) == place]
+    if links.across:
+        roots = list(map(group.node_of, crossing))
+        yield from _copies(links.across, roots, [by_owner[owner] for owner in crossing])
+    if links.within:
+        roots = list(map(group.place_in_node, by_owner))
+        yield from _copies(links.within, roots, list(by_owner.values()))
 
 
 def _copies(link: Link, roots: Sequence[int], tensors: Sequence[Tensor]) -> Stages:

@@ -9,7 +9,7 @@ Between two steps, the target's memory holds the residual.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._comm.replicas import Replicas
 from paddle_ext.distributed._comm.watchdog import Call
 from paddle_ext.distributed._core import masks, sketch
-from paddle_ext.distributed._core.codec import DENSE, Precision
+from paddle_ext.distributed._core.codec import DENSE
 from paddle_ext.distributed._core.entries import Entries
 from paddle_ext.distributed._core.sharded import AllGather, add_negating, deltas_of
 from paddle_ext.distributed._options import Options
@@ -54,7 +54,7 @@ class Saved(NamedTuple):
 class Weights:
     def __init__(self, entries: Entries, replicas: Replicas, options: Options) -> None:
         self._entries, self._replicas, self._options = entries, replicas, options
-        self._masks = _DeltaMasks(entries, replicas)
+        self._masks = _DeltaMasks(entries)
         # The rest is for the entries that this rank owns. A step takes their residuals out.
         self._residuals: dict[int, Tensor] = {}
         # The weights' sketch as the last step has left it, which is a row of a table.
@@ -77,7 +77,10 @@ class Weights:
 
     def begin(self, parts: Parts, targets: Sequence[Target]) -> set[int]:
         """All ranks fill their targets. Returns those that the script has written to."""
-        sketches, own = self._make_equal(parts), [target.position for target in targets]
+        sketches: dict[int, Array] = {}
+        own = [target.position for target in targets]
+        for replicas, of_group in self._by_group(parts):
+            sketches |= self._make_equal(replicas, of_group)
         self._written = {i for i in own if self._is_written(i, sketches[i])}
         self._follow_writes(parts, sketches)
         for target in targets:
@@ -90,16 +93,22 @@ class Weights:
             add_negating([parts[position] for position in owing], residuals, list(owing.values()))
         return self._written
 
-    def _make_equal(self, parts: Parts) -> dict[int, Array]:
+    def _by_group(self, parts: Parts) -> Iterator[tuple[Replicas, Parts]]:
+        positions = np.array(list(parts), np.int64)
+        for index in self._entries.by_group(positions):
+            replicas = self._replicas.of_group(self._entries[positions[index[0]]].group)
+            yield replicas, {position: parts[position] for position in positions[index].tolist()}
+
+    def _make_equal(self, replicas: Replicas, parts: Parts) -> dict[int, Array]:
         """Where the ranks have written different values, the owner's win, as in the dense job.
         Returns the weights' sketches."""
         sketches = sketch.of(list(parts.values()))
-        if not self._replicas.has_same(Call.STEP, zlib.crc32(sketches.tobytes())):
+        if not replicas.has_same(Call.STEP, zlib.crc32(sketches.tobytes())):
             own = np.array([zlib.crc32(row.tobytes()) for row in sketches], "<u4")
-            by_rank = self._replicas.gather_bytes(own.tobytes())
+            by_rank = replicas.gather_bytes(own.tobytes())
             is_same = np.all([np.frombuffer(theirs, "<u4") == own for theirs in by_rank], axis=0)
             differing = np.array(list(parts))[~is_same].tolist()
-            self._all_gather().copy_from_first_replica(*self._with_owners(parts, differing))
+            self._all_gather(replicas).copy_from_first_replica(*self._with_owners(parts, differing))
             sketches = sketch.of(list(parts.values()))
         return dict(zip(parts, sketches, strict=True))
 
@@ -122,10 +131,20 @@ class Weights:
         self._residuals |= {target.position: target.values for target in targets}
 
     def send(self, parts: Parts, targets: Sequence[Target], falls_back: bool, step: int) -> None:
-        """All ranks call this after the update. The entries that are not dense share one codec."""
-        all_gather, precision = self._all_gather(), Precision(falls_back=falls_back)
+        """All ranks call this after the update."""
+        for replicas, of_group in self._by_group(parts):
+            own = [target for target in targets if target.position in of_group]
+            self._send(replicas, of_group, own, falls_back, step)
+        table = sketch.reading([parts[target.position] for target in targets])
+        self._left |= {target.position: (table, row) for row, target in enumerate(targets)}
+
+    def _send(
+        self, replicas: Replicas, parts: Parts, targets: list[Target], falls_back: bool, step: int
+    ) -> None:
+        """The entries that are not dense share one codec."""
+        all_gather = self._all_gather(replicas)
         all_gather.count_dense(list(parts.values()))
-        codecs = {i: precision.encoding(i, self._entries[i].encoding).codec for i in parts}
+        codecs = {i: self._entries[i].encoding.codec_of_deltas(falls_back) for i in parts}
         for target in targets:
             if codecs[target.position] == DENSE:
                 paddle.assign(target.values, parts[target.position])
@@ -134,13 +153,11 @@ class Weights:
             sent = [target for target in targets if codecs[target.position] != DENSE]
             for target in sent:
                 self._look_for_still_weights(parts[target.position], target)
-            self._masks.agree(encoded)
+            self._masks.agree(replicas, encoded)
             values = TensorList(target.values for target in sent)
             own_masks = list(map(self._masks.of, encoded))
             owners, weights = self._with_owners(parts, encoded)
             all_gather.add_deltas(codecs[encoded[0]], owners, weights, values, own_masks, step)
-        table = sketch.reading([parts[target.position] for target in targets])
-        self._left |= {target.position: (table, row) for row, target in enumerate(targets)}
 
     def _look_for_still_weights(self, weights: Tensor, target: Target) -> None:
         position = target.position
@@ -152,8 +169,8 @@ class Weights:
     def _with_owners(self, parts: Parts, positions: list[int]) -> tuple[list[int], TensorList]:
         return [self._entries[i].owner for i in positions], TensorList(parts[i] for i in positions)
 
-    def _all_gather(self) -> AllGather:
-        replicas, options = self._replicas, self._options
+    def _all_gather(self, replicas: Replicas) -> AllGather:
+        options = self._options
         return AllGather(replicas.mesh, options.seed, options.bucket_numel, replicas.counters)
 
     # Checkpoints.
@@ -187,8 +204,8 @@ class _DeltaMasks:
     do: half-precision weights take their first step one by one, and each new bit has to travel.
     """
 
-    def __init__(self, entries: Entries, replicas: Replicas) -> None:
-        self._entries, self._replicas = entries, replicas
+    def __init__(self, entries: Entries) -> None:
+        self._entries = entries
         self._masks: dict[int, Tensor] = {}
         # For the entries that this rank has looked at in this step: the bits that change, how many
         # words have such bits, and the counts of the new mask.
@@ -212,15 +229,15 @@ class _DeltaMasks:
         changes = after if before is None else after ^ before
         self._found[position] = changes, Reading(paddle.count_nonzero(changes)), counts
 
-    def agree(self, positions: Sequence[int]) -> None:
+    def agree(self, replicas: Replicas, positions: Sequence[int]) -> None:
         """All ranks call this, and get the masks that the owners have found."""
-        group = self._replicas.mesh.sharding
+        group = replicas.mesh.sharding
         assert group
         by_owner: list[list[int]] = [[] for _ in range(group.all.size)]
         for position in positions:
             by_owner[self._entries[position].owner].append(position)
-        messages = self._replicas.gather_bytes(self._message(by_owner[group.all.rank]))
-        by_rank = dict(zip(self._replicas.peers.replica_ranks or (), messages, strict=True))
+        messages = replicas.gather_bytes(self._message(by_owner[group.all.rank]))
+        by_rank = dict(zip(replicas.peers.replica_ranks or (), messages, strict=True))
         for rank, theirs in zip(group.all.group.ranks, by_owner, strict=True):
             if by_rank[rank]:
                 for position, change in zip(theirs, masks.unpacked(by_rank[rank]), strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,8 @@ class Averager:
         self.param_ids: set[int] = set()
         self.reducer_of: dict[int, Reducer] = {}
         self._in_model, self.has_averaged = in_model, False
+        # It loads a checkpoint that has come before a pipeline's buffers, and so too early.
+        self.pending_load: Callable[[], None] | None = None
         self.register()
 
     @paddle.no_grad()
@@ -97,7 +99,7 @@ class Averager:
             reducer.stop_listening()
             parameters = reducer.parameters
             own = parameters.averaged() if params is None else params
-            if parameters.lazy_rows and not parameters.stage_1:
+            if parameters.lazy_rows and not parameters.is_sharded:
                 parameters.lazy_rows.average(self.exchange.replicas, parameters.averaged())
                 own = [param for param in own if id(param) not in parameters.lazy_rows.ids]
             if not parameters.are_registered(own):
@@ -188,7 +190,7 @@ class Averager:
             parameters = reducer.parameters
             parameters.register(self.exchange.entries, reducer.policy.encoding, self._in_model)
             self.reducer_of |= dict.fromkeys(parameters.wholes, reducer)
-            self.param_ids.update(parameters.wholes, map(id, parameters.averaged()))
+            self.param_ids.update(parameters.lasting_ids())
 
     def connect(self) -> None:
         """It does something only the first time."""
@@ -196,6 +198,15 @@ class Averager:
             self.register()
             self.exchange.connect(self._facts)
             self._adopt()
+
+    def take_parts(self) -> None:
+        """All ranks call this when a sharder's parts have become known."""
+        self.connect()
+        self.register()
+        self.exchange.join_groups()
+        load, self.pending_load = self.pending_load, None
+        if load:
+            load()
 
     def _compare(self) -> None:
         self.register()

@@ -147,7 +147,12 @@ def load(averager: Averager, state_dict: Mapping[str, Any]) -> None:
     _settle(averager)
     exchange = averager.exchange
     _stored(state_dict, LAYOUT)
-    theirs, ours = Layout.read(state_dict, LAYOUT), exchange.layout()
+    theirs = Layout.read(state_dict, LAYOUT)
+    sharders = filter(None, (reducer.parameters.all_parts for reducer in averager.reducers))
+    if any(sharder.awaits_buffers for sharder in sharders):
+        averager.pending_load = functools.partial(load, averager, dict(state_dict))
+        return
+    ours = exchange.layout(with_experts=migrations.has_experts(theirs.format_version))
     # Under sharding, another job has cut the parameters into other parts.
     is_ours = theirs.matches(ours) or not exchange.options.is_sharded
     positions = {str(position): position for position in range(len(exchange.entries))}
@@ -250,7 +255,7 @@ def _read(
     shape: tuple[int, ...],
     dtype: str = "float32",
 ) -> Array:
-    value = _stored(state_dict, key := f"{position}.{name}")
+    value = migrations.restacked(_stored(state_dict, key := f"{position}.{name}"), shape)
     if (value.shape, str(value.dtype)) != (shape, dtype):
         raise ValueError(
             f"The checkpoint's {key!r} is {value.dtype}{list(value.shape)}, but this exchange "

@@ -32,8 +32,7 @@ class DenseClient(all_reduce.Client):
         self._run_densely(self._dense)
 
     def count_dense(self, sent: int) -> None:
-        self._counters.count_sent(sent)
-        self._counters.count_dense(sent)
+        self._counters.count_uncompressed(sent, "parameters that no compressed optimizer has")
 
     def _dense_exchange(self, params: list[Tensor]) -> Exchange:
         exchange = Exchange(replace(self.options, ranks_per_node=1, is_sharded=False))

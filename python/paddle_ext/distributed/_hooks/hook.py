@@ -26,6 +26,7 @@ from paddle_ext.distributed._hooks.dense import DenseClient
 from paddle_ext.distributed._hooks.parameters import Parameters
 from paddle_ext.distributed._hooks.reducer import Reducer, State
 from paddle_ext.distributed._hooks.sharded import ShardedStep
+from paddle_ext.distributed._hooks.traffic import DenseTraffic
 from paddle_ext.distributed._hooks.update import OptimizerStep
 from paddle_ext.distributed._options import Options
 
@@ -71,14 +72,19 @@ class Hook(DenseClient):
         self.cleanup.callback(lambda: self._patches.remove())
         self.cleanup.callback(self._gradient_hooks.remove)
         self.cleanup.callback(reads.stop_listening, self.param_ids)
-        after_step = AutoBits(self.averager).end_step if self._chooses_bits else None
-        for reducer in self.reducers:
+        auto_bits = AutoBits(self.averager) if self._chooses_bits else None
+        after_step = functools.partial(_after_step, DenseTraffic(self.averager), auto_bits)
+        for number, reducer in enumerate(self.reducers):
             average = functools.partial(self._average_at_step, reducer)
-            after = after_step if reducer is self.reducers[0] else None
+            after = functools.partial(after_step, number)
             step = OptimizerStep(reducer, self.exchange, average, self.averager.rates, after)
             step.wrap(self._patches)
             reducer.listen()
             self._replace_stage_1(reducer)
+            if shard := reducer.parameters.shard:
+                patches = Patches()
+                self.cleanup.callback(patches.remove)
+                shard.stand_in(patches)
         self._find_new_params()
 
     def close(self) -> None:
@@ -118,12 +124,12 @@ class Hook(DenseClient):
         for reducer in self.reducers:
             syncs = backward.syncs(map(id, reducer.parameters.updated()))
             reducer.begin_pass(syncs)
-            is_due = reducer.state is State.NEEDS_SYNC and not reducer.parameters.stage_1
+            is_due = reducer.state is State.NEEDS_SYNC and not reducer.parameters.is_sharded
             if syncs is False and is_due:
                 self._average_early([reducer], backward.loss_scale)
             if syncs and not reducer.passes.may_go_on(ahead=1):
                 last.append(reducer)
-        if self.options.may_overlap and last and not any(one.parameters.stage_1 for one in last):
+        if self.options.may_overlap and last and not any(one.parameters.is_sharded for one in last):
             self.averager.begin_overlap(last, backward.loss_scale)
 
     def _note_gradient(self, param_id: int, grad: Tensor) -> None:
@@ -156,8 +162,7 @@ class Hook(DenseClient):
 
     def all_reduce(self, param_ids: Set[int], loss_scale: float) -> None:
         self.all_reduce_by_step(param_ids)
-        # Which gradients are this rank's under stage 1 is known only at the step.
-        asked = [reducer for reducer in self._having(param_ids) if not reducer.parameters.stage_1]
+        asked = [one for one in self._having(param_ids) if not one.parameters.is_sharded]
         due = [reducer for reducer in asked if not self._is_still_averaged(reducer)]
         for reducer in due:
             reducer.ask()
@@ -191,9 +196,12 @@ class Hook(DenseClient):
                 self.averager.register()
                 self._replace_stage_1(reducer)
 
+    def replaces(self, buffer: Any) -> bool:
+        sharders = filter(None, (reducer.parameters.all_parts for reducer in self.reducers))
+        return any(sharder.has_buffer(buffer) for sharder in sharders)
+
     def _replace_stage_1(self, reducer: Reducer) -> None:
         if reducer.parameters.all_parts:
-            self.averager.connect()
             self.cleanup.callback(ShardedStep(reducer, self.averager).close)
 
     # Both ways end here.
@@ -222,6 +230,12 @@ class Hook(DenseClient):
 
 # They are held until they are closed, since each rank would collect them at another time.
 open_hooks: list[Hook] = []
+
+
+def _after_step(traffic: DenseTraffic, auto_bits: AutoBits | None, optimizer_number: int) -> None:
+    traffic.end_step(optimizer_number)
+    if auto_bits and optimizer_number == 0:
+        auto_bits.end_step()
 
 
 def _warn_of_others(network: paddle.nn.Layer) -> None:

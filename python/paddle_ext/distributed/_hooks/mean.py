@@ -149,9 +149,10 @@ def receive_mean(
     elif params and decoded.has_norms:
         ratios = decoded.ratios(parameters.positions_of_wholes(params))
     if policy.may_echo(step) and parameters.is_in_parts:
-        rank = parameters.all_parts.rank if parameters.all_parts else 0
-        owners = np.array([exchange.entries[i].owner for i in step.positions.tolist()])
-        policy.listen_for_echo(own, sketch.reading(step.grads.take((owners == rank).nonzero()[0])))
+        group = exchange.replicas.mesh.sharding
+        entries = map(exchange.entries.__getitem__, step.positions.tolist())
+        is_own = [x.owner == (group.all.rank if group else 0) and not x.group for x in entries]
+        policy.listen_for_echo(own, sketch.reading(step.grads.take(np.flatnonzero(is_own))))
     elif policy.may_echo(step) and params:
         sketches = sketch.table(grads)
         true_norm = policy.listen_for_echo(own, Reading(sketches))

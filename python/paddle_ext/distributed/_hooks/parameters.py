@@ -5,20 +5,28 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import weakref
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import paddle
 
-from paddle_ext._paddle import any_optimizer, fleet, gradients, owners, sharding, sparse_embeddings
+from paddle_ext._paddle import (
+    any_optimizer,
+    fleet,
+    gradients,
+    group_sharded,
+    owners,
+    sharding,
+    sparse_embeddings,
+)
 from paddle_ext._paddle.modes import Tensor
-from paddle_ext._paddle.sharding import Part
+from paddle_ext._paddle.parts import OwnParts, Part
+from paddle_ext._paddle.sharding import Tie
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed._core.codec import DENSE, Encoding
 from paddle_ext.distributed._core.entries import Entries, Entry
-from paddle_ext.distributed._core.layout import matrix_columns
 from paddle_ext.distributed._hooks.lazy_rows import LazyRows
 
 
@@ -29,7 +37,7 @@ class Parameters:
         self,
         optimizer: Any,
         dense_ids: Set[int] = frozenset(),
-        tied_ids: Set[int] = frozenset(),
+        ties: Mapping[int, Tie] | None = None,
         only: Set[int] | None = None,
         is_found: bool = False,
     ) -> None:
@@ -37,12 +45,14 @@ class Parameters:
         ones. The job averages `only` some, or all until it says otherwise. An optimizer that
         `paddle-ext run` has found gets nothing that the dense job would not do."""
         self.optimizer, self.is_found = optimizer, is_found
-        self._dense_ids, self._tied_ids = dense_ids, tied_ids
+        self.dense_ids, self.ties = dense_ids, ties or {}
         self.only = None if only is None else set(only)
+        # In a sharded job it has one of these: stage 1's optimizer, or its shard of stage 2 or 3.
         self.stage_1: Any = None
-        # Under stage 1, parts may travel in the parameters' place: this rank's, or all ranks' where
-        # the sharding's own traffic is compressed.
-        self._slices: sharding.Slices | owners.AllParts | None = None
+        self.shard: group_sharded.Shard | None = None
+        # Parts may then travel in the parameters' place: this rank's, or all ranks' where the
+        # sharding's own traffic is compressed.
+        self._slices: OwnParts | owners.AllParts | None = None
         self.all_parts: owners.AllParts | None = None
         # The positions of the whole parameters by their ids, and those of the parts.
         self.wholes: dict[int, int] = {}
@@ -60,9 +70,17 @@ class Parameters:
         return take_back
 
     def follow_stage_1(self, stage_1: Any, is_compressed: bool) -> None:
-        self.all_parts = owners.of(stage_1, matrix_columns) if is_compressed else None
-        self._slices = self.all_parts or sharding.slices_of(stage_1, matrix_columns)
+        self.all_parts = owners.AllParts(stage_1, self.dense_ids) if is_compressed else None
+        self._slices = self.all_parts or sharding.own_parts(stage_1)
         self.stage_1 = stage_1
+
+    def follow_stage_2_or_3(self, shard: group_sharded.Shard) -> None:
+        self.shard = self._slices = shard
+
+    @property
+    def is_sharded(self) -> bool:
+        """Which gradients are this rank's is then known only at the step."""
+        return bool(self.stage_1 or self.shard)
 
     def include(self, ids: Set[int]) -> bool:
         """The dense job averages these, and so perhaps no others. Returns whether that is news."""
@@ -74,20 +92,35 @@ class Parameters:
     # The script's tensors.
 
     def updated(self) -> list[Tensor]:
-        """This rank updates these, apart from its experts. They may be slices."""
-        return self._taken(any_optimizer.params(self.optimizer))
+        """This rank updates these, apart from what has no replicas. They may be slices."""
+        if self.shard:
+            return self.shard.updated()
+        params = any_optimizer.params(self.optimizer)
+        if self.all_parts:
+            return list(filter(self.all_parts.has, params))
+        return fleet.without_local(params)
 
     def averaged(self) -> list[Tensor]:
         """The replicas share these among the updated ones."""
-        if self.only is None or self.stage_1:
+        if self.only is None or self.is_sharded:
             return self.updated()
         return [param for param in self.updated() if id(param) in self.only]
 
     def of_model(self) -> list[Tensor]:
         """Each has an entry. Under sharding, they include those that other ranks update."""
+        if self.all_parts:
+            return self.all_parts.in_sharding_group()
         if self.stage_1:
-            return self._taken(sharding.all_params(self.stage_1))
+            return fleet.without_local(sharding.all_params(self.stage_1))
+        if self.shard:
+            return self.shard.of_model()
         return self.averaged() if self.is_found else self.updated()
+
+    def lasting_ids(self) -> Iterator[int]:
+        """Yields the ids by which Paddle's all-reduces may name its tensors."""
+        yield from self.wholes
+        if not self.shard:
+            yield from map(id, self.averaged())
 
     def with_mean(self, exchanged: TensorList) -> tuple[TensorList, TensorList]:
         """Returns its tensors whose gradients hold a mean after these were exchanged, and those."""
@@ -95,11 +128,6 @@ class Parameters:
             return gradients.present(self.averaged())
         own = set(map(id, self.averaged()))
         return gradients.present(param for param in exchanged if id(param) in own)
-
-    def _taken(self, params: list[Tensor]) -> list[Tensor]:
-        if self.all_parts:
-            return [param for param in params if param.name in self.all_parts.parts()]
-        return fleet.without_local(params)
 
     # The entries.
 
@@ -117,13 +145,15 @@ class Parameters:
         def entry(param: Tensor, part: Part | None = None) -> Entry:
             own = replace(encoding, by_tokens=False) if part else encoding
             # Each stage cuts its copy of a tied weight in other places, and they must stay equal.
-            if id(param) in self._dense_ids or (part and id(param) in self._tied_ids):
+            if id(param) in self.dense_ids or (part and id(param) in self.ties):
                 own = Encoding(DENSE)
-            is_shared = self.only is None or bool(self.stage_1) or id(param) in self.only
+            is_shared = self.only is None or self.is_sharded or id(param) in self.only
             return Entry(
                 param, own, part, is_shared and (in_model is None or id(param) in in_model)
             )
 
+        if not self.is_sharded:
+            group_sharded.refuse_slices(self.updated())
         for position in self.positions:
             entries.put(position, entry(entries[position].param, entries[position].part))
         for param in self.of_model():

@@ -67,6 +67,11 @@ def default_codec(optimizer: Any) -> tuple[Codec, str | None]:
     for method, owner in any_optimizer.foreign_updates(optimizer).items():
         if owner not in _TESTED:
             return FOUR_BIT, f"its own {method} may make an update that magnifies noise"
+    if any_optimizer.is_muon(optimizer):
+        return (
+            FOUR_BIT,
+            "it makes every direction of a matrix equally long, also those of the noise",
+        )
     if any_optimizer.is_linear(optimizer) or any_optimizer.keeps_adams_moments(optimizer):
         return BINARY, None
     return FOUR_BIT, "only SGD, Momentum, and Adam with float32 moments train well on fewer"
@@ -111,8 +116,14 @@ class Policy:
         self.is_linear = is_as_base and any_optimizer.is_linear(optimizer)
         self.corrects_v = self.is_noisy and any_optimizer.keeps_adams_moments(optimizer)
         self.limit = LARGEST_GRADIENT if self.is_linear else LARGEST_SQUARED_GRADIENT
+        # Muon's deltas come after its orthogonalisation, and so do with 1 bit.
+        has_binary_deltas = any_optimizer.is_muon(optimizer) and not self._bits
         self.encoding = Encoding(
-            codec, not self.is_linear, by_tokens=self.corrects_v, packs_scales=self.is_noisy
+            codec,
+            not self.is_linear,
+            by_tokens=self.corrects_v,
+            packs_scales=self.is_noisy,
+            delta_codec=BINARY if has_binary_deltas else None,
         )
 
     def restart(self, fallback: Fallback) -> None:
@@ -142,9 +153,11 @@ class Policy:
         """All ranks call this with their mean's sketches. Returns the true norm of the whole."""
         assert own.sketches is not None
         replicas, parameters = self._exchange.replicas, self._parameters
-        true = replicas.mean_of(
-            sketch.pooled(own.sketches[np.isin(own.positions, parameters.positions)])
-        )
+        positions = parameters.positions
+        if parameters.all_parts:
+            # The experts' gradients differ between their groups.
+            positions = [i for part, i in parameters.parts.items() if not part.group]
+        true = replicas.mean_of(sketch.pooled(own.sketches[np.isin(own.positions, positions)]))
         momentum = any_optimizer.momentum(parameters.optimizer)
         add = functools.partial(self.fallback.echo.add, true, momentum=momentum)
         if group := replicas.mesh.sharding:

@@ -28,7 +28,7 @@ def start(variable: str) -> None:
     options, rank, process = json.loads(variable), dist.get_rank(), os.getpid()
     say = report.say if rank == 0 else lambda _: None
     bits = options["bits"]
-    automatic = Automatic(bits, say, options["dense"])
+    automatic = Automatic(bits, say, options["dense"], options["log_every"])
     words = [f"--bits={bits}"] * bool(bits)
     words += [f"--dense={pattern}" for pattern in options["dense"]]
     process_groups.after_joining(functools.partial(_expect_all, shlex.join(words)))
@@ -54,6 +54,9 @@ def start(variable: str) -> None:
         finally:
             if not leave(found := automatic.report()):
                 say(report.last_line([found]))
+            else:
+                # That line goes to the terminal of `run`, which is not the job's own log.
+                automatic.log()
 
     atexit.register(end)
     # A process that `spawn` has forked runs no other exit handlers.

@@ -270,7 +270,7 @@ class Reducer:
     def steps_alone(self) -> bool:
         """A step now is on this rank's own gradients, as it would be in the dense job."""
         parameters = self.parameters
-        if self.state is not State.LOCAL or parameters.stage_1:
+        if self.state is not State.LOCAL or parameters.is_sharded:
             return False
         return parameters.is_found or self._last_synced is not None or not parameters.averaged()
 

@@ -7,6 +7,7 @@ import functools
 import gc
 import itertools
 import math
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,8 +16,16 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from _paddle_ext_command.report import Report
-from paddle_ext._paddle import all_reduce, any_optimizer, fleet, modes, sharding, support
+from _paddle_ext_command.report import Report, progress_line
+from paddle_ext._paddle import (
+    all_reduce,
+    any_optimizer,
+    fleet,
+    group_sharded,
+    modes,
+    sharding,
+    support,
+)
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import STEP_ENTRIES, Patches
 from paddle_ext.distributed._hooks.claim import compresses_itself
@@ -36,8 +45,14 @@ class Automatic:
     """It gives each optimizer a hook, from the first all-reduce of any of its gradients."""
 
     def __init__(
-        self, bits: int | str | None, say: Callable[[str], None], dense: Sequence[str] = ()
+        self,
+        bits: int | str | None,
+        say: Callable[[str], None],
+        dense: Sequence[str] = (),
+        log_seconds: float = 0.0,
     ) -> None:
+        """It says how the job is doing about every `log_seconds`, unless that is 0."""
+        self._log_seconds, self._last_log = log_seconds, time.monotonic()
         self._bits, self._say, self._dense = bits, say, dense
         self._layers: weakref.WeakSet[Any] = weakref.WeakSet()
         # The optimizers that have no hook, oldest first.
@@ -107,18 +122,38 @@ class Automatic:
 
     def before_stage_1(self, optimizer: Any, group: Any) -> None:
         ids = set(map(id, any_optimizer.params(optimizer)))
-        for hook in [c for c in self._open if not c.param_ids.isdisjoint(ids)]:
-            self._close(hook)
+        self._close_those_with(ids)
         if _can_compress(optimizer) and _is_free(optimizer, ids):
             self._attach(optimizer, ids, group, None)
+
+    def after_stage_2_or_3(self, wrapper: Any) -> None:
+        options = Options.checked(None, None, BUCKET_NUMEL, 0).for_stage_2_or_3(wrapper)
+        for shard in group_sharded.shards_of(wrapper):
+            ids = set(map(id, shard.of_model()))
+            self._close_those_with(ids)
+            parameters = self._parameters(shard.optimizer, ids)
+            parameters.follow_stage_2_or_3(shard)
+            self._open_hook(parameters, options, options.group.ranks, None)
+
+    def _close_those_with(self, ids: set[int]) -> None:
+        for hook in [one for one in self._open if not one.param_ids.isdisjoint(ids)]:
+            self._close(hook)
+
+    def _parameters(self, optimizer: Any, ids: set[int]) -> Parameters:
+        dense_ids = matching(self._dense, self._models())
+        ties = sharding.tied_across_stages(self._models())
+        return Parameters(optimizer, dense_ids, ties, only=ids, is_found=True)
 
     def _attach(self, optimizer: Any, ids: set[int], group: Any, alive: Any) -> Hook:
         ranks = fleet.ranks_of(group)
         group = None if ranks == fleet.data_parallel_ranks() else group
         options = Options.checked(group, None, BUCKET_NUMEL, 0).for_sharding()
-        dense_ids = matching(self._dense, self._models())
-        tied_ids = sharding.tied_across_stages(self._models())
-        parameters = Parameters(optimizer, dense_ids, tied_ids, only=ids, is_found=True)
+        return self._open_hook(self._parameters(optimizer, ids), options, ranks, alive)
+
+    def _open_hook(
+        self, parameters: Parameters, options: Options, ranks: list[int], alive: Any
+    ) -> Hook:
+        optimizer = parameters.optimizer
         has_stepped_alone = optimizer in self._stepped_alone
         hook = Hook([parameters], self._bits, options, has_stepped_alone=has_stepped_alone)
         hook.open(ranks)
@@ -149,6 +184,7 @@ class Automatic:
     def _step(self, name: str, method: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_open(optimizer):
             self._announce()
+            self._log_if_due()
         elif compresses_itself(optimizer):
             self._why_not = f"the script's {type(optimizer).__name__} compresses by itself"
         elif _can_compress(optimizer) and optimizer in self._waiting.values():
@@ -197,7 +233,9 @@ class Automatic:
         if any(map(all_reduce.is_averaged, any_optimizer.params(optimizer))):
             self._why_not = "the script calls compress itself"
             return
-        if fleet.is_sharded() and not any(one.reducers[0].parameters.stage_1 for one in self._open):
+        if fleet.is_sharded() and not any(
+            one.reducers[0].parameters.is_sharded for one in self._open
+        ):
             sharding.refuse_unknown(optimizer)
         self._why_not = (
             "Fleet's dp_degree is 1, so no other rank has the same parameters"
@@ -216,7 +254,7 @@ class Automatic:
             return
         hooks, self._unannounced = self._unannounced, []
         reducers = [hook.reducers[0] for hook in hooks]
-        params = [p for one in reducers for p in one.parameters.of_model() if not p.stop_gradient]
+        params = [param for one in reducers for param in _trained(one.parameters)]
         names = " and ".join(dict.fromkeys(type(_optimizer_of(hook)).__name__ for hook in hooks))
         bits = " and ".join(map(str, sorted({one.policy.encoding.codec.bits for one in reducers})))
         hooks[0].averager.connect()
@@ -230,11 +268,22 @@ class Automatic:
             f"ranks, in {'2 levels' if is_two_level else '1 level'}."
         )
 
+    def _log_if_due(self) -> None:
+        if self._log_seconds and time.monotonic() - self._last_log >= self._log_seconds:
+            self._last_log = time.monotonic()
+            self.log()
+
+    def log(self) -> None:
+        if self._log_seconds and (found := self.report()).totals["steps"]:
+            self._say(progress_line(found))
+
     def report(self) -> Report:
-        stats = self._closed + [hook.exchange.counters.stats() for hook in self._open]
+        of_open = [hook.exchange.counters.stats() for hook in self._open]
+        stats = self._closed + of_open
         totals = {name: sum(getattr(one, name) for one in stats) for name in _TOTALS}
         fallbacks = sum((Counter(one.careful_steps) for one in stats), Counter[str]())
-        return Report(dist.get_rank(), self._why_not, totals, dict(fallbacks))
+        bits = sorted({one.bits for one in of_open or self._closed[-1:]} - {0})
+        return Report(dist.get_rank(), self._why_not, totals, dict(fallbacks), bits)
 
 
 def _note_new_optimizers(note: Callable[[Any], None]) -> None:
@@ -250,6 +299,12 @@ def _note_new_optimizers(note: Callable[[Any], None]) -> None:
 
 def _optimizer_of(hook: Hook) -> Any:
     return hook.reducers[0].parameters.optimizer
+
+
+def _trained(parameters: Parameters) -> list[Tensor]:
+    """They include the experts, which have only parts."""
+    params = [*parameters.of_model(), *(part.whole for part in parameters.parts)]
+    return list({id(param): param for param in params if not param.stop_gradient}.values())
 
 
 def _can_compress(optimizer: Any) -> bool:

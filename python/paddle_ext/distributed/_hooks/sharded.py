@@ -23,11 +23,14 @@ class ShardedStep:
         self._reducer, self._averager, self._exchange = reducer, averager, averager.exchange
         self._parts, self._positions = reducer.parameters.all_parts, reducer.parameters.parts
         self._patches = Patches()
+        averager.take_parts()
         self._parts.stand_in(self._patches, self._reduce, self._updating)
         any_optimizer.let_masters_lead(self._patches, reducer.parameters.optimizer)
 
     def _reduce(self) -> None:
         """It replaces Fleet's `reduce_gradients`, and leaves each part's mean with its owner."""
+        if len(self._positions) < len(self._parts.all):
+            self._averager.take_parts()
         if self._reducer.mean is None:
             trainable = (self._positions[part] for part in self._parts.trainable())
             for position in self._exchange.weights.written(trainable):

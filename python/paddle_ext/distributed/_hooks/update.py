@@ -55,7 +55,7 @@ class OptimizerStep:
         exchange: Exchange,
         average: Callable[[list[Tensor]], None],
         rates: Callable[[], list[float]],
-        after_step: Callable[[], None] | None,
+        after_step: Callable[[], None],
     ) -> None:
         """`average` is for gradients that nothing has averaged by the time of the step. All ranks
         call `after_step` at the end of each step on a mean."""
@@ -97,7 +97,6 @@ class OptimizerStep:
                     result = None if reducer.skipped else self._update(call)
                     if call.ends:
                         self._exchange.drain()
-                    if call.ends and self._after_step:
                         self._after_step()
                 else:
                     result = call.proceed()
