@@ -35,7 +35,7 @@ def orthogonalised(matrix: Any) -> Any:
 
 
 class Muon(paddle.optimizer.Optimizer):
-    """It gives AdamW the vectors, and the matrices that have an axis as long as a vocabulary."""
+    """It gives AdamW the vectors, and the matrices that have an axis of 2,048 words."""
 
     def __init__(
         self, learning_rate: Any, parameters: list[Any], grad_clip: Any = None, decay: float = 0.0
@@ -44,7 +44,7 @@ class Muon(paddle.optimizer.Optimizer):
         self._decay = decay
         self._state: dict[str, Any] = {}
         self._muon_param_info_map = {
-            p.name: types.SimpleNamespace(use_muon=p.ndim > 1 and max(p.shape) < 2048)
+            p.name: types.SimpleNamespace(use_muon=p.ndim > 1 and 2048 not in p.shape)
             for p in parameters
         }
 
@@ -173,14 +173,12 @@ class MuonShardingOptimizer:
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
     """With `split_param`, Fleet then picks this sharder."""
-    module = types.ModuleType(wrapped.MUON_MODULE)
-    vars(module)["MuonShardingOptimizer"] = MuonShardingOptimizer
     with (
         mock.patch.object(paddle.optimizer, "Muon", Muon, create=True),
         mock.patch.object(hybrid_parallel_optimizer, _SPLIT.__name__, MuonShardingOptimizer),
     ):
-        sys.modules[module.__name__] = module
+        sys.modules[wrapped.MUON_MODULE] = sys.modules[__name__]
         try:
             yield
         finally:
-            del sys.modules[module.__name__]
+            del sys.modules[wrapped.MUON_MODULE]

@@ -25,9 +25,7 @@ SHARED, OF_EXPERTS = [(3,), (40, 50), (96, 128), (300,)], [(3, 64, 96), (48, 40)
 
 
 def join(node_size, **degrees):
-    """Without a `node_size`, the launchers say where the ranks are."""
-    if node_size:
-        os.environ["PADDLE_LOCAL_RANK"] = str(dist.get_rank() % node_size)
+    os.environ["PADDLE_LOCAL_RANK"] = str(dist.get_rank() % node_size)
     if "ep_degree" in degrees:
         fleet_on_cpu.shard_with_experts(degrees["ep_degree"])
     else:
@@ -60,7 +58,7 @@ class Pulls(paddle.nn.Layer):
         own = fleet_on_cpu.expert_group().rank if fleet_on_cpu.expert_group() else 0
 
         def pulls(shapes, *key):
-            shapes = [(*shape[:-1], scale * shape[-1]) for shape in shapes]
+            shapes = [(*shape[:-2], *(scale * size for size in shape[-2:])) for shape in shapes]
             return paddle.nn.LayerList(Pull(x, (*key, i), dtype) for i, x in enumerate(shapes))
 
         self.shared, self.experts = pulls(SHARED, 0), pulls(OF_EXPERTS, 1 + own)

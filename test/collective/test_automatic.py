@@ -14,9 +14,6 @@ import pytest
 import test_compress_wrappers as explicit
 import test_sharding
 from jobs import assert_replicas
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
-    GroupShardedOptimizerStage2,
-)
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 from test_compress_wrappers import STEPS, adamw, loss_of, no_dense_all_reduce, values
 from test_wrappers import start_weights
@@ -176,14 +173,12 @@ def what_cannot_be_replaced():
         optimizer = adamw((model := mlp()).parameters())
         with pytest.raises(NotImplementedError, match="Call fused_allreduce_gradients"):
             train(model, [optimizer], average=lambda: dist.all_reduce(model[0].weight.grad))
-        with pytest.raises(NotImplementedError, match="--sharding stage1"):
-            GroupShardedOptimizerStage2(model.parameters(), optim=optimizer)
         with pytest.raises(NotImplementedError, match="--enable_auto_parallel false"):
             dist.shard_optimizer(optimizer)
     with in_mode("pir"), pytest.raises(NotImplementedError, match="enable_static or to_static"):
         paddle.optimizer.SGD().minimize(mlp()(paddle.static.data("x", [2, 6])).sum())
     test_sharding.join({"dp_degree": 1, "sharding_degree": 2})
-    with in_mode("dynamic"), pytest.raises(NotImplementedError, match="not sharded by Fleet's own"):
+    with in_mode("dynamic"), pytest.raises(NotImplementedError, match="not sharded in a way that"):
         train(model := mlp(), [adamw(model.parameters())])
 
 

@@ -22,7 +22,7 @@ from test_overlap import WIDTH, Network, kept
 
 import reference
 from flows import in_mode
-from paddle_ext._paddle import devices, storage
+from paddle_ext._paddle import devices, process_groups, storage, versions
 from paddle_ext._paddle.streams import SideStream
 from paddle_ext.distributed import compress
 from paddle_ext.distributed._comm import addresses, gloo, groups, nccl, watchdog
@@ -212,3 +212,43 @@ def interface_for_hosts():
 
 def test_the_hosts_talk_over_the_interface_that_the_launcher_uses(ranks):
     np.testing.assert_equal(ranks(2).run(interface_for_hosts), [("lo", False)] * 2)
+
+
+def side_stream_collectives(flags, allocates_by_stream):
+    before = paddle.get_flags(list(flags))
+    with mock.patch.object(versions, "ALLOCATES_BY_STREAM", allocates_by_stream):
+        paddle.set_flags(flags)
+        try:
+            found = events_of_a_job("Momentum", "plain")
+        finally:
+            paddle.set_flags(before)
+    return sum(event[0] == "issue" and not event[2] for step in found for event in step)
+
+
+@pytest.mark.parametrize(
+    ("is_stream_safe", "allocates_by_stream"), [(True, True), (False, True), (True, False)]
+)
+def test_a_side_stream_is_used_only_with_memory_of_its_own(
+    ranks, is_stream_safe, allocates_by_stream
+):
+    flags = {"FLAGS_use_stream_safe_cuda_allocator": is_stream_safe}
+    for count in ranks(2).run(side_stream_collectives, flags, allocates_by_stream):
+        assert (count > 0) == (is_stream_safe and allocates_by_stream)
+
+
+def votes_on_nccl():
+    """Returns how NCCL has connected the voters, and the Gloo calls of one vote."""
+    with nccl_stand_in.in_use():
+        voters = groups.open_channel(dist.get_group(0))
+        voters.begin(watchdog.Call.STEP)
+        with mock.patch.object(process_groups, "start", wraps=process_groups.start) as start:
+            headers = voters.begin(watchdog.Call.STEP, value=dist.get_rank())
+        assert headers["value"].tolist() == list(range(dist.get_world_size()))
+        return voters.group.process_group._connected, [call.args[1] for call in start.mock_calls]
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_vote_takes_two_calls_and_no_connection_between_each_pair_of_gpus(ranks, size):
+    for connected, calls in ranks(size).run(votes_on_nccl):
+        assert "pairs" not in connected
+        assert calls == ["gather", "broadcast"]

@@ -277,6 +277,17 @@ def test_stage_2_is_refused_where_it_would_not_be_compressed(four_in):
     four_in(IN_NODES).run(misuses_stage_2)
 
 
+def compresses_a_shard():
+    model = Pulls()
+    model.parameters()[0].name = "slice@weight"
+    with pytest.raises(NotImplementedError, match="collectives of fully_shard"):
+        compress(model, recipe_jobs.make_optimizer("SGD", model.parameters()))
+
+
+def test_the_shards_of_an_unknown_sharder_are_refused(four_in):
+    four_in(IN_NODES).run(compresses_a_shard)
+
+
 def test_muon_inside_the_nodes_compresses_between_the_replicas(four_in):
     found = assert_trains_alike(four_in(IN_NODES), Stage1, RUN, (), 1, name="Muon")
     assert found[0].stats.compression_ratio > 6

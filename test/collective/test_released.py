@@ -195,7 +195,8 @@ def resume_job(job, kind, stem, exchange_key="exchange"):
         held = exchange.state_dict() if is_own else exchange.consolidated_state_dict()
         for key, tensor in saved[exchange_key].items():
             if not key.startswith("paddle_ext_"):
-                np.testing.assert_allclose(held[key], tensor, 0 if is_own else 1e-6, err_msg=key)
+                found = np.reshape(held[key], tensor.shape)
+                np.testing.assert_allclose(found, tensor, 0 if is_own else 1e-6, err_msg=key)
         return write3.train(model, optimizer, range(write3.SAVED_AT, write3.END))
 
 

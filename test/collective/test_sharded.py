@@ -160,15 +160,17 @@ def test_a_weight_that_is_tied_within_one_stage_is_compressed(two):
 def resume_format_3(kind):
     stem = test_released.FOLDER3 / f"sharded/{kind}-{dist.get_world_size()}"
     configure("sharding_configs", **dict.fromkeys(FLAGS, False))
-    found = test_released.resume_job(write3.sharded, kind, stem)
+    found = test_released.resume_job(
+        write3.stacked if kind == "stacked" else write3.sharded, kind, stem
+    )
     before = paddle.load(f"{stem}-rank0.pdstate")["model"].values()
     wanted = np.load(f"{stem}.npz").values()
     return [flat(map(paddle.to_tensor, one)) for one in (found, wanted, before)]
 
 
-def assert_format_3_resumes(pool):
+def assert_format_3_resumes(pool, kinds=write3.SHARDED):
     """That release saved the targets, which the parameters trail by about an update of three."""
-    for kind in write3.SHARDED:
+    for kind in kinds:
         results = pool.run(resume_format_3, kind)
         found, wanted, before = results[0]
         assert_replicas([one[:1] for one in results], [found], 0)
@@ -178,7 +180,7 @@ def assert_format_3_resumes(pool):
 
 
 def test_a_checkpoint_of_format_3_resumes(two):
-    assert_format_3_resumes(two)
+    assert_format_3_resumes(two, [*write3.SHARDED, "stacked"])
 
 
 class Another(DygraphShardingOptimizer):

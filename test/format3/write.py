@@ -122,6 +122,38 @@ def sharded(kind):
             yield model, optimizer, exchange
 
 
+class Stacks(paddle.nn.ParameterList):
+    """It has two stacks of matrices. The second is an expert, whose buffer stayed with Paddle."""
+
+    def __init__(self):
+        ones = paddle.nn.initializer.Constant(1.0)
+        super().__init__(
+            [
+                paddle.create_parameter([5, 32, 32], "float32", default_initializer=ones)
+                for _ in "ab"
+            ]
+        )
+        group = fleet.get_hybrid_communicate_group().get_sharding_parallel_group()
+        self[1].no_sync, self[1].color = True, {"color": "moe_expert", "group": group}
+
+    def forward(self, step):
+        slopes = np.random.default_rng((step, dist.get_rank())).normal(1, 1, (5, 32, 32))
+        return sum((param * paddle.to_tensor(slopes, "float32")).sum() for param in self)
+
+
+@contextlib.contextmanager
+def stacked(_):
+    fleet_on_cpu.configure("sharding_configs", split_param=True)
+    with paddle.utils.unique_name.guard(), fleet_on_cpu.as_on_a_gpu():
+        mix_precision_utils.MixPrecisionLayer(model := Stacks(), "bfloat16")
+        optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters())
+        optimizer = fleet.distributed_optimizer(
+            mix_precision_utils.MixPrecisionOptimizer(optimizer)
+        )
+        with compress(model, optimizer) as exchange:
+            yield model, optimizer, exchange
+
+
 def train(model, optimizer, steps):
     """Under DataParallel it edits the first gradient, which the exchange then remembers."""
     for step in steps:
@@ -151,6 +183,8 @@ def write_sharded(folder):
     fleet_on_cpu.join(**DEGREES[size := dist.get_world_size()])
     for kind in SHARDED:
         write_job(sharded(kind), folder / f"sharded/{kind}-{size}", consolidates=False)
+    if size == 2:
+        write_job(stacked(None), folder / "sharded/stacked-2", consolidates=False)
 
 
 def main(folder):

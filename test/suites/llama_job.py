@@ -1,4 +1,4 @@
-"""Trains a small Llama on bytes with a suite's Trainer. It does not ask for compression.
+"""Trains a small Llama or mixture of experts on bytes with a suite's Trainer, without compression.
 
 Usage: llama_job.py paddleformers|paddlenlp TEXT WIDTH [the Trainer's arguments]
 """
@@ -33,6 +33,9 @@ if "--sharding" in sys.argv:
     fleet_on_cpu.use_a_store_for_each_group()
     (stand_ins := fleet_on_cpu.as_on_a_gpu()).__enter__()
     atexit.register(stand_ins.__exit__, None, None, None)
+if has_experts := "--use_expert_parallel" in sys.argv:
+    experts_on_cpu = importlib.import_module("experts_on_cpu")
+    experts_on_cpu.prepare()
 training = importlib.import_module(f"{suite}.trainer")
 models = importlib.import_module(f"{suite}.transformers")
 
@@ -80,11 +83,14 @@ config = models.LlamaConfig(
     fuse_rms_norm=False,
     **recompute | {"recompute_num_layers": 1} if suite == "paddleformers" else {},
 )
-model = models.LlamaForCausalLM(config)
+model = (
+    experts_on_cpu.build(models, width, CONTEXT) if has_experts else models.LlamaForCausalLM(config)
+)
 trainer = training.Trainer(model=model, args=args, train_dataset=Windows(rows[~is_held_out]))
 if "--zcc_save_ema_coef" in sys.argv:
     trainer.add_callback(SaveOnSigterm())
 trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+assert not has_experts or model.lm_head.weight.dtype == paddle.bfloat16
 
 model.eval()
 held_out = paddle.to_tensor(rows[is_held_out].astype("int64"))
@@ -96,6 +102,10 @@ result = {
     "loss": loss,
     # It counts the steps before a resume only if the optimizer's state was loaded.
     "steps": round(np.log(power) / np.log(args.adam_beta2)) - 1,
-    "weights": sum(param.astype("float64").sum().item() for param in model.parameters()),
+    "weights": sum(
+        param.astype("float64").sum().item()
+        for param in model.parameters()
+        if not getattr(param, "no_sync", False)
+    ),
 }
 Path(args.output_dir, f"result{args.process_index}.json").write_text(json.dumps(result))

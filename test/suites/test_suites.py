@@ -39,6 +39,10 @@ OWN_OPTIONS = {
     "paddleformers-custom": (
         f"--sharding_parallel_size 1 --amp_master_grad false {RECOMPUTE} --optim adamw_custom"
     ),
+    "paddleformers-experts": (
+        "--sharding stage1 --bf16 true --fp16_opt_level O2 --use_expert_parallel true "
+        "--expert_model_parallel_size 2 --gradient_accumulation_steps 1"
+    ),
     "paddlenlp": "--recompute true",
     "paddlenlp-custom": "--sharding stage1 --recompute true --optim adamw_custom",
     "paddlenlp-sharded": "--sharding stage1 --recompute true",
@@ -118,20 +122,23 @@ def train(folder):
         checkpoint = saved_by and train(suite, saved_by, seed).checkpoint
         output = folder / f"{suite}-{way}-{seed}-{saved_by}"
         output.mkdir()
+        # The experts' tokens then stay inside a host.
+        per_host = 2 if suite == "paddleformers-experts" else 1
         run = [programs(suite) / "paddle-ext", "run"] * (way == "compressed")
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
-            sent = launch_on_two_hosts(suite, output, run, script(suite, output, seed, checkpoint))
+            command = script(suite, output, seed, checkpoint)
+            sent = launch_on_two_hosts(suite, output, run, command, per_host)
         # Not the exit status: a dense rank too sometimes aborts as Python exits.
         paths = sorted(output.glob("result*.json"))
-        assert len(paths) == 2, (output / "launcher0.log").read_text()[-4000:]
-        first, second = (json.loads(path.read_text()) for path in paths)
-        assert first["weights"] == second["weights"]
+        assert len(paths) == 2 * per_host, (output / "launcher0.log").read_text()[-4000:]
+        results = [json.loads(path.read_text()) for path in paths]
+        assert len({result["weights"] for result in results}) == 1
         saved = "ResNet8/epoch_1" if suite == "paddleclas" else f"checkpoint-{STEPS // 2}"
         log = (output / "launcher0.log").read_text()
-        loss = (first["loss"] + second["loss"]) / 2
+        loss = statistics.mean(result["loss"] for result in results)
         print(f"\n{output.name}: held-out loss {loss:.4f}, {sent:,} bytes", end=" ")
-        return Outcome(loss, first["steps"], sent, output / saved, log)
+        return Outcome(loss, results[0]["steps"], sent, output / saved, log)
 
     return train
 
@@ -227,6 +234,17 @@ def test_paddleformers_with_an_average_is_stopped_saves_and_resumes(train, folde
     assert first["weights"] == second["weights"]
     assert first["steps"] == STEPS
     assert first["loss"] == pytest.approx(whole.loss, rel=0.005)
+
+
+def test_paddleformers_trains_and_resumes_a_mixture_of_experts_in_bfloat16(train):
+    suite, seed = "paddleformers-experts", SEEDS[0]
+    dense, whole = (train(suite, way, seed) for way in ("dense", "compressed"))
+    assert whole.loss <= 1.015 * dense.loss
+    assert dense.bytes_sent >= 15 * whole.bytes_sent
+    assert f"after exchange {STEPS}: " in whole.log
+    resumed = train(suite, "compressed", seed, "compressed")
+    assert resumed.steps == STEPS
+    assert resumed.loss == pytest.approx(whole.loss, rel=0.005)
 
 
 def test_a_sharded_job_resumes_on_more_ranks(train, folder, monkeypatch):

@@ -42,7 +42,9 @@ class Link:
         return self._in_this_mode().all_gather(tensor)
 
     def sum_at(self, root: int, tensor: Tensor) -> Pending:
-        self._count(tensor.size * tensor.element_size() // self.size)
+        share = tensor.size * tensor.element_size() // self.size
+        # Gloo first scatters the sums over all ranks, and then gathers them at the root.
+        self._count(share if self._channel.is_on_gpu else share + share // self.size)
         return self._channel.sum_at(root, tensor)
 
     def spread_from(self, root: int, tensor: Tensor) -> Pending:
