@@ -87,8 +87,9 @@ test-gpu-headers: $(VENV)/.tools
 
 # On a machine with a GPU, nvcc, PyTorch, CuPy and pytest. It needs no Paddle, and installs nothing.
 gpu:
-	$(PYTHON) -m pytest -m '' -k 'not emulated' test/gpu $(ARGS)
+	$(PYTHON) -m pytest -m '' -k 'not (emulated or sanitizer)' test/gpu $(ARGS)
 	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m pytest -m '' -rs test/gpu/test_sanitizer.py
 
 # Installs the last commit and a wheel into empty environments, and runs the demo from each.
 test-install: wheel

@@ -59,10 +59,10 @@ def _bytes() -> tuple[Examples, Examples]:
     return _windows(np.frombuffer(_bible().encode(), np.uint8).astype(int), BYTE_CONTEXT, 40_000)
 
 
-def _even_bytes() -> tuple[Examples, Examples]:
+def _evenly(load: Callable[[], tuple[Examples, Examples]], count: int) -> tuple[Examples, Examples]:
     """Ranks that share experts must have equally many held-out examples."""
-    train, (inputs, targets) = _bytes()
-    return train, (inputs[:600], targets[:600])
+    train, (inputs, targets) = load()
+    return train, (inputs[:count], targets[:count])
 
 
 @functools.cache
@@ -134,10 +134,17 @@ TASKS = {
         build=lambda: LanguageModel(WORDS, WORD_CONTEXT, tied=True),
     ),
     "constant": replace(_WORDS, title="Words, at a constant rate", steps=300, decays=False),
-    "experts": replace(
+    "experts_on_words": replace(
+        _WORDS,
+        title="Words, a mixture of 8 experts",
+        load=lambda: _evenly(_words, 1200),
+        build=lambda: experts.language_model(WORDS, WORD_CONTEXT),
+        steps=300,
+    ),
+    "experts_on_bytes": replace(
         _WORDS,
         title="Bytes, a mixture of 8 experts",
-        load=_even_bytes,
+        load=lambda: _evenly(_bytes, 600),
         build=lambda: experts.language_model(256, BYTE_CONTEXT),
         batch=16,
         steps=400,

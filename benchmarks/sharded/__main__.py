@@ -11,7 +11,8 @@ PARTS = {
     "memory": costs.show_memory,
     "time": costs.show_time,
     "from-scratch": accuracy.show_from_scratch,
-    "experts": accuracy.show_experts,
+    "experts-on-words": accuracy.show_experts_on_words,
+    "experts-on-bytes": accuracy.show_experts_on_bytes,
     "muon": accuracy.show_muon,
     "fine-tuned": accuracy.show_fine_tuned,
 }

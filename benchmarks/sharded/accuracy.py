@@ -52,13 +52,21 @@ def _show_gap(title: str, pool: ranks.Ranks, task: str, train: Any = training.tr
     print(f"{title}: dense {np.mean(dense):.3f}, {interval(gaps)}%, each {gaps.round(2)}")
 
 
-def show_experts() -> None:
+def show_experts(task: str) -> None:
     with ranks.start(4) as pool:
         pool.run(fleet_on_cpu.shard_with_experts, 2)
-        _show_gap("experts, 4 ranks with ep_degree=2", pool, "experts")
+        _show_gap(f"{TASKS[task].title}, 4 ranks with ep_degree=2", pool, task)
     with ranks.start(2) as pool:
         pool.run(training.join)
-        _show_gap("experts, 2 ranks under DataParallel", pool, "experts")
+        _show_gap(f"{TASKS[task].title}, 2 ranks under DataParallel", pool, task)
+
+
+def show_experts_on_words() -> None:
+    show_experts("experts_on_words")
+
+
+def show_experts_on_bytes() -> None:
+    show_experts("experts_on_bytes")
 
 
 def show_muon() -> None:

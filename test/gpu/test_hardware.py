@@ -1,11 +1,8 @@
 """What only a real GPU, or its compiler, can show."""
 
-import os
 import re
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,21 +93,3 @@ def test_more_than_two_billion_elements(cuda):
     arrays[1][-1], found = np.nan, cuda.zeros(1, "bool")
     cuda.run("check", [{"grad": grad, "numel": numel}], limit=1e32, found=found)
     assert cuda.get(found).item()
-
-
-def test_compute_sanitizer_finds_nothing(cuda):
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("compute-sanitizer is not on the PATH")
-    files = [
-        Path(__file__).with_name(name)
-        for name in ("test_updates.py", "test_stages.py", "test_summary.py")
-    ]
-    tests = [sys.executable, "-m", "pytest", "-q", "-k", "cuda and not thousands", *files]
-    # Without its cache, PyTorch gives each tensor an allocation that the sanitizer can bound.
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    sanitizer = ["compute-sanitizer", "--error-exitcode", "1"]
-    done = subprocess.run(
-        [*sanitizer, *tests], env=environment, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout[-4000:]
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
