@@ -15,7 +15,7 @@ SUITES := $(patsubst test/suites/%.txt,build/suites/%,$(wildcard test/suites/*.t
 BUILD_SOURCES := ops.yaml $(wildcard phi_kernels/format*/ops.yaml) CMakeLists.txt $(wildcard cmake/*.*) pyproject.toml python/paddle_ext.pth $(filter-out %.cu %.cuh,$(filter phi_kernels/%,$(CXX_SOURCES))) \
 	$(shell find codegen -name '*.py' -o -path '*/templates/*')
 
-BENCHMARKS := $(addprefix bench-,choice contrastive convergence memory network probe projection scripts sharded traffic)
+BENCHMARKS := $(addprefix bench-,choice contrastive convergence memory network overlap probe projection scripts sharded traffic)
 
 .PHONY: demo test lint format docs build wheel test-oldest test-install test-gpu-wheel \
 	test-gpu-headers test-long test-nccl test-suites gpu clean bench bench-accuracy $(BENCHMARKS)

@@ -117,7 +117,7 @@ def test_a_later_paddle_is_admitted_unless_a_part_differs(on_a_later_paddle, mon
         on_a_later_paddle()
     for said in (
         "takes (a, b), and not (parameters,",
-        "no longer has _param_end",
+        "no longer has _index",
         "sync_params is gone",
     ):
         assert said in str(caught.value)

@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -35,7 +36,7 @@ def started(
     finally:
         members = [*process.children(recursive=True), process] if process.poll() is None else []
         # Again, until none has had time to start another.
-        while members := members or _marked(mark):
+        while members := members or _marked(mark) or _marked_after_a_pause(mark):
             while members:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     members.pop().kill()
@@ -49,6 +50,12 @@ def _marked(mark: str) -> list[psutil.Process]:
             if mark in (process := psutil.Process(pid)).environ():
                 marked.append(process)
     return marked
+
+
+def _marked_after_a_pause(mark: str) -> list[psutil.Process]:
+    """A process shows no environment while it is starting another program."""
+    time.sleep(0.05)
+    return _marked(mark)
 
 
 def tail(log: Path, lines: int = 15) -> str:

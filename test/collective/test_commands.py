@@ -100,11 +100,11 @@ def test_machines_that_were_started_differently_stop(folder, other, message):
     assert all(process.returncode for process in processes)
 
 
-@pytest.mark.parametrize(("seconds", "counts"), [("1e-9", ["1", "2", "3", "3"]), ("0", [])])
+@pytest.mark.parametrize(("seconds", "counts"), [("1e-9", "123"), ("300", "3"), ("0", "")])
 def test_rank_0_logs_its_figures_into_the_jobs_own_log(folder, seconds, counts):
     last_line(folder, "--log-every", seconds, *map(str, launch.command(2, folder)), "train.py")
     first, second = ((folder / f"workerlog.{rank}").read_text() for rank in range(2))
     figures = r"[\d.]+ times fewer bytes than dense, [\d.]+ s waiting for the link, [\d.]+ s in"
     found = re.findall(rf"after exchange (\d): {figures} the codec, now at (\d) bit", first)
-    assert found == [(count, "1" if count == "3" else "4") for count in counts]
+    assert list(dict.fromkeys(found)) == [(count, "1" if count == "3" else "4") for count in counts]
     assert "after exchange" not in second

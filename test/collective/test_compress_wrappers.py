@@ -13,9 +13,7 @@ import pytest
 from jobs import assert_replicas
 from paddle.amp.auto_cast import amp_global_state
 from paddle.distributed import fleet
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
-    GroupShardedOptimizerStage2,
-)
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
 from paddle.distributed.fleet.utils import hybrid_parallel_util, mix_precision_utils, recompute
 from paddle.distributed.fleet.utils.hybrid_parallel_util import (
     fused_allreduce_gradients,
@@ -348,7 +346,7 @@ def test_fleets_main_grad_with_and_without_groups(ranks):
 
 def patched():
     functions = paddle.DataParallel.forward, paddle.Tensor.backward, paddle.autograd.backward
-    return *functions, paddle.amp.AmpScaler.scale, GroupShardedOptimizerStage2.__init__
+    return *functions, paddle.amp.AmpScaler.scale, GroupShardedStage2.__init__
 
 
 def close_gives_back_everything():
@@ -395,10 +393,10 @@ def sharded_later():
             compress(model, optimizer := adamw(model.parameters())),
             pytest.raises(NotImplementedError, match="group_sharded_parallel"),
         ):
-            GroupShardedOptimizerStage2(model.parameters(), optim=optimizer)
+            GroupShardedStage2(model, optimizer)
 
 
-def test_group_sharded_parallel_is_refused(ranks):
+def test_stage_2_refuses_a_model_that_is_compressed_already(ranks):
     ranks(2).run(sharded_later)
 
 

@@ -59,8 +59,9 @@ def misuse_a_stream(fault):
     with nccl_stand_in.in_use(), contextlib.suppress(nccl_stand_in.Fault):
         world, x = open_channel(dist.get_group(0)), paddle.ones([2])
         own, side = groups.join(world, [0, 1], shared=False), SideStream(world.device)
+        own.connect()
         lazy = (
-            groups._new_group("nccl", 2**25, [0, 1], lambda at: world.gather_json(at)[0])
+            groups._new_group("nccl", 2**25, [0, 1], world.gather_json)
             if fault == "connect"
             else None
         )
@@ -103,6 +104,7 @@ def cross_two_collectives():
     with nccl_stand_in.in_use():
         world, x = open_channel(dist.get_group(0)), paddle.full([1], dist.get_rank())
         own, side = groups.join(world, [0, 1], shared=False), SideStream(world.device)
+        own.connect()
         if dist.get_rank():
             dist.all_reduce(paddle.ones([1]))
         with side.following():

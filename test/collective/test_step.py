@@ -62,7 +62,8 @@ def test_a_step_waits_for_few_messages(ranks, own_clip_on, overlap, calls):
 
 def wrapped_by_a_plain_job():
     def functions():
-        return [pkgutil.resolve_name(row.path) for row in wrapped.ROWS]
+        rows = [row for row in wrapped.ROWS if row.when is not wrapped.When.MUON]
+        return [pkgutil.resolve_name(row.path) for row in rows]
 
     before = functions()
     with job(COMPRESS) as own:

@@ -10,9 +10,7 @@ import pytest
 from jobs import assert_replicas
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
-    GroupShardedOptimizerStage2,
-)
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
 from paddle.distributed.fleet.utils import hybrid_parallel_util, mix_precision_utils
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 from paddle.nn.functional import cross_entropy
@@ -254,7 +252,7 @@ def sharded():
         model = mlp()
         optimizer = BinarySGD(parameters=model.parameters())
         with pytest.raises(NotImplementedError, match="group_sharded_parallel"):
-            GroupShardedOptimizerStage2(model.parameters(), optimizer)
+            GroupShardedStage2(model, optimizer)
 
 
 def fleet_data_parallel():
@@ -350,5 +348,5 @@ def test_a_pipeline_exchanges_within_each_stage_and_keeps_tied_weights_equal(new
         jobs.assert_follows_recording([replica[1:4] for replica in replicas], (0, 1, 3, 4))
 
 
-def test_group_sharded_parallel_is_refused(ranks):
+def test_stage_2_refuses_a_compressed_optimizer(ranks):
     ranks(2).run(sharded)

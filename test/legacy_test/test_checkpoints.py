@@ -300,7 +300,7 @@ def test_a_missing_scheduler_is_refused(kind, dynamic):
 def test_a_later_format_is_refused(dynamic):
     optimizer, state = trained(BinarySGD)
     state["paddle_ext_layout_0"][0] += 1
-    assert_refused(optimizer, state, "format version 3")
+    assert_refused(optimizer, state, "format version 4")
 
 
 def test_an_empty_checkpoint_loads_only_where_it_erases_nothing(kind, mode):

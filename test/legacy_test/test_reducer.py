@@ -38,7 +38,11 @@ class Script:
         patches.set(self.optimizer, "_create_optimization_pass", noting)
         reads.patch(patches, "grad")
         step = OptimizerStep(
-            self.reducer, self.averager.exchange, self.average_at_step, self.averager.rates, None
+            self.reducer,
+            self.averager.exchange,
+            self.average_at_step,
+            self.averager.rates,
+            lambda: None,
         )
         step.wrap(patches)
         self.passes = 0

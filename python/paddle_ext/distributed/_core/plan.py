@@ -27,7 +27,7 @@ from paddle_ext.distributed._stats import Counters
 # With so many buckets, one can be encoded while the last one travels.
 _PARTS = 4
 # The last bucket of a backward pass can't be hidden, so more are better until messages get short.
-_EARLY_PARTS = 8
+EARLY_PARTS = 8
 
 
 class Measured(NamedTuple):
@@ -186,7 +186,7 @@ class Planner:
         placements = self.placements
         numels = np.array([placements[position].numel for position in positions.tolist()], np.int64)
         sizes = int(numels.sum()), self._replicas.mesh.world_size, self._options.bucket_numel
-        return list(layout.cuts(numels, layout.bucket_limit(*sizes, _EARLY_PARTS)))
+        return list(layout.cuts(numels, layout.bucket_limit(*sizes, EARLY_PARTS)))
 
     def early_plans(
         self, positions: Index, precision: Precision, mesh: Mesh

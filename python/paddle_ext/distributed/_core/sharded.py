@@ -29,11 +29,11 @@ from paddle_ext.distributed._stats import Counters
 # Each collective needs rotations of its own, since it encodes what another has decoded.
 _SCATTER_SEED, _GATHER_SEED = 1 << 40, 1 << 41
 # With so many buckets, one can be encoded or decoded while another travels.
-_PARTS = 4
+PARTS = 4
 
 
 def _buckets(slots: Slots, rows: int, bucket_numel: int) -> list[Columns]:
-    limit = layout.bucket_limit(int(slots.numels.sum()), rows, bucket_numel, _PARTS)
+    limit = layout.bucket_limit(int(slots.numels.sum()), rows, bucket_numel, PARTS)
     return list(layout.columns(slots, rows, limit))
 
 
