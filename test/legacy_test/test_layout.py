@@ -18,6 +18,17 @@ def drawn(seed):
     return random, numels, int(random.integers(1, 7))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_an_early_bucket_of_a_sharded_job_loads_all_owners_alike(seed):
+    random, _, size = drawn(seed)
+    numels, owners = random.integers(50, 100, 400), np.arange(400) % size
+    cuts = list(layout.even_cuts(numels, owners, size, least=2000))
+    assert [cut.start for cut in cuts] == [0, *(cut.stop for cut in cuts[:-1])]
+    assert numels[cuts[-1].stop :].sum() < 3000
+    assert all(2000 <= numels[cut].sum() < 6000 for cut in cuts[:-1])
+    assert all(layout.are_even(np.bincount(owners[cut], numels[cut], size)) for cut in cuts)
+
+
 def slots_of_each(slots):
     return [first + np.arange(blocks_of(n)) for n, first in zip(*slots[:2], strict=True)]
 

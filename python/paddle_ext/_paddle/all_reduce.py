@@ -72,7 +72,7 @@ class Client:
         """With those that it has reached."""
 
     def leave_backward(self) -> None:
-        """Comes last, also after an error, and must finish any collectives of that pass."""
+        """Ends every pass, also after an error, and must finish any collectives of that pass."""
 
     def all_reduce(self, param_ids: Set[int], loss_scale: float) -> None:
         """Fleet or a training suite asks for these parameters' gradients to be averaged."""
@@ -270,7 +270,7 @@ def _outermost_backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
             _Backward.depth -= 1
         _after_backward()
     finally:
-        for client in clients:
+        for client in _clients:
             client.leave_backward()
     return result
 
@@ -278,7 +278,7 @@ def _outermost_backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
 def _described(models: list[tuple[Any, bool]]) -> Backward:
     """Only a model's pass needs the loss scale."""
     own = [(_members(model).keys(), synced) for model, synced in models]
-    return Backward(own, _loss_scale() if own else 1.0)
+    return Backward(own, loss_scale() if own else 1.0)
 
 
 def _after_backward() -> None:
@@ -305,7 +305,7 @@ def _scale(scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
     return scale(scaler, *args, **kwargs)
 
 
-def _loss_scale() -> float:
+def loss_scale() -> float:
     scaler = _Backward.scaler and _Backward.scaler()
     if not (scaler and scaler._enable):
         return 1.0
@@ -328,8 +328,8 @@ def _fused(fused: Any, parameters: Any, group: Any, bucket_size: int, scale: Any
         ours = [param for param in params if id(param) in client.param_ids]
         if ours and client.ranks == ranks:
             # Fleet's hybrid optimizer calls it after the scaler has unscaled the gradients.
-            loss_scale = 1.0 if len(ranks) < dist.get_world_size() else _loss_scale()
-            client.all_reduce(set(map(id, ours)), loss_scale)
+            is_unscaled = len(ranks) < dist.get_world_size()
+            client.all_reduce(set(map(id, ours)), 1.0 if is_unscaled else loss_scale())
             counting.append(client)
             for grad in () if is_mean else _gradients_of(ours):
                 grad.scale_(scale * len(ranks))

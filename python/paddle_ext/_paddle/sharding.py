@@ -96,6 +96,11 @@ def pipeline_overlaps() -> bool:
     return bool(fleet.hybrid_configs()["pp_configs"].sharding_comm_overlap)
 
 
+def overlaps() -> bool:
+    """Says whether the dense job would reduce the gradients during the backward pass."""
+    return pipeline_overlaps() or bool(fleet.hybrid_configs()["sharding_configs"].comm_overlap)
+
+
 def buffers(stage_1: Any) -> list[Any]:
     return vars(stage_1).get("_comm_buffer_list", [])
 

@@ -247,4 +247,5 @@ def private_copy(mesh: Mesh) -> Mesh:
         channel and _join(channel, list(range(channel.size)), shared=False)
         for channel in (mesh.across, mesh.within)
     )
-    return Mesh(across, within, is_private=True)
+    group = mesh.sharding and ShardingGroup(mesh.sharding.all, private_copy(mesh.sharding.mesh))
+    return Mesh(across, within, is_private=True, sharding=group)

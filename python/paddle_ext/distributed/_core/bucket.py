@@ -23,6 +23,7 @@ from paddle_ext.distributed._stats import Counters
 
 if TYPE_CHECKING:
     from paddle_ext.distributed._core.plan import Plan
+    from paddle_ext.distributed._core.sharded import ReduceScatter
 
 
 class Table:
@@ -80,7 +81,7 @@ class Work:
         self.arguments: dict[str, Any] = {"side_info": metadata, "skip_update": skip_update}
         self._changes: list[Callable[[TensorList], Any]] | None = None
         # If it has left before the vote, these packets have arrived already.
-        self.arrived: dict[Bucket, Tensor] = {}
+        self.arrived: dict[Bucket | ReduceScatter, Tensor] = {}
 
     @property
     def is_deferred(self) -> bool:
@@ -103,7 +104,7 @@ class Work:
         self.later(lambda _: list(map(paddle.assign, copies, state)))
         return copies
 
-    def note_arrival(self, bucket: Bucket, packets: Tensor) -> None:
+    def note_arrival(self, bucket: Bucket | ReduceScatter, packets: Tensor) -> None:
         self.arrived[bucket] = packets
 
     def hold(self, grads: TensorList) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _ops
-from paddle_ext._paddle import fleet
+from paddle_ext._paddle import fleet, gradients, views
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.parts import Part
 from paddle_ext._paddle.tensor_list import Index, TensorList
@@ -104,6 +104,17 @@ class Entries:
         if self._params is None:
             self._params = TensorList(entry.param for entry in self)
         return self._params
+
+    def gradients(self, positions: Index) -> TensorList:
+        """Returns what these entries' parameters hold now, with zeros where they hold nothing."""
+        params = self.params.take(positions)
+        held = zip(params, gradients.of(params), strict=True)
+        wholes = gradients.plain(params, [gradients.zeros(p) if g is None else g for p, g in held])
+        parts = (self[position].part for position in positions.tolist())
+        return TensorList(
+            views.elements(grad, part.start, part.shape) if part else grad
+            for grad, part in zip(wholes, parts, strict=True)
+        )
 
     def by_group(self, positions: Index) -> list[Index]:
         """Says where each group's entries stand among these. All ranks have one order of groups."""

@@ -160,6 +160,7 @@ class Exchange:
         self.residuals.follow(positions, loss_scale)
         found = storage.scratch([1], "bool")
         sketches = sketch.reading(grads, found=found, limit=limit)
+        self.overlap.compare(positions, sketches)
         self.masks.look(positions, grads, found)
         is_out_of_range = bool(Reading(found).array.item())
         norms, bad = sketch.norms(sketches.array), frozenset[int]()
@@ -310,7 +311,7 @@ class Exchange:
                 packets = yield from bucket.reduce_scatter(work)
             if at_owner:
                 packets = yield from bucket.all_gather((yield from at_owner(bucket, packets, work)))
-            elif not work.arrived:
+            elif bucket not in work.arrived:
                 packets = yield from bucket.all_gather(bucket.mean(packets, work))
             consume(bucket, packets, work)
             self.counters.count_dense(bucket.dense_bytes)

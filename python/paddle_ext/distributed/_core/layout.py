@@ -7,6 +7,7 @@ robin. Under sharding stage 1, Fleet gives each tensor one owner, in whose row i
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -210,6 +211,22 @@ def cuts(numels: Index, limit: int) -> Iterator[slice]:
         end = int(ends.searchsorted(max(before + limit, ends[begin]), "right"))
         yield slice(begin, end)
         begin, before = end, int(ends[end - 1])
+
+
+def even_cuts(numels: Index, owners: Index, owner_count: int, least: int) -> Iterator[slice]:
+    """Yields runs of at least so many elements that load all owners alike. In any other run, some
+    nodes' links would stand idle. The last may be shorter, and is left out if it is uneven."""
+    loads, total, longest, begin = Counter[int](), 0, 0, 0
+    for end, (numel, owner) in enumerate(zip(numels.tolist(), owners.tolist(), strict=True)):
+        is_enough = total >= least and total / owner_count >= _LEAST_FILL * longest
+        # A tensor that about fits under the longest row takes the place of padding.
+        if is_enough and loads[owner] + numel / 2 > longest:
+            yield slice(begin, end)
+            loads, total, longest, begin = Counter(), 0, 0, end
+        loads[owner] += numel
+        total, longest = total + numel, max(longest, loads[owner])
+    if total / owner_count >= _LEAST_FILL * longest > 0:
+        yield slice(begin, len(numels))
 
 
 class Columns(NamedTuple):

@@ -20,7 +20,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _interrupts
-from paddle_ext._paddle import gradients, modes
+from paddle_ext._paddle import modes
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.streams import SideStream, has_memory_for_each_stream
@@ -62,20 +62,21 @@ class _Pass:
     divisor: float | None
     arrivals: Counter[int] = field(default_factory=Counter)
     # A hook runs just before its gradient is added up, which is done by the time of the next hook.
-    latest: int | None = None
+    latest: Sequence[int] = ()
     # An entry's bucket while that still waits for it, and how many entries each bucket waits for.
     awaited: dict[int, int] = field(default_factory=dict)
     missing: list[int] = field(default_factory=list)
     buckets: Sequence[tuple[Index, Plan]] = ()
     ready: int = 0
     pipeline: Pipeline | None = None
+    has_finished: bool = False
     sent: set[int] = field(default_factory=set)
     stale: set[int] = field(default_factory=set)
     irregular: set[int] = field(default_factory=set)
     # With a divisor, each plan has the sketches of what it has sent.
     sketches: dict[Plan, Tensor] = field(default_factory=dict)
-    # At the step, each bucket then has its sketches when it was sent, and now.
-    compared: list[tuple[Index, Reading, Reading]] = field(default_factory=list)
+    # At the step, each bucket then has its sketches when it was sent, and its rows in a new table.
+    compared: list[tuple[Index, Reading, Reading, Index]] = field(default_factory=list)
 
 
 class Overlap:
@@ -101,18 +102,19 @@ class Overlap:
 
     def is_worthwhile(self, positions: Index) -> bool:
         """On a GPU it needs a side stream, which is not safe with every allocator."""
-        is_safe = self._replicas.mesh.gpu is None or has_memory_for_each_stream()
+        is_safe = self._replicas.mesh.outermost.gpu is None or has_memory_for_each_stream()
         return is_safe and len(self._planner.early_cuts(positions)) > 1
 
     def connect_ahead(self, positions: Index) -> None:
         """All ranks connect now, since NCCL needs memory, of which a backward pass leaves least."""
-        if self._replicas.mesh.gpu is not None and self.is_worthwhile(positions):
+        if self._replicas.mesh.outermost.gpu is not None and self.is_worthwhile(positions):
             self._connect()
 
     def _connect(self) -> mesh.Mesh:
         if self.mesh is None:
             self.mesh = mesh.private_copy(self._replicas.mesh)
-            self._stream = None if self.mesh.gpu is None else SideStream(self.mesh.gpu)
+            gpu = self.mesh.outermost.gpu
+            self._stream = None if gpu is None else SideStream(gpu)
         return self.mesh
 
     def close(self) -> None:
@@ -162,30 +164,29 @@ class Overlap:
         now.missing = [len(own) for own, _ in now.buckets]
         now.pipeline = Pipeline([self._stages(now, *bucket) for bucket in now.buckets], counters)
 
-    def note(self, position: int, grad: Tensor) -> None:
-        """This entry is about to get a gradient."""
+    def note(self, positions: Sequence[int], grad: Tensor) -> None:
+        """The parameter that has these entries is about to get a gradient."""
         if (now := self._pass) is None:
             return
-        latest, now.latest = now.latest, position
-        if latest in now.awaited and now.arrivals[latest] >= self._arrivals[latest].count:
-            now.missing[now.awaited.pop(latest)] -= 1
-        now.arrivals[position] += 1
+        for latest in now.latest:
+            if latest in now.awaited and now.arrivals[latest] >= self._arrivals[latest].count:
+                now.missing[now.awaited.pop(latest)] -= 1
+        now.latest = positions
+        for position in positions:
+            now.arrivals[position] += 1
         if grad is not None and grad.is_selected_rows():
-            now.irregular.add(position)
+            now.irregular.update(positions)
         if now.pipeline is None:
             return
         while now.ready < len(now.missing) and not now.missing[now.ready]:
             now.ready += 1
         if now.pipeline.can_advance(now.ready):
             self._run(now.pipeline.advance)
-        if position in now.sent:
-            now.stale.add(position)
+        now.stale |= now.sent.intersection(positions)
 
     def _stages(self, now: _Pass, positions: Index, plan: Plan) -> Stages:
         now.sent.update(positions.tolist())
-        params = self._entries.params.take(positions)
-        held = zip(params, gradients.of(params), strict=True)
-        grads = gradients.plain(params, [gradients.zeros(p) if g is None else g for p, g in held])
+        grads = self._entries.gradients(positions)
         if now.divisor not in (None, 1):
             grads = TensorList(paddle.scale(grad, 1 / now.divisor) for grad in grads)
         measured = plan.measure(grads)
@@ -193,7 +194,10 @@ class Overlap:
             now.sketches[plan] = sketch.table(grads)
         work = yield from plan.share(grads, measured)
         work.defer()
-        for bucket in plan.buckets:
+        for scatter in plan.scatters:
+            work.note_arrival(scatter, (yield from scatter.send_early(work)))
+        # Under stage 1, the replicas of an owner exchange what it decodes at the step.
+        for bucket in [] if plan.scatters else plan.buckets:
             packets = yield from bucket.reduce_scatter(work)
             # An owner that updates state of its own must wait for the vote.
             if not bucket.encoding.sends_direction:
@@ -209,8 +213,8 @@ class Overlap:
 
     def finish(self) -> None:
         """Waits for every bucket of the pass, since the other ranks send them all."""
-        if (now := self._pass) and now.pipeline and not watchdog.is_out_of_step():
-            self._finish(now.pipeline)
+        if (now := self._pass) and not watchdog.is_out_of_step():
+            self._finish(now)
 
     def abandon(self) -> None:
         """Does the same for a pass that has ended in no exchange."""
@@ -229,10 +233,12 @@ class Overlap:
         if self._pass:
             self._pass.stale |= self._pass.sent
 
-    def _finish(self, pipeline: Pipeline) -> None:
-        self._run(pipeline.finish)
-        if self._stream:
-            self._stream.join()
+    def _finish(self, now: _Pass) -> None:
+        if now.pipeline and not now.has_finished:
+            self._run(now.pipeline.finish)
+            if self._stream:
+                self._stream.join()
+            now.has_finished = True
 
     def _run(self, move: Callable[[], Any]) -> None:
         with (
@@ -252,25 +258,37 @@ class Overlap:
         range in the same pass. Returns the others."""
         if not ((now := self._pass) and now.sketches):
             return grads
-        is_left, index_of = np.ones(len(positions), bool), np.full(len(self._entries), -1)
+        is_left = np.ones(len(positions), bool)
+        for own, sent, index in self._sent_among(now, positions):
+            is_left[index] = False
+            found = sketch.reading(grads.take(index), **check)
+            now.compared.append((own, sent, found, np.arange(len(index))))
+        return grads.take(is_left.nonzero()[0])
+
+    def compare(self, positions: Index, sketches: Reading) -> None:
+        """Looks for such changes in sketches that the caller has taken."""
+        if (now := self._pass) and now.sketches:
+            for own, sent, index in self._sent_among(now, positions):
+                now.compared.append((own, sent, sketches, index))
+
+    def _sent_among(self, now: _Pass, positions: Index) -> Iterator[tuple[Index, Reading, Index]]:
+        """Yields each bucket's entries, their sketches, and where they stand among these."""
+        index_of = np.full(len(self._entries), -1)
         index_of[positions] = np.arange(len(positions))
         for own, plan in now.buckets:
             if ((index := index_of[own]) < 0).any():
                 now.stale.update(own.tolist())
-                continue
-            is_left[index] = False
-            found = sketch.reading(grads.take(index), **check)
-            now.compared.append((own, Reading(now.sketches[plan]), found))
-        return grads.take(is_left.nonzero()[0])
+            else:
+                yield own, Reading(now.sketches[plan]), index
 
     def flags(self) -> tuple[set[int], set[int]]:
         """Returns the stale and the irregular entries, for the vote."""
         if (now := self._pass) is None:
             return set(), set()
-        for own, sent, found in now.compared:
-            if not np.array_equal(sent.array, found.array):
-                now.stale.update(own.tolist())
-                now.irregular.update(own.tolist())
+        for own, sent, found, rows in now.compared:
+            changed = own[(sent.array != found.array[rows]).any(axis=1)].tolist()
+            now.stale.update(changed)
+            now.irregular.update(changed)
         for position in now.positions:
             usual, count = self._arrivals[position], now.arrivals[position]
             if not count or usual.count not in (0, count):
@@ -291,7 +309,7 @@ class Overlap:
         if now.pipeline is None:
             return
         if self._stream:
-            self._finish(now.pipeline)
+            self._finish(now)
         is_as_sent = not (step.skipped or step.is_edited) and step.precision == now.precision
         usable = set(step.positions.tolist()) - step.flags.stale if is_as_sent else set()
         for work in map(now.pipeline.result, range(len(now.buckets))):

@@ -76,7 +76,6 @@ class Plan:
         mesh = first.mesh
         self.numel_by_bits[first.encoding.codec.bits] += int(table.numels[positions[index]].sum())
         if mesh.sharding:
-            assert bucket_numel
             self.scatters.append(ReduceScatter(self.context, index, bucket_numel))
             index = self.scatters[-1].own if mesh.across else index[:0]
         numels, first_shards = table.numels[positions[index]], table.first_shards[positions[index]]
@@ -170,7 +169,9 @@ class Planner:
         codecs = replace(precision, has_sketches=False)
         if not (table and made_for == codecs and table.has_state[positions].all()):
             if made_for != codecs:
+                # A sharded job's fallback frees the residuals that they hold.
                 self._kept.plans.clear()
+                self._kept.early_plans = None, ()
             table = self._table(positions, precision)
             self._kept.table = (codecs, table) if modes.is_dynamic() else (None, None)
         sketched = shared * precision.has_sketches
@@ -183,10 +184,16 @@ class Planner:
 
     def early_cuts(self, positions: Index) -> list[slice]:
         """Returns the runs of these that would each travel as one during a backward pass."""
-        placements = self.placements
-        numels = np.array([placements[position].numel for position in positions.tolist()], np.int64)
-        sizes = int(numels.sum()), self._replicas.mesh.world_size, self._options.bucket_numel
-        return list(layout.cuts(numels, layout.bucket_limit(*sizes, EARLY_PARTS)))
+        placements = list(map(self.placements.__getitem__, positions.tolist()))
+        numels, mesh = np.array([one.numel for one in placements], np.int64), self._replicas.mesh
+        ranks = mesh.outermost.world_size
+        size = layout.bucket_limit(
+            int(numels.sum()), ranks, self._options.bucket_numel, EARLY_PARTS
+        )
+        if mesh.sharding:
+            owners = np.array([one.owner for one in placements], np.int64)
+            return list(layout.even_cuts(numels, owners, ranks, size))
+        return list(layout.cuts(numels, size))
 
     def early_plans(
         self, positions: Index, precision: Precision, mesh: Mesh

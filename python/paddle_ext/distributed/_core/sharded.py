@@ -5,9 +5,10 @@ Gradients are reduce-scattered to their owners, and the deltas of the weights ar
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -22,7 +23,7 @@ from paddle_ext.distributed._comm.mesh import Mesh, ShardingGroup
 from paddle_ext.distributed._comm.pipeline import Link, Links, Pipeline, Stages
 from paddle_ext.distributed._core import layout
 from paddle_ext.distributed._core.bucket import Bucket, Consume, PlanContext, Work
-from paddle_ext.distributed._core.codec import DENSE, Codec
+from paddle_ext.distributed._core.codec import BLOCK, DENSE, Codec
 from paddle_ext.distributed._core.layout import UP, Columns, Slots
 from paddle_ext.distributed._stats import Counters
 
@@ -32,15 +33,30 @@ _SCATTER_SEED, _GATHER_SEED = 1 << 40, 1 << 41
 PARTS = 4
 
 
-def _buckets(slots: Slots, rows: int, bucket_numel: int) -> list[Columns]:
-    limit = layout.bucket_limit(int(slots.numels.sum()), rows, bucket_numel, PARTS)
+def _buckets(slots: Slots, rows: int, bucket_numel: int | None) -> list[Columns]:
+    """Without a `bucket_numel`, there is one."""
+    limit = rows * slots.row_length * BLOCK
+    if bucket_numel is not None:
+        limit = layout.bucket_limit(int(slots.numels.sum()), rows, bucket_numel, PARTS)
     return list(layout.columns(slots, rows, limit))
+
+
+class _Encoded(NamedTuple):
+    """This rank encodes the tensors at these places of the plan, with these arguments."""
+
+    places: Index
+    arguments: dict[str, Any]
+
+    def encode(self, grads: TensorList, *, packets: Tensor, **given: Any) -> None:
+        if len(self.places):
+            slots = views.elements(packets, 0, [1, math.prod(packets.shape[:2]), packets.shape[2]])
+            _ops.encode_(grad=grads.take(self.places), packets=slots, **self.arguments, **given)
 
 
 class ReduceScatter:
     """It serves those of a plan's entries that share a codec. An owner's own gradient is exact."""
 
-    def __init__(self, context: PlanContext, index: Index, bucket_numel: int) -> None:
+    def __init__(self, context: PlanContext, index: Index, bucket_numel: int | None) -> None:
         table, positions = context.table, context.positions[index]
         first = table.placements[positions[0]]
         assert first.mesh.sharding
@@ -52,6 +68,8 @@ class ReduceScatter:
         is_sent = np.array(list(map(self._group.is_counterpart, self._owners)))
         # These go on to the replicas, if there are any, whose buckets measure and count them.
         self.own = index[is_own]
+        # This rank gets its node's mean of these.
+        self._of_node = index[is_own | is_sent]
         measured = [is_sent, ~(is_own | is_sent), is_own & (not self._has_replicas)]
         self.measured = [self._alone(index[chosen]) for chosen in measured if chosen.any()]
         is_counted = is_own & (self._has_replicas or self._codec != DENSE)
@@ -77,10 +95,9 @@ class ReduceScatter:
         numels = self._context.table.numels[self._context.positions[index]]
         return Bucket(self._context, index, layout.round_robin(numels, 0 * numels, 1), Mesh())
 
-    def _to_encode(self, index: Index, chosen: Any, falls_back: bool) -> tuple[Index, Any]:
-        """Returns where the chosen tensors stand in the plan, and the arguments of `encode_`."""
+    def _to_encode(self, index: Index, chosen: Any, falls_back: bool) -> _Encoded:
         table, positions = self._context.table, self._context.positions[index[chosen]]
-        return index[chosen], {
+        arguments = {
             "residual": None if falls_back else table.state[UP].take(positions),
             "step": table.state["step"].take(positions),
             "first_slot": self._slots.first[chosen],
@@ -89,6 +106,7 @@ class ReduceScatter:
             "bits": self._codec.bits,
             "seed": self._context.seed ^ _SCATTER_SEED,
         }
+        return _Encoded(index[chosen], arguments)
 
     def _to_decode(self, index: Index, chosen: Any) -> Bucket | None:
         """The decoded packets of the other nodes are added to this node's own gradient."""
@@ -107,6 +125,9 @@ class ReduceScatter:
         counters.count_dense(self._dense_bytes)
         if self._codec == DENSE:
             pipeline.run(_means(Link(self._group.all, counters), self._owners, grads), counters)
+        elif self in work.arrived:
+            ((*_, decoded),) = self._buckets
+            self._decode(decoded, work.arrived[self], work, consume)
         else:
             if within := self._links.within:
                 pipeline.run(_means(within, self._owners % within.size, grads), counters)
@@ -115,33 +136,52 @@ class ReduceScatter:
             paddle.increment(step)
 
     def _stages(self, work: Work, consume: Consume) -> Iterator[Stages]:
-        """This rank's own row stays empty, and decodes as zeros. What arrives takes the place of
-        what was sent."""
-        across, width = self._links.across, self._codec.packet_bytes
+        """What arrives takes the place of what was sent."""
+        across, packets = self._links.across, self._room()
         assert across
-        packets = storage.scratch([across.size, self._slots.row_length, width], "uint8")
-        slots = views.elements(packets, 0, [1, across.size * self._slots.row_length, width])
 
-        def stages(columns: Columns, encoded: tuple[Index, Any], decoded: Bucket | None) -> Stages:
-            index, arguments = encoded
-            if len(index):
-                _ops.encode_(
-                    grad=work.grads.take(index), packets=slots, **arguments, **work.arguments
-                )
+        def stages(columns: Columns, encoded: _Encoded, decoded: Bucket | None) -> Stages:
+            encoded.encode(work.grads, packets=packets, **work.arguments)
             if layout.are_even(self._used):
-                received = yield across.all_to_all(
-                    packets[:, columns.begin : columns.end].contiguous()
-                )
+                stretch = packets[:, columns.begin : columns.end].contiguous()
+                received = yield across.all_to_all(stretch)
             else:
                 rows = [columns.of_row(packets, *row) for row in enumerate(self._used.tolist())]
-                received = (yield across.all_to_all_uneven(rows)).reshape([across.size, -1, width])
+                received = yield across.all_to_all_uneven(rows)
+                received = received.reshape([across.size, -1, self._codec.packet_bytes])
             packets[:, columns.begin : columns.begin + received.shape[1]] = received
-            if decoded and self._has_replicas:
-                decoded.decode(packets, work, counts_step=False)
-            elif decoded:
-                consume(decoded, packets, work)
+            self._decode(decoded, packets, work, consume)
 
         return (stages(*bucket) for bucket in self._buckets)
+
+    def send_early(self, work: Work) -> Stages:
+        """Sends a deferred work's one bucket, whose rows are even. Returns what `run` decodes."""
+        ((_, encoded, _),) = self._buckets
+        across, grads, sent = self._links.across, work.grads, self._room()
+        assert across
+        if within := self._links.within:
+            # The script may yet add to its gradients, so the node's mean is taken in copies.
+            grads = TensorList(map(paddle.assign, grads))
+            yield from _means(within, self._owners % within.size, grads.take(self._index))
+            kept, means = self._of_node, grads.take(self._of_node)
+            work.later(lambda own: list(map(paddle.assign, means, own.take(kept))))
+        encode = functools.partial(encoded.encode, packets=sent, **work.arguments)
+        encode(grads=grads, writes_residual=False)
+        if encoded.arguments["residual"]:
+            work.later(functools.partial(encode, writes_packets=False))
+        del grads
+        return (yield across.all_to_all(sent))
+
+    def _room(self) -> Tensor:
+        """This rank's own row stays empty, and decodes as zeros."""
+        shape = [self._group.mesh.nodes, self._slots.row_length, self._codec.packet_bytes]
+        return storage.scratch(shape, "uint8")
+
+    def _decode(self, own: Bucket | None, packets: Tensor, work: Work, consume: Consume) -> None:
+        if own and self._has_replicas:
+            own.decode(packets, work, counts_step=False)
+        elif own:
+            consume(own, packets, work)
 
 
 def _means(link: Link, owners: Index, grads: TensorList) -> Stages:

@@ -162,16 +162,19 @@ class Averager:
 
     @paddle.no_grad()
     def begin_overlap(self, reducers: list[Reducer], loss_scale: float) -> None:
-        """Their buckets may leave during the coming pass, at the precision that is likely."""
+        """Their buckets may leave during the coming pass."""
         self.connect()
-        positions, fallbacks = self._trainable(reducers), [x.policy.fallback for x in reducers]
-        precision = Precision(
+        positions = self._trainable(reducers)
+        self.exchange.residuals.follow(positions, loss_scale)
+        self.exchange.overlap.begin(positions, self.likely_precision(reducers))
+
+    def likely_precision(self, reducers: list[Reducer]) -> Precision:
+        fallbacks = [reducer.policy.fallback for reducer in reducers]
+        return Precision(
             has_sketches=self._needs_sketches(reducers),
             falls_back=any(fallback.lasting_reason for fallback in fallbacks),
             four_bit=frozenset().union(*(fallback.four_bit for fallback in fallbacks)),
         )
-        self.exchange.residuals.follow(positions, loss_scale)
-        self.exchange.overlap.begin(positions, precision)
 
     def _trainable(self, reducers: list[Reducer]) -> Index:
         positions = []

@@ -124,7 +124,7 @@ class Claim(DenseClient):
 
     def _note_gradient(self, param_id: int, grad: Tensor) -> None:
         if (exchange := self._exchange()) and param_id in self._positions:
-            exchange.overlap.note(self._positions[param_id], grad)
+            exchange.overlap.note([self._positions[param_id]], grad)
 
     def after_backward(self, backward: Backward) -> None:
         if backward.syncs(self.param_ids):

@@ -25,7 +25,7 @@ from paddle_ext.distributed._hooks.averager import Averager
 from paddle_ext.distributed._hooks.dense import DenseClient
 from paddle_ext.distributed._hooks.parameters import Parameters
 from paddle_ext.distributed._hooks.reducer import Reducer, State
-from paddle_ext.distributed._hooks.sharded import ShardedStep
+from paddle_ext.distributed._hooks.sharded import ShardedOverlap, ShardedStep
 from paddle_ext.distributed._hooks.traffic import DenseTraffic
 from paddle_ext.distributed._hooks.update import OptimizerStep
 from paddle_ext.distributed._options import Options
@@ -51,6 +51,7 @@ class Hook(DenseClient):
         super().__init__(options, self.exchange.counters)
         self.param_ids = self.averager.param_ids
         self._ranks: list[int] = []
+        self._sharded_overlap: ShardedOverlap | None = None
         self._gradient_hooks, self._patches = gradients.Hooks(self._note_gradient), Patches()
         self.cleanup = contextlib.ExitStack()
         self.cleanup.callback(self.exchange.close)
@@ -135,7 +136,10 @@ class Hook(DenseClient):
     def _note_gradient(self, param_id: int, grad: Tensor) -> None:
         reducer = self.averager.reducer_of[param_id]
         reducer.note_gradient(param_id)
-        self.exchange.overlap.note(reducer.parameters.wholes[param_id], grad)
+        if self._sharded_overlap:
+            self._sharded_overlap.note_gradient(param_id, grad)
+        else:
+            self.exchange.overlap.note([reducer.parameters.wholes[param_id]], grad)
 
     def after_backward(self, backward: Backward) -> None:
         due = []
@@ -150,13 +154,16 @@ class Hook(DenseClient):
         if due:
             self.exchange.overlap.end_pass()
             self._average_early(due, backward.loss_scale)
-        else:
+        elif not self._sharded_overlap:
             self.exchange.overlap.cancel()
 
     def leave_backward(self) -> None:
         for reducer in self.reducers:
             reducer.end_pass()
-        self.exchange.overlap.abandon()
+        if self._sharded_overlap:
+            self._sharded_overlap.end_pass()
+        else:
+            self.exchange.overlap.abandon()
 
     # Fleet and the suites ask for the all-reduce themselves.
 
@@ -202,7 +209,9 @@ class Hook(DenseClient):
 
     def _replace_stage_1(self, reducer: Reducer) -> None:
         if reducer.parameters.all_parts:
-            self.cleanup.callback(ShardedStep(reducer, self.averager).close)
+            if ShardedOverlap.is_wanted(self.averager):
+                self._sharded_overlap = ShardedOverlap(reducer, self.averager)
+            self.cleanup.callback(ShardedStep(reducer, self.averager, self._sharded_overlap).close)
 
     # Both ways end here.
 
