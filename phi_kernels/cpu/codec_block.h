@@ -2,8 +2,6 @@
 // the vector width, so all instruction sets give the same bits.
 #pragma once
 
-#include <array>
-
 #include "phi_kernels/cpu/simd.h"
 #include "phi_kernels/funcs/exchange.h"
 
@@ -36,6 +34,21 @@ PADDLE_EXT_INLINE void ForEachInBlock(Body body) {
 constexpr int kShortLanes = Min(2 * kLanes, 16), kShortStrips = 16 / kShortLanes;
 using Shorts = Vector<int16_t, kShortLanes>;
 
+struct OddLanes {
+  static constexpr int From(int lane) { return 2 * lane + 1; }
+};
+
+// Of as many numbers as fill Shorts. They stay in registers: a copy through memory would stall.
+template <typename Halves = Vector<uint16_t, kShortLanes>, typename Wide>
+PADDLE_EXT_INLINE Halves UpperHalves(const Wide* wide) {
+  if constexpr (kShortLanes == kLanes) {
+    return __builtin_convertvector(*wide >> 16, Halves);
+  } else {
+    return ShuffleLanes<OddLanes>(BitCast<Halves>(wide[0]), BitCast<Halves>(wide[1]),
+                                  std::make_index_sequence<kShortLanes>());
+  }
+}
+
 // The random diagonal D.
 class Signs {
  public:
@@ -53,9 +66,7 @@ class Signs {
 
   // On the 16 rows of a strip of 16-bit numbers.
   PADDLE_EXT_INLINE void Apply(Shorts* rows, int strip) const {
-    using Wide = Vector<uint32_t, kShortLanes>;
-    const auto bits = __builtin_convertvector(
-        BitCast<std::array<Wide, kShortStrips>>(bits_)[strip] >> 16, Vector<uint16_t, kShortLanes>);
+    const auto bits = UpperHalves(bits_ + strip * kShortLanes / kLanes);
     PADDLE_EXT_UNROLL
     for (int row = 0; row < 16; ++row) {
       rows[row] =

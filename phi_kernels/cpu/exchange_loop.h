@@ -14,12 +14,19 @@ constexpr int64_t kPrefetchAhead = 4 * kBlock;
 // The block that comes kPrefetchAhead after `offset`, to prefetch in 16 parts.
 class Upcoming {
  public:
+  // An array may be absent. Prefetching an unmapped address would walk the page tables each time.
   PADDLE_EXT_INLINE Upcoming(Array array, int64_t offset)
-      : start_(reinterpret_cast<uintptr_t>(array.data) +
-               (offset + kPrefetchAhead) * SizeOf(array.dtype)) {}
+      : start_(array.data ? reinterpret_cast<uintptr_t>(array.data) +
+                                (offset + kPrefetchAhead) * SizeOf(array.dtype)
+                          : reinterpret_cast<uintptr_t>(&kByteTransforms)) {}
 
   PADDLE_EXT_INLINE void operator()(int part) const {
     Prefetch(reinterpret_cast<const void*>(start_), 16 * sizeof(float) * part);
+  }
+
+  // Prefetches all parts evenly over a ForEachInBlock.
+  PADDLE_EXT_INLINE void Spread(int row, int strip) const {
+    if (row % kStrips == 0) (*this)((16 * strip + row) / kStrips);
   }
 
  private:

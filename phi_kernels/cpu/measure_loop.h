@@ -24,7 +24,7 @@ float SketchChunk(const MeasureTensor& t, uint32_t key, int64_t chunk, TokenSums
     const Upcoming prefetch(t.grad, block * kBlock);
     Floats sums[kRows][kStrips] = {};
     ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
-      if (strip == 0) prefetch(row);
+      prefetch.Spread(row, strip);
       const Floats x = Load<Floats>(grad + IndexOf(row, strip));
       largest[row % 4] = LargerMagnitude(largest[row % 4], x);
       sums[row % kRows][strip] += signs.Apply(x, row, strip);
@@ -53,7 +53,8 @@ class Squares {
   const float* Of(int64_t offset, int size) {
     if (offset < begin_ || offset + size > end_) {
       begin_ = offset / kBlock * kBlock;
-      end_ = Min(begin_ + kCapacity + kBlock, t_.span.numel);
+      // No more than is needed, so that the prefetches go on while a row is summed.
+      end_ = Min(CeilDiv(offset + size, kBlock) * kBlock, t_.span.numel);
       for (int64_t at = begin_; at < end_; at += kBlock) Fill(at / kBlock, &held_[at - begin_]);
     }
     return &held_[offset - begin_];
@@ -70,15 +71,18 @@ class Squares {
     const Upcoming next_grad(t_.grad, block * kBlock);
     const auto fill = [&](auto owed) PADDLE_EXT_LAMBDA {
       ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {
-        if (strip == 0) next_grad(row);
+        next_grad.Spread(row, strip);
         Store(to + IndexOf(row, strip), BoundedSquare(owed(row, strip)));
       });
     };
     const auto at = [](const float* x, int row, int strip)
                         PADDLE_EXT_LAMBDA { return Load<Floats>(x + IndexOf(row, strip)); };
     if (up) {
+      const Upcoming next_up = options_.HasWholeUp(t_)
+                                   ? Upcoming(t_.up_residual, block * kBlock)
+                                   : Upcoming({const_cast<float*>(up), DType::kFloat32}, 0);
       fill([&, gain = options_.UpGain()](int row, int strip) PADDLE_EXT_LAMBDA {
-        if (strip == 0) Prefetch(up, (kPrefetchAhead + 16 * row) * sizeof(float));
+        next_up.Spread(row, strip);
         return at(grad, row, strip) + gain * at(up, row, strip);
       });
     } else {
@@ -134,7 +138,6 @@ PADDLE_EXT_LOOP void MeasurePieces(const MeasureTensor& t, const MeasureOptions&
   const uint32_t key = SketchKey(options.seed, *t.span.step);
   Squares squares(t, options);
   for (int64_t unit = begin; unit < end; ++unit) {
-    if (t.span.units.codes) MeasurePiece(t, squares, unit);
     // A vocabulary's pieces are these very chunks.
     std::optional<TokenSums> tokens;
     if (t.HasTokens()) tokens.emplace(Vocabulary(t.span), t.token_sums, unit);
@@ -144,6 +147,8 @@ PADDLE_EXT_LOOP void MeasurePieces(const MeasureTensor& t, const MeasureOptions&
         __atomic_store_n(options.found, true, __ATOMIC_RELAXED);
       }
     }
+    // In this order the sketch waits for the gradient's memory, and the squares for the residual's.
+    if (t.span.units.codes) MeasurePiece(t, squares, unit);
   }
 }
 

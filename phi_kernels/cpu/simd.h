@@ -120,12 +120,12 @@ PADDLE_EXT_INLINE Ints Extend(Vector<T> narrow) {
   }
 }
 
-template <typename Pick, std::size_t... kLane>
-PADDLE_EXT_INLINE Floats ShuffleLanes(Floats a, Floats b, std::index_sequence<kLane...>) {
+template <typename Pick, typename V, std::size_t... kLane>
+PADDLE_EXT_INLINE V ShuffleLanes(V a, V b, std::index_sequence<kLane...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, Pick::From(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{Pick::From(kLane)...});
+  return __builtin_shuffle(a, b, decltype(a < b){Pick::From(kLane)...});
 #endif
 }
 

@@ -54,10 +54,30 @@ PADDLE_EXT_INLINE constexpr T Min(T a, T b) {
   return a < b ? a : b;
 }
 
+// These keep a NaN. For AVX2, GCC would make a comparison and a blend of what is one instruction.
+template <typename V, typename T>
+PADDLE_EXT_INLINE V AtLeast(V x, T low) {
+#if defined(__AVX2__) && !defined(__CUDACC__)
+  if constexpr (sizeof(V) == 32 && std::is_same_v<T, float>) {
+    return __builtin_ia32_maxps256(low - V{}, x);
+  }
+#endif
+  return x < low ? low : x;
+}
+
+template <typename V, typename T>
+PADDLE_EXT_INLINE V AtMost(V x, T high) {
+#if defined(__AVX2__) && !defined(__CUDACC__)
+  if constexpr (sizeof(V) == 32 && std::is_same_v<T, float>) {
+    return __builtin_ia32_minps256(high - V{}, x);
+  }
+#endif
+  return x > high ? high : x;
+}
+
 template <typename V, typename T>
 PADDLE_EXT_INLINE V Clamped(V x, T low, T high) {
-  x = x < low ? low : x;
-  return x > high ? high : x;
+  return AtMost(AtLeast(x, low), high);
 }
 
 // Of a number, or of each lane of a vector.

@@ -28,8 +28,7 @@ PADDLE_EXT_INLINE uint8_t CodeOfMeanSquare(float mean_square) {
 // Bounded, so that no sum of squares overflows. The block's scale makes up for too small a unit.
 template <typename V>
 PADDLE_EXT_INLINE V BoundedSquare(V x) {
-  x = Clamped(x, -0x1p48f, 0x1p48f);
-  return x * x;
+  return AtMost(x * x, 0x1p96f);
 }
 
 // An element whose unit is 0 is not sent. The bound keeps a stray residual from overflowing.

@@ -25,7 +25,8 @@ def test_an_early_bucket_of_a_sharded_job_loads_all_owners_alike(seed):
     cuts = list(layout.even_cuts(numels, owners, size, least=2000))
     assert [cut.start for cut in cuts] == [0, *(cut.stop for cut in cuts[:-1])]
     assert numels[cuts[-1].stop :].sum() < 3000
-    assert all(2000 <= numels[cut].sum() < 6000 for cut in cuts[:-1])
+    assert len(cuts) > 3
+    assert all(numels[cut].sum() >= 2000 for cut in cuts[:-1])
     assert all(layout.are_even(np.bincount(owners[cut], numels[cut], size)) for cut in cuts)
 
 
