@@ -20,6 +20,7 @@
     master_param_out
   inplace: (param -> param_out), (d -> d_out), (y -> y_out), (m -> m_out),
     (y_scale -> y_scale_out), (filled -> filled_out), (master_param -> master_param_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Adam, and with `decoupled` AdamW. Giving `moment2_max` turns AMSGrad on.
 - op: adam_
@@ -42,6 +43,25 @@
   inplace: (param -> param_out), (moment1 -> moment1_out), (moment2 -> moment2_out),
     (moment2_max -> moment2_max_out), (beta1_pow -> beta1_pow_out), (beta2_pow -> beta2_pow_out),
     (master_param -> master_param_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
+
+# Momentum on plain gradients.
+- op: momentum_
+  args: (Tensor[] param, Tensor[] grad, Tensor learning_rate, Tensor[] velocity,
+    Tensor[] master_param, Tensor skip_update, double momentum, bool use_nesterov=false,
+    double lr_scale=1.0, double weight_decay=0.0)
+  output: Tensor[](param_out){param.size()}, Tensor[](velocity_out){param.size()},
+    Tensor[](master_param_out){param.size()}
+  infer_meta:
+    func: MomentumInferMeta
+  kernel:
+    func: momentum
+    data_type: param
+  data_transform:
+    support_trans_dtype: learning_rate
+  optional: master_param, skip_update, master_param_out
+  inplace: (param -> param_out), (velocity -> velocity_out), (master_param -> master_param_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Sets `found` if a gradient is not finite, or is above `limit`.
 - op: check_range_
@@ -52,6 +72,7 @@
   kernel:
     func: check_range
   inplace: (found -> found_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # `counters` holds the steps taken, the steps skipped, and the current run of skips.
 - op: count_step_
@@ -62,6 +83,7 @@
   kernel:
     func: count_step
   inplace: (counters -> counters_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Fills row `row[i]` of the float64 `table` from `x[i]`; funcs/summary.h lists the columns.
 - op: summarise_
@@ -73,6 +95,7 @@
     func: summarise
   optional: bounds
   inplace: (table -> table_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Adds a tile of a contrastive loss's logits to the float64 log-sum-exps of its rows and columns.
 - op: fold_tile_
@@ -84,6 +107,7 @@
     func: fold_tile
     data_type: logits
   inplace: (row_totals -> row_totals_out), (column_totals -> column_totals_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Turns each logit into the sum of its probabilities in its row and in its column.
 - op: weigh_tile_
@@ -95,6 +119,7 @@
     func: weigh_tile
     data_type: logits
   inplace: (logits -> logits_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # The stages of the gradient exchange, in their order. `bits` is 1, 2 or 4, or 32 for no codec.
 
@@ -115,17 +140,23 @@
     func: measure
   optional: up_residual, down_residual, found, skip_update, found_out
   inplace: (side_info -> side_info_out), (workspace -> workspace_out), (found -> found_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
-# Writes each tensor's sketch in float32, as a row of `sums`. `key` chooses its signs.
+# Writes each tensor's sketch in float32, as a row of `sums`. With `marks`, it also does the work of
+# `mark_nonzero_`, for the tensors whose marks are not empty.
 - op: fingerprint_
-  args: (Tensor[] x, Tensor sums, Tensor workspace, Tensor key, Tensor found, double limit=0.0)
-  output: Tensor(sums_out), Tensor(workspace_out), Tensor(found_out)
+  args: (Tensor[] x, Tensor[] marks, Tensor sums, Tensor counts, Tensor workspace, Tensor found,
+    double limit=0.0)
+  output: Tensor(sums_out), Tensor[](marks_out){x.size()}, Tensor(counts_out),
+    Tensor(workspace_out), Tensor(found_out)
   infer_meta:
     func: FingerprintInferMeta
   kernel:
     func: fingerprint
-  optional: found, found_out
-  inplace: (sums -> sums_out), (workspace -> workspace_out), (found -> found_out)
+  optional: marks, counts, found, marks_out, counts_out, found_out
+  inplace: (sums -> sums_out), (marks -> marks_out), (counts -> counts_out),
+    (workspace -> workspace_out), (found -> found_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Marks the elements that are not zero; funcs/marks.h has the layout. To a tensor's row of `counts`
 # it adds how many have got their mark, and how many have none. Without `marks`, it counts a sample.
@@ -138,6 +169,7 @@
     func: mark_nonzero
   optional: marks, skip_update, marks_out
   inplace: (marks -> marks_out), (counts -> counts_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Sets the elements that have no mark to zero.
 - op: keep_marked_
@@ -148,6 +180,7 @@
   kernel:
     func: keep_marked
   inplace: (x -> x_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Merges several ranks' side information: the first `sketch_bytes` add, and the units are averaged.
 - op: combine_
@@ -158,6 +191,7 @@
   kernel:
     func: combine
   inplace: (side_info -> side_info_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Estimates the norm of each tensor's mean gradient over `ranks`.
 - op: sketch_norm_
@@ -168,6 +202,7 @@
   kernel:
     func: sketch_norm
   inplace: (true_norm -> true_norm_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Without a `residual`, what the codec loses is not kept.
 - op: encode_
@@ -181,6 +216,7 @@
     func: encode
   optional: residual, side_info, skip_update, residual_out
   inplace: (packets -> packets_out), (residual -> residual_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 - op: reduce_
   args: (Tensor received, Tensor[] residual, Tensor[] step, Tensor packets, Tensor side_info,
@@ -193,25 +229,28 @@
     func: reduce
   optional: residual, side_info, skip_update, residual_out
   inplace: (packets -> packets_out), (residual -> residual_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # With `grad`, writes the mean and counts the step. With `decoded_norm`, writes the mean's norm, and
 # with `token_squares` each token's squared norm. `keep` times the old `grad` joins the mean.
+# Marks that are not empty keep only their elements, and `sums` gets the sketches of `fingerprint_`.
 - op: decode_
-  args: (Tensor packets, Tensor[] grad, Tensor[] step, Tensor decoded_norm, Tensor token_squares,
-    Tensor workspace, Tensor side_info, Tensor skip_update, int64_t bits, int64_t[] first_slot,
-    int64_t[] numel, int64_t first_shard, int64_t world_size, int64_t sources=1, bool reduced=false,
-    int64_t[] index={}, int64_t[] columns={}, int64_t[] unit_offset={}, int64_t[] first_token={},
-    int64_t seed=0, double keep=0.0)
+  args: (Tensor packets, Tensor[] grad, Tensor[] step, Tensor[] marks, Tensor decoded_norm,
+    Tensor token_squares, Tensor sums, Tensor workspace, Tensor side_info, Tensor skip_update,
+    int64_t bits, int64_t[] first_slot, int64_t[] numel, int64_t first_shard, int64_t world_size,
+    int64_t sources=1, bool reduced=false, int64_t[] index={}, int64_t[] columns={},
+    int64_t[] unit_offset={}, int64_t[] first_token={}, int64_t seed=0, double keep=0.0)
   output: Tensor[](grad_out){step.size()}, Tensor[](step_out){step.size()},
-    Tensor(decoded_norm_out), Tensor(token_squares_out), Tensor(workspace_out)
+    Tensor(decoded_norm_out), Tensor(token_squares_out), Tensor(sums_out), Tensor(workspace_out)
   infer_meta:
     func: DecodeInferMeta
   kernel:
     func: decode
-  optional: grad, decoded_norm, token_squares, workspace, side_info, skip_update, grad_out,
-    decoded_norm_out, token_squares_out, workspace_out
+  optional: grad, marks, decoded_norm, token_squares, sums, workspace, side_info, skip_update,
+    grad_out, decoded_norm_out, token_squares_out, sums_out, workspace_out
   inplace: (grad -> grad_out), (step -> step_out), (decoded_norm -> decoded_norm_out),
-    (token_squares -> token_squares_out), (workspace -> workspace_out)
+    (token_squares -> token_squares_out), (sums -> sums_out), (workspace -> workspace_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Turns the squared norms that `decode_` has found into the root of each token's rho.
 - op: token_rho_
@@ -225,6 +264,7 @@
     func: token_rho
   optional: skip_update
   inplace: (token_squares -> token_roots)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Multiplies x by its `factor`. Adam will add the square of x + weight_decay * param to moment2, so
 # `gain` times the noise in that is taken off moment2: all but x times its `root` of rho is noise.
@@ -239,6 +279,7 @@
     func: rescale
   optional: moment2, param, root, moment2_out
   inplace: (x -> x_out), (moment2 -> moment2_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # gap[i] = x[i] - y[i], in float32 unless x[i] is float64. Each may be of any floating type.
 - op: difference_
@@ -249,6 +290,7 @@
   kernel:
     func: difference
   inplace: (gap -> gap_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # The updates that read packets. `index` is each tensor's place in the factors and the norms.
 
@@ -272,6 +314,7 @@
   optional: master_param, clip_factor, skip_update, master_param_out
   inplace: (param -> param_out), (velocity -> velocity_out), (step -> step_out),
     (master_param -> master_param_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # The same, with two bits an element.
 - <<: *sgd
@@ -306,6 +349,7 @@
   inplace: (param -> param_out), (moment1 -> moment1_out), (moment2 -> moment2_out),
     (beta1_pow -> beta1_pow_out), (beta2_pow -> beta2_pow_out), (step -> step_out),
     (master_param -> master_param_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # With sharded moments, the owner advances them in place of `reduce_`, and sends Adam's direction.
 - op: reduce_adam_
@@ -325,6 +369,7 @@
     residual_out
   inplace: (packets -> packets_out), (moment1 -> moment1_out), (moment2 -> moment2_out),
     (residual -> residual_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait
 
 # Every rank then moves its weights along that direction.
 - op: decode_descend_
@@ -343,3 +388,4 @@
     support_trans_dtype: learning_rate
   optional: master_param, side_info, skip_update, master_param_out
   inplace: (param -> param_out), (step -> step_out), (master_param -> master_param_out)
+  traits: pir::SideEffectTrait, paddle::dialect::ForwardOnlyTrait

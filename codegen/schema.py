@@ -38,6 +38,10 @@ ATTR_TYPES = {
 }
 
 
+# Only Paddle's own generators use these. A custom op has no traits.
+TRAITS = "pir::SideEffectTrait", "paddle::dialect::ForwardOnlyTrait"
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
@@ -201,7 +205,9 @@ def _outputs(
 
 def _op(entry: _Node) -> Op:
     required = {"op", "args", "output", "infer_meta", "kernel", "inplace"}
-    fields = entry.fields(required, {"data_transform", "optional"})
+    fields = entry.fields(required, {"data_transform", "optional", "traits"})
+    if "traits" in fields:
+        fields["traits"].items("|".join(TRAITS), TRAITS[0])
     kernel = fields["kernel"].fields({"func"}, {"data_type"})
     if "_grad" in f"_{kernel['func'].name()}":
         kernel["func"].fail("Paddle takes any name with '_grad' in it for a backward op")

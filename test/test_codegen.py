@@ -50,6 +50,7 @@ def test_an_entry_becomes_a_kernel_a_registration_glue_and_a_binding(tmp_path):
     ("old", "new", "line", "message"),
     [
         ("  optional:", "  optinal:", 12, "unknown key 'optinal'"),
+        ("  optional:", "  traits: pir::Pure\n  optional:", 12, "can't read 'pir::Pure'"),
         ("  optional:", "  op: other_\n  optional:", 12, "given twice"),
         ("  infer_meta:\n    func: NudgeInferMeta\n", "", 2, "'infer_meta' is missing"),
         ("double by", "Scalar by", 3, "unknown type 'Scalar'"),

@@ -56,13 +56,14 @@ const char* Serve(const Request& request, Body body) {
   }
 #define BIND_LAUNCH(name, Tensor, Options) \
   BIND(name, Tensor, Options, Launch(gpu, tensors, options))
-#define BIND_TYPED(T)                                                           \
-  BIND(fold_##T, Tile<T>, Totals<double>, LaunchFold(gpu, tensors[0], options)) \
-  BIND(weigh_##T, Tile<T>, Totals<T>, LaunchWeigh(gpu, tensors[0], options))    \
-  BIND_LAUNCH(asgd_##T, AsgdTensor<T>, AsgdOptions<T>)                          \
-  BIND_LAUNCH(adam_##T, AdamTensor<T>, AdamOptions<T>)                          \
-  BIND_LAUNCH(momentum_##T, MomentumTensor<T>, MomentumOptions<T>)              \
-  BIND_LAUNCH(adamw_##T, AdamwTensor<T>, AdamwOptions<T>)                       \
+#define BIND_TYPED(T)                                                              \
+  BIND(fold_##T, Tile<T>, Totals<double>, LaunchFold(gpu, tensors[0], options))    \
+  BIND(weigh_##T, Tile<T>, Totals<T>, LaunchWeigh(gpu, tensors[0], options))       \
+  BIND_LAUNCH(asgd_##T, AsgdTensor<T>, AsgdOptions<T>)                             \
+  BIND_LAUNCH(adam_##T, AdamTensor<T>, AdamOptions<T>)                             \
+  BIND_LAUNCH(plain_momentum_##T, PlainMomentumTensor<T>, PlainMomentumOptions<T>) \
+  BIND_LAUNCH(momentum_##T, MomentumTensor<T>, MomentumOptions<T>)                 \
+  BIND_LAUNCH(adamw_##T, AdamwTensor<T>, AdamwOptions<T>)                          \
   BIND_LAUNCH(descent_##T, DescentTensor, DescentOptions<T>)
 
 BIND_TYPED(float)

@@ -13,6 +13,7 @@ from benchmarks.gpu.launchers import Buffer, Launchers
 BATCH_NUM, OWNERS = 4, 8
 BETAS = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
 DECAY = {"weight_decay": 0.01}
+MOMENTUM = {"rule": {"mu": 0.9, "rescale_grad": 1}}
 
 
 class Contender(NamedTuple):
@@ -81,6 +82,7 @@ class Model:
             batch_num=[BATCH_NUM] * len(self._sizes),
         )
         adam = _table(**common, **self._moments())
+        momentum = _table(**common, velocity=self._zeros()), self._rate | MOMENTUM
         moved = self._bytes + self._weight_bytes + 16
         return {
             # A step also sums one in BATCH_NUM chunks afresh, from the other slots.
@@ -88,6 +90,7 @@ class Model:
             "adam_": Contender(
                 self._prepare("adam", adam, self._rate | BETAS | DECAY), moved, 0.85
             ),
+            "momentum_": Contender(self._prepare("plain_momentum", *momentum), moved - 8, 0.85),
         }
 
     def passes(self) -> dict[str, Contender]:
@@ -150,7 +153,7 @@ class Model:
 
         sent = packets(OWNERS)
         arrival = {"arrival": {"packets": sent, "sources": 1}}
-        apply, rule = {"apply": self._rate | arrival}, {"rule": {"mu": 0.9, "rescale_grad": 1}}
+        apply = {"apply": self._rate | arrival}
         decoding = arrival | {"world_size": OWNERS}
         decoded = {"span": spans, "grad": self._zeros(dtype=self._dtype)}
         norms = {
@@ -171,7 +174,7 @@ class Model:
             "the SGD update": (
                 "momentum",
                 _table(span=self._plain, weights=weights, velocity=self._zeros()),
-                apply | rule,
+                apply | MOMENTUM,
                 self._weight_bytes + 8,
             ),
             "decode_adamw_": (

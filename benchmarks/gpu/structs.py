@@ -78,6 +78,10 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
                 **rate, **_all("beta1 beta2 epsilon lr_scale gradient_decay weight_decay", math)
             ),
         ),
+        "plain_momentum": (
+            _struct(weights=_WEIGHTS, grad=_ARRAY, velocity=_POINTER, numel=_INT),
+            _struct(**rate, lr_scale=math, rule=rule),
+        ),
         "momentum": (
             _struct(span=_SPAN, weights=_WEIGHTS, clip_factor=_POINTER, velocity=_POINTER),
             _struct(apply=apply, rule=rule),
@@ -141,7 +145,9 @@ def of(op: str, math: Any) -> tuple[Any, Any]:
         ),
         "decode": (
             _struct(
-                span=_SPAN, grad=_ARRAY, **_all("norm squares token_squares token_sums", _POINTER)
+                span=_SPAN,
+                grad=_ARRAY,
+                **_all("norm squares token_squares token_sums marks", _POINTER),
             ),
             _struct(arrival=_ARRIVAL, first_shard=_INT, world_size=_INT, keep=np.float32),
         ),

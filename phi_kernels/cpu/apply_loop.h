@@ -3,6 +3,7 @@
 
 #include "phi_kernels/cpu/exchange_loop.h"
 #include "phi_kernels/cpu/loops.h"
+#include "phi_kernels/cpu/marks_loop.h"
 #include "phi_kernels/cpu/vocabulary.h"
 #include "phi_kernels/funcs/momentum.h"
 
@@ -78,8 +79,12 @@ void DecodeRange(const DecodeTensor& t, const DecodeOptions& options, int64_t be
           mean.rows[row][strip] += options.keep * Load<Floats>(old + IndexOf(row, strip));
         });
       }
-      if (t.norm) squares += SumOfSquares(mean);
       if (tokens) tokens->Add(mean.Data(), block, valid);
+      if (t.marks) {
+        KeepWhole(reinterpret_cast<uint32_t*>(mean.Data()),
+                  reinterpret_cast<const uint8_t*>(t.marks + block * kMarkWords));
+      }
+      if (t.norm) squares += SumOfSquares(mean);
       if (!t.grad.data) continue;
       if (t.grad.dtype == DType::kFloat16) {
         ForEachInBlock([&](int row, int strip) PADDLE_EXT_LAMBDA {

@@ -64,6 +64,28 @@ void EndTokens(const Tensor& t) {
   for (int64_t token = 0; token < matrix.Tokens(); ++token) t.EndToken(token, totals[token]);
 }
 
+// Runs two loops on a range of chunks in turns, so that the second finds its elements in the cache.
+template <typename First, typename Second>
+void InTurns(int64_t begin, int64_t end, First first, Second second) {
+  constexpr int64_t kChunksInTurn = 4;
+  for (int64_t from = begin; from < end; from += kChunksInTurn) {
+    const int64_t to = Min(from + kChunksInTurn, end);
+    first(from, to);
+    second(from, to);
+  }
+}
+
+void EndMeasure(const MeasureTensor& t) {
+  for (int sum = 0; sum < t.Sums(); ++sum) EndSketchSum(t, sum);
+  EndColumns(t);
+  EndTokens(t);
+}
+
+void EndChunks(const DecodeTensor& t) {
+  EndDecode(t, t.norm ? std::accumulate(t.squares, t.squares + Chunks(t.span.numel), 0.0) : 0);
+  EndTokens(t);
+}
+
 template <typename T>
 const cpu::TypedLoops<T>& TypedLoops() {
   return cpu::ActiveLoops();
@@ -107,6 +129,12 @@ static void Run(const std::vector<AdamTensor<T>>& tensors, const AdamOptions<T>&
 }
 
 template <typename T>
+static void Run(const std::vector<PlainMomentumTensor<T>>& tensors,
+                const PlainMomentumOptions<T>& options) {
+  if (!Skips(options)) RunInChunks(TypedLoops<T>().MomentumChunks, tensors, options);
+}
+
+template <typename T>
 void LaunchFold(Cpu, const Tile<T>& tile, const Totals<double>& totals) {
   cpu::ParallelFor({tile.rows}, tile.columns, [&](size_t, int64_t begin, int64_t end) {
     TypedLoops<T>().FoldRows(tile, totals, begin, end);
@@ -139,10 +167,23 @@ static void Run(const std::vector<ReduceTensor>& tensors, const ReduceOptions& o
 void LaunchDecode(Cpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options) {
   if (Skips(options)) return;
   RunStage(cpu::ActiveLoops().DecodeChunks, tensors, options, kChunkBlocks);
-  for (const DecodeTensor& t : tensors) {
-    EndDecode(t, t.norm ? std::accumulate(t.squares, t.squares + Chunks(t.span.numel), 0.0) : 0);
-    EndTokens(t);
-  }
+  for (const DecodeTensor& t : tensors) EndChunks(t);
+}
+
+void LaunchDecodeAndSketch(Cpu, const std::vector<DecodeTensor>& tensors,
+                           const DecodeOptions& options,
+                           const std::vector<MeasureTensor>& sketches) {
+  const cpu::Loops& loops = cpu::ActiveLoops();
+  cpu::ParallelFor(
+      ForEach(sketches, cpu::MeasureUnits), kChunkBlocks * kBlock,
+      [&](size_t i, int64_t begin, int64_t end) {
+        InTurns(
+            begin, end,
+            [&](int64_t from, int64_t to) { loops.DecodeChunks(tensors[i], options, from, to); },
+            [&](int64_t from, int64_t to) { loops.MeasurePieces(sketches[i], {}, from, to); });
+      });
+  for (const DecodeTensor& t : tensors) EndChunks(t);
+  for (const MeasureTensor& t : sketches) EndMeasure(t);
 }
 
 static void Run(const std::vector<TokenRhoTensor>& tensors, const TokenRhoOptions& options) {
@@ -183,11 +224,24 @@ void LaunchMeasure(Cpu, const std::vector<MeasureTensor>& tensors, const Measure
                    [&](size_t i, int64_t begin, int64_t end) {
                      cpu::ActiveLoops().MeasurePieces(tensors[i], options, begin, end);
                    });
-  for (const MeasureTensor& t : tensors) {
-    for (int sum = 0; sum < t.Sums(); ++sum) EndSketchSum(t, sum);
-    for (int64_t column = 0; column < t.span.units.columns; ++column) EndColumn(t, column);
-    EndTokens(t);
-  }
+  for (const MeasureTensor& t : tensors) EndMeasure(t);
+}
+
+void LaunchSketchAndMark(Cpu, const std::vector<MeasureTensor>& sketches,
+                         const MeasureOptions& options, const std::vector<MarkTensor>& marks) {
+  const cpu::Loops& loops = cpu::ActiveLoops();
+  cpu::ParallelFor(
+      ForEach(sketches, cpu::MeasureUnits), kChunkBlocks * kBlock,
+      [&](size_t i, int64_t begin, int64_t end) {
+        InTurns(
+            begin, end,
+            [&](int64_t from, int64_t to) { loops.MeasurePieces(sketches[i], options, from, to); },
+            [&](int64_t from, int64_t to) {
+              loops.MarkBlocks(marks[i], {}, from * kChunkBlocks,
+                               Min(to * kChunkBlocks, marks[i].Units()));
+            });
+      });
+  for (const MeasureTensor& t : sketches) EndMeasure(t);
 }
 
 static void Run(const std::vector<CombineTensor>& tensors, const CombineOptions& options) {
@@ -251,13 +305,14 @@ void Launch(Cpu, const std::vector<Tensor>& tensors, const Options& options) {
 
 #define PADDLE_EXT_INSTANTIATE(Tensor, Options) \
   template void Launch(Cpu, const std::vector<Tensor>&, const Options&);
-#define PADDLE_EXT_INSTANTIATE_TYPED(T)                                 \
-  template void LaunchFold(Cpu, const Tile<T>&, const Totals<double>&); \
-  template void LaunchWeigh(Cpu, const Tile<T>&, const Totals<T>&);     \
-  PADDLE_EXT_INSTANTIATE(AsgdTensor<T>, AsgdOptions<T>)                 \
-  PADDLE_EXT_INSTANTIATE(AdamTensor<T>, AdamOptions<T>)                 \
-  PADDLE_EXT_INSTANTIATE(MomentumTensor<T>, MomentumOptions<T>)         \
-  PADDLE_EXT_INSTANTIATE(AdamwTensor<T>, AdamwOptions<T>)               \
+#define PADDLE_EXT_INSTANTIATE_TYPED(T)                                   \
+  template void LaunchFold(Cpu, const Tile<T>&, const Totals<double>&);   \
+  template void LaunchWeigh(Cpu, const Tile<T>&, const Totals<T>&);       \
+  PADDLE_EXT_INSTANTIATE(AsgdTensor<T>, AsgdOptions<T>)                   \
+  PADDLE_EXT_INSTANTIATE(AdamTensor<T>, AdamOptions<T>)                   \
+  PADDLE_EXT_INSTANTIATE(PlainMomentumTensor<T>, PlainMomentumOptions<T>) \
+  PADDLE_EXT_INSTANTIATE(MomentumTensor<T>, MomentumOptions<T>)           \
+  PADDLE_EXT_INSTANTIATE(AdamwTensor<T>, AdamwOptions<T>)                 \
   PADDLE_EXT_INSTANTIATE(DescentTensor, DescentOptions<T>)
 PADDLE_EXT_INSTANTIATE_TYPED(float)
 PADDLE_EXT_INSTANTIATE_TYPED(double)

@@ -25,6 +25,12 @@ void LaunchWeigh(Cpu, const Tile<T>& tile, const Totals<T>& totals);
 void LaunchSummary(Cpu, const std::vector<SummaryTensor>& tensors, const SummaryOptions& options);
 void LaunchMeasure(Cpu, const std::vector<MeasureTensor>& tensors, const MeasureOptions& options);
 void LaunchDecode(Cpu, const std::vector<DecodeTensor>& tensors, const DecodeOptions& options);
+// Each of these does the work of two launches on the same tensors, in one pass over their memory.
+void LaunchSketchAndMark(Cpu, const std::vector<MeasureTensor>& sketches,
+                         const MeasureOptions& options, const std::vector<MarkTensor>& marks);
+void LaunchDecodeAndSketch(Cpu, const std::vector<DecodeTensor>& tensors,
+                           const DecodeOptions& options,
+                           const std::vector<MeasureTensor>& sketches);
 void LaunchCheck(Cpu, const std::vector<GradientView>& tensors, float limit, bool* found);
 void LaunchCount(Cpu, int64_t* counters, const bool* skip_update, int64_t warn_every);
 

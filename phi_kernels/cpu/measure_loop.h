@@ -135,7 +135,7 @@ void MeasurePiece(const MeasureTensor& t, Squares& squares, int64_t piece) {
 PADDLE_EXT_LOOP void MeasurePieces(const MeasureTensor& t, const MeasureOptions& options,
                                    int64_t begin, int64_t end) {
   const int64_t units = MeasureUnits(t), chunks = t.sketch ? Chunks(t.span.numel) : 0;
-  const uint32_t key = SketchKey(options.seed, *t.span.step);
+  const uint32_t key = t.Key(options.seed);
   Squares squares(t, options);
   for (int64_t unit = begin; unit < end; ++unit) {
     // A vocabulary's pieces are these very chunks.

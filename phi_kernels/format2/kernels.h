@@ -1,7 +1,7 @@
-// Format 2's ops are today's kernels, with nothing in the arguments that have been added since.
+// Format 2's ops are later ones, with nothing in the arguments that have been added since.
 #pragma once
 
-#include "phi_kernels/impl/exchange.h"
+#include "phi_kernels/format3/kernels.h"
 
 namespace paddle_ext {
 
@@ -14,20 +14,20 @@ struct WithAdditions : Args {
 };
 
 // A kernel with no data_type gets no Param.
-#define PADDLE_EXT_FORMAT2_OP(Name)                                                      \
-  template <typename Args>                                                               \
-  void Format2##Name##InferMeta(const Args& a) {                                         \
-    Name##InferMeta(WithAdditions<Args, Meta>{a});                                       \
-  }                                                                                      \
-  template <typename... Param, typename Context, typename Args>                          \
-  void Format2##Name(const Context& dev_ctx, const Args& a) {                            \
-    Name<Param...>(dev_ctx, WithAdditions<Args, paddle::optional<phi::DenseTensor>>{a}); \
+#define PADDLE_EXT_FORMAT2_OP(Name, Later)                                                \
+  template <typename Args>                                                                \
+  void Format2##Name##InferMeta(const Args& a) {                                          \
+    Later##InferMeta(WithAdditions<Args, Meta>{a});                                       \
+  }                                                                                       \
+  template <typename... Param, typename Context, typename Args>                           \
+  void Format2##Name(const Context& dev_ctx, const Args& a) {                             \
+    Later<Param...>(dev_ctx, WithAdditions<Args, paddle::optional<phi::DenseTensor>>{a}); \
   }
-PADDLE_EXT_FORMAT2_OP(Measure)
-PADDLE_EXT_FORMAT2_OP(SketchNorm)
-PADDLE_EXT_FORMAT2_OP(Decode)
-PADDLE_EXT_FORMAT2_OP(DecodeAdamw)
-PADDLE_EXT_FORMAT2_OP(ReduceAdam)
+PADDLE_EXT_FORMAT2_OP(Measure, Measure)
+PADDLE_EXT_FORMAT2_OP(SketchNorm, SketchNorm)
+PADDLE_EXT_FORMAT2_OP(Decode, Format3Decode)
+PADDLE_EXT_FORMAT2_OP(DecodeAdamw, DecodeAdamw)
+PADDLE_EXT_FORMAT2_OP(ReduceAdam, ReduceAdam)
 
 template <typename Args>
 void Format2DecodeMomentumInferMeta(const Args& a) {

@@ -136,6 +136,7 @@ struct DecodeTensor {
   // Of a vocabulary matrix, or else null: each token's squared norm, and room for its pieces.
   float* token_squares;
   float* token_sums;
+  const uint32_t* marks;  // null where all elements are kept; the tokens' norms ignore them
 
   PADDLE_EXT_INLINE bool HasTokens() const { return token_squares; }
   PADDLE_EXT_INLINE void EndToken(int64_t token, float sum) const { token_squares[token] = sum; }

@@ -1,17 +1,9 @@
-// Momentum's update, as paddle.optimizer.Momentum defines it, on a gradient that comes in packets.
+// Momentum's update, as paddle.optimizer.Momentum defines it.
 #pragma once
 
 #include "phi_kernels/funcs/exchange.h"
 
 namespace paddle_ext {
-
-template <typename T>
-struct MomentumTensor {
-  Span span;
-  Weights weights;
-  const float* clip_factor;  // may be null
-  T* velocity;
-};
 
 template <typename T>
 struct MomentumRule {
@@ -26,6 +18,32 @@ struct MomentumRule {
     velocity = mu * velocity + grad;
     weight = weight - rate * (use_nesterov ? grad + mu * velocity : velocity);
   }
+};
+
+template <typename T>
+struct PlainMomentumTensor {
+  Weights weights;
+  Array grad;
+  T* velocity;
+  int64_t numel;
+};
+
+template <typename T>
+struct PlainMomentumOptions {
+  const T* learning_rate;
+  const bool* skip_update;
+  T lr_scale;
+  MomentumRule<T> rule;
+};
+
+// The gradient comes in packets.
+
+template <typename T>
+struct MomentumTensor {
+  Span span;
+  Weights weights;
+  const float* clip_factor;  // may be null
+  T* velocity;
 };
 
 template <typename T>

@@ -51,11 +51,14 @@ struct MeasureTensor {
   // Of a vocabulary matrix, or else null: the codes of the gradient alone, and room for its pieces.
   uint8_t* token_codes;
   float* token_sums;
-  // A fingerprint is a sketch that stays in float32.
+  // A fingerprint is a sketch that stays in float32, and has the same signs in every step.
   bool is_fingerprint;
   // How often its sums are folded in half.
   uint8_t folds;
 
+  PADDLE_EXT_INLINE uint32_t Key(int64_t seed) const {
+    return SketchKey(seed, is_fingerprint ? 0 : *span.step);
+  }
   PADDLE_EXT_INLINE int Sums() const { return sketch ? kSketchSums >> folds : 0; }
   PADDLE_EXT_INLINE void SetSum(int sum, float total) const {
     if (is_fingerprint) {
@@ -132,11 +135,16 @@ PADDLE_EXT_INLINE void SetColumnCode(const MeasureTensor& t, int64_t column, flo
   t.span.units.codes[rows + column] = CodeOfMeanSquare(weighted_sum / static_cast<float>(rows));
 }
 
-PADDLE_EXT_INLINE void EndColumn(const MeasureTensor& t, int64_t column) {
-  const Pieces pieces = t.RowPieces();
-  float total = 0;
-  for (int64_t piece = 0; piece < pieces.Count(); ++piece) total += t.PieceSums(piece)[column];
-  SetColumnCode(t, column, total);
+// It adds the pieces up in the first one's place.
+PADDLE_EXT_INLINE void EndColumns(const MeasureTensor& t) {
+  const int64_t columns = t.span.units.columns, pieces = t.RowPieces().Count();
+  float* totals = t.PieceSums(0);
+  for (int64_t piece = 1; piece < pieces; ++piece) {
+    for (int64_t i = 0; i < columns; ++i) totals[i] += totals[piece * columns + i];
+  }
+  // The codes are bytes, which might be `t` itself for all that the compiler knows.
+  const MeasureTensor own = t;
+  for (int64_t column = 0; column < columns; ++column) SetColumnCode(own, column, totals[column]);
 }
 
 PADDLE_EXT_INLINE void EndSketchSum(const MeasureTensor& t, int sum) {

@@ -1,4 +1,5 @@
 // Decodes each block into its gradient, and finds the norms.
+#include "phi_kernels/gpu/marks.cuh"
 #include "phi_kernels/gpu/multi_tensor.cuh"
 #include "phi_kernels/gpu/packet.cuh"
 
@@ -44,7 +45,7 @@ class Decoder {
         !t_.grad.data || (reinterpret_cast<uintptr_t>(t_.grad.data) % 16 == 0 &&
                           (t_.grad.dtype == DType::kFloat32 || t_.grad.dtype == DType::kBfloat16));
     return is_whole && has_all && is_stored_simply && units_.IsRegular() && options_.sources <= 2 &&
-           options_.packets.codec != Codec::kDense;
+           options_.packets.codec != Codec::kDense && !t_.marks;
   }
 
   // Nearly all blocks of a model come here, where no block has to ask what it is.
@@ -94,15 +95,19 @@ class Decoder {
       const Window window = WindowOf(block, t_.span.numel);
       const Floats mean = ArrivedAt(t_.span, options_, key_, block, units_.Load(window.valid),
                                     options_.At(shard, slot_.position));
-      Deliver(mean, t_.grad, window, squares);
+      Deliver(mean, t_.grad, window, squares, t_.marks ? OwnMarks(t_.marks, block) : ~0u);
     }
     return squares;
   }
 
-  PADDLE_EXT_DEVICE void Deliver(Floats mean, Array grad, Window window, double& squares) const {
+  PADDLE_EXT_DEVICE void Deliver(Floats mean, Array grad, Window window, double& squares,
+                                 uint32_t marks = ~0u) const {
     if (options_.keep != 0) {
       const Floats old = window.Load<float>(grad);
       PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] += options_.keep * old[i];
+    }
+    if (marks != ~0u) {
+      PADDLE_EXT_FOR_EACH(i, kPerLane) mean[i] = marks & MarkOf(i) ? mean[i] : 0;
     }
     if (t_.norm) {
       PADDLE_EXT_FOR_EACH(i, kPerLane) squares = fma(double{mean[i]}, double{mean[i]}, squares);
@@ -144,6 +149,13 @@ void LaunchDecode(Gpu gpu, const std::vector<DecodeTensor>& tensors, const Decod
   // First, since decoding into the gradients counts the step, and so changes the rotation.
   LaunchTokens(gpu, tensors, options);
   Launch(gpu, tensors, options);
+}
+
+void LaunchDecodeAndSketch(Gpu gpu, const std::vector<DecodeTensor>& tensors,
+                           const DecodeOptions& options,
+                           const std::vector<MeasureTensor>& sketches) {
+  LaunchDecode(gpu, tensors, options);
+  LaunchMeasure(gpu, sketches, MeasureOptions{nullptr, 0, 0, 1});
 }
 
 }  // namespace paddle_ext

@@ -33,6 +33,13 @@ void LaunchDecode(Gpu gpu, const std::vector<DecodeTensor>& tensors, const Decod
 void LaunchCheck(Gpu gpu, const std::vector<GradientView>& tensors, float limit, bool* found);
 void LaunchCount(Gpu gpu, int64_t* counters, const bool* skip_update, int64_t warn_every);
 
+// Each of these is two launches here, and one pass on the CPU.
+void LaunchSketchAndMark(Gpu gpu, const std::vector<MeasureTensor>& sketches,
+                         const MeasureOptions& options, const std::vector<MarkTensor>& marks);
+void LaunchDecodeAndSketch(Gpu gpu, const std::vector<DecodeTensor>& tensors,
+                           const DecodeOptions& options,
+                           const std::vector<MeasureTensor>& sketches);
+
 // A part of measuring and of decoding: sums the vocabulary matrices' squares by token.
 template <typename Tensor, typename Options>
 void LaunchTokens(Gpu gpu, const std::vector<Tensor>& tensors, const Options& options);

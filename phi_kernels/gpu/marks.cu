@@ -1,11 +1,9 @@
+#include "phi_kernels/gpu/marks.cuh"
 #include "phi_kernels/gpu/multi_tensor.cuh"
 
 namespace paddle_ext {
 
 using namespace gpu;
-
-// A lane's values all have their marks in the word Lane() % 8 of their block.
-PADDLE_EXT_DEVICE uint32_t MarkOf(int i) { return 1u << (8 * (i % 4) + 4 * (i / 4) + Lane() / 8); }
 
 // So many blocks share one round of shuffles and atomics.
 constexpr int kMarkedBlocks = 8;
@@ -49,7 +47,7 @@ PADDLE_EXT_DEVICE void KeepAs(const MarkTensor& t, Window window, uint32_t marks
 }
 
 PADDLE_EXT_DEVICE void Process(const MarkTensor& t, const KeepOptions&, int64_t block) {
-  const uint32_t marks = t.marks[block * kMarkWords + Lane() % kMarkWords];
+  const uint32_t marks = OwnMarks(t.marks, block);
   if (marks == ~0u) return;
   const Window window = WindowOf(block, t.numel);
   t.x.dtype == DType::kFloat64 ? KeepAs<double>(t, window, marks) : KeepAs<float>(t, window, marks);
@@ -57,5 +55,11 @@ PADDLE_EXT_DEVICE void Process(const MarkTensor& t, const KeepOptions&, int64_t 
 
 template void Launch(Gpu, const std::vector<MarkTensor>&, const MarkOptions&);
 template void Launch(Gpu, const std::vector<MarkTensor>&, const KeepOptions&);
+
+void LaunchSketchAndMark(Gpu gpu, const std::vector<MeasureTensor>& sketches,
+                         const MeasureOptions& options, const std::vector<MarkTensor>& marks) {
+  LaunchMeasure(gpu, sketches, options);
+  Launch(gpu, marks, MarkOptions{});
+}
 
 }  // namespace paddle_ext

@@ -69,7 +69,7 @@ PADDLE_EXT_DEVICE void SketchChunk(const MeasureTensor& t, const MeasurePass& pa
   Floats grads[kBlocks], sums{};
   LoadBlocks(grads, t.grad, unit * kBlocks, t.span.numel);
   if (pass.found && !AllWithin(grads, pass.limit)) *pass.found = true;
-  const uint32_t key = SketchKey(pass.seed, *t.span.step);
+  const uint32_t key = t.Key(pass.seed);
   PADDLE_EXT_FOR_EACH(part, kBlocks) {
     Floats x = Signs(key, unit * kBlocks + part).Apply(grads[part]);
     // The warp then holds 128 consecutive values, four to a lane, and rotates them.

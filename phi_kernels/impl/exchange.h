@@ -92,17 +92,29 @@ void Measure(const Context& dev_ctx, const Args& a) {
                  Data<bool>(a.found), static_cast<float>(a.limit)});
 }
 
+// It takes its room from the workspace.
+inline MeasureTensor FingerprintOf(const phi::DenseTensor& x, float* sums, float*& workspace) {
+  MeasureTensor t{{x.numel()}, ArrayOf(x)};
+  t.sketch = sums, t.is_fingerprint = true;
+  t.workspace = std::exchange(workspace, workspace + MeasureWorkspace(x.numel(), 0));
+  return t;
+}
+
 template <typename Context, typename Args>
 void Fingerprint(const Context& dev_ctx, const Args& a) {
   float* workspace = Data<float>(a.workspace);
-  const auto tensors = Table(a.x.size(), [&](size_t i) {
-    MeasureTensor t{{a.x[i]->numel(), 0, Data<int64_t>(a.key), {}}, ArrayOf(*a.x[i])};
-    t.sketch = Data<float>(a.sums) + i * kSketchSums, t.is_fingerprint = true;
-    t.workspace = std::exchange(workspace, workspace + MeasureWorkspace(t.span.numel, 0));
-    return t;
+  const auto sketches = Table(a.x.size(), [&](size_t i) {
+    return FingerprintOf(*a.x[i], Data<float>(a.sums) + i * kSketchSums, workspace);
   });
-  LaunchMeasure(DeviceOf(dev_ctx), tensors,
-                {nullptr, 0, 0, 1, 0, Data<bool>(a.found), static_cast<float>(a.limit)});
+  const MeasureOptions options{
+      nullptr, 0, 0, 1, 0, Data<bool>(a.found), static_cast<float>(a.limit)};
+  if (!a.marks) return LaunchMeasure(DeviceOf(dev_ctx), sketches, options);
+  const auto marks = Table(a.x.size(), [&](size_t i) {
+    uint32_t* words = Data<uint32_t>(a.marks_out, i);
+    return MarkTensor{ArrayOf(*a.x[i]), words ? a.x[i]->numel() : 0, words,
+                      Data<unsigned long long>(a.counts) + 2 * i};
+  });
+  LaunchSketchAndMark(DeviceOf(dev_ctx), sketches, options, marks);
 }
 
 template <typename Context, typename Args>
@@ -173,18 +185,23 @@ template <typename Context, typename Args>
 void Decode(const Context& dev_ctx, const Args& a) {
   double* workspace = Data<double>(a.workspace);
   auto tensors = Table(a.step.size(), [&](size_t i) {
-    const DecodeTensor t{SpanOf(a, i, a.numel[i]), a.grad ? ArrayOf(*a.grad_out[i]) : Array{},
-                         EntryOf(a, a.decoded_norm, i), workspace, TokensOf(a, a.token_squares, i)};
+    DecodeTensor t{SpanOf(a, i, a.numel[i]), a.grad ? ArrayOf(*a.grad_out[i]) : Array{},
+                   EntryOf(a, a.decoded_norm, i), workspace, TokensOf(a, a.token_squares, i)};
+    if (a.marks) t.marks = Data<uint32_t>(*(*a.marks)[i]);
     if (t.norm) workspace += Chunks(a.numel[i]);
     return t;
   });
-  float* token_sums = reinterpret_cast<float*>(workspace);
+  float* rest = reinterpret_cast<float*>(workspace);
   for (DecodeTensor& t : tensors) {
-    if (t.HasTokens()) t.token_sums = token_sums, token_sums += Vocabulary(t.span).Workspace();
+    if (t.HasTokens()) t.token_sums = std::exchange(rest, rest + Vocabulary(t.span).Workspace());
   }
-  LaunchDecode(
-      DeviceOf(dev_ctx), tensors,
-      {ArrivalOf(a, CodecOf(a.bits)), a.first_shard, a.world_size, static_cast<float>(a.keep)});
+  const DecodeOptions options{ArrivalOf(a, CodecOf(a.bits)), a.first_shard, a.world_size,
+                              static_cast<float>(a.keep)};
+  if (!a.sums) return LaunchDecode(DeviceOf(dev_ctx), tensors, options);
+  const auto sketches = Table(a.step.size(), [&](size_t i) {
+    return FingerprintOf(*a.grad_out[i], Data<float>(a.sums) + a.index[i] * kSketchSums, rest);
+  });
+  LaunchDecodeAndSketch(DeviceOf(dev_ctx), tensors, options, sketches);
 }
 
 template <typename Context, typename Args>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "phi_kernels/funcs/marks.h"
 #include "phi_kernels/funcs/side_info.h"
 #include "phi_kernels/infermeta/checks.h"
 
@@ -216,9 +217,17 @@ void MeasureInferMeta(const Args& a) {
   CheckRoom(a.workspace, DataType::FLOAT32, workspace);
 }
 
+// A tensor's marks may be empty, and all of them absent.
+inline void CheckMarks(const MetaList& marks, size_t i, int64_t numel) {
+  if (marks && marks[i].Is({DataType::INT32}).numel()) {
+    marks[i].Holds(CeilDiv(numel, kBlock) * kMarkWords);
+  }
+}
+
 template <typename Args>
 void FingerprintInferMeta(const Args& a) {
-  a.key.IsScalar(DataType::INT64);
+  if (a.marks) CheckRoom(a.counts, DataType::INT64, 2 * a.x.size());
+  for (size_t i = 0; i < a.x.size(); ++i) CheckMarks(a.marks, i, a.x[i].numel());
   a.found.IsScalar(DataType::BOOL);
   a.sums.Is({DataType::FLOAT32}).Holds(a.x.size() * kSketchSums);
   int64_t workspace = 0;
@@ -327,12 +336,19 @@ void DecodeInferMeta(const Args& a) {
   CheckTable(a, a.decoded_norm);
   PADDLE_EXT_REQUIRE(a.keep == 0 || (a.grad && a.first_token.empty()),
                      "%s: keep is %g, which needs grad and no first_token.", a.step.op, a.keep);
-  // The tokens' pieces take two floats to a double.
+  if (a.sums) {
+    PADDLE_EXT_REQUIRE(a.grad && a.first_token.empty() && !a.skip_update,
+                       "%s: sums needs grad, and neither first_token nor skip_update.", a.step.op);
+    CheckIndices(a, "sums", a.sums.Is({DataType::FLOAT32}).numel() / kSketchSums);
+  }
+  // The tokens' pieces and the sketches' take two floats to a double.
   int64_t chunks =
       CeilDiv(CheckTokens(a, &a.token_squares, [&](size_t i) { return a.numel[i]; }), 2);
   for (size_t i = 0; i < a.step.size(); ++i) {
     if (a.grad) a.grad[i].IsFloating().Holds(a.numel[i]);
+    CheckMarks(a.marks, i, a.numel[i]);
     if (a.decoded_norm) chunks += Chunks(a.numel[i]);
+    if (a.sums) chunks += MeasureWorkspace(a.numel[i], 0) / 2;
   }
   CheckRoom(a.workspace, DataType::FLOAT64, chunks);
 }

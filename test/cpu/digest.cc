@@ -86,6 +86,19 @@ void RunAdam(DType dtype, bool amsgrad) {
   Absorb(param, m, v, largest);
 }
 
+template <typename T>
+void RunMomentum(DType dtype) {
+  auto param = Random(dtype, kNumel), grad = Random(dtype, kNumel);
+  std::vector<T> velocity(kNumel, 1);
+  const Array weights{param.data(), dtype};
+  const T rate = 0.1;
+  static_cast<const cpu::TypedLoops<T>&>(cpu::kLoops)
+      .MomentumChunks({{weights, weights}, {grad.data(), dtype}, velocity.data(), kNumel},
+                      {&rate, nullptr, 1, {0.9, 0.1, 1, true}}, 0,
+                      CeilDiv(kNumel, cpu::kAdamChunk));
+  Absorb(param, velocity);
+}
+
 enum class Rule { kMomentum, kAdamw, kSharded };
 
 template <typename T>
@@ -113,7 +126,7 @@ void RunExchange(DType dtype, Codec codec, int sources, Rule rule) {
       const MeasureTensor t{span,        {grad.data(), dtype}, {up.data()},
                             down.data(), sketch.data(),        workspace.data()};
       if (source == 0) cpu::kLoops.MeasurePieces(t, {nullptr, 0, 0, 1, 7}, 0, cpu::MeasureUnits(t));
-      for (int64_t column = 0; column < span.units.columns; ++column) EndColumn(t, column);
+      EndColumns(t);
       const Packets own{sent.data() + source * mean.size(), 1, kLength, codec};
       cpu::kLoops.EncodeBlocks({span, {grad.data(), dtype}, {up.data()}}, {own, nullptr, 7}, 0,
                                kBlocks);
@@ -205,6 +218,7 @@ void RunAll(DType dtype) {
   cpu::kLoops.Summarise({{values.data(), dtype}, kNumel, row.data()}, {bounds, 2}, 0, kNumel);
   Absorb(row);
   RunTile<T>();
+  RunMomentum<T>(dtype);
   RunMasks(dtype);
   RunTokens(dtype, 300, 261), RunTokens(dtype, 70, 301);
   for (DType history : {dtype, DType::kBfloat16, DType::kInt8}) RunAsgd<T>(dtype, history);

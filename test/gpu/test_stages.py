@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from devices import Emulated
+from test_marks import marks_of
 from test_updates import TYPES, Model
 
 import reference
@@ -126,7 +127,7 @@ class Job:
         packets = self.packets(int(np.prod(np.shape(content)[:-2])), content)
         return {"packets": packets, "sources": sources, "seed": SEED, "leg": leg}
 
-    def decode(self, arrival, dtype=None, first_shard=0, op="decode"):
+    def decode(self, arrival, dtype=None, first_shard=0, op="decode", marks=None):
         """The norms, and with a type the gradients."""
         device = self.device
         states = [
@@ -137,6 +138,8 @@ class Job:
             | ({"grad": device.zeros(shape, dtype)} if dtype else {})
             for shape in self.shapes
         ]
+        for state, own in zip(states, marks or (), strict=False):
+            state["marks"] = device.put(own, "int32", 0)
         options = {"arrival": arrival, "first_shard": first_shard, "world_size": self.world}
         device.run(op, self.tensors(states), **options)
         return [
@@ -330,6 +333,18 @@ def test_decoding_several_chunks_gives_the_cpus_bits_and_their_norm(device, shap
         results.append(grad)
     assert results[0].tobytes() == results[1].tobytes()
     assert norm.item() == pytest.approx(np.linalg.norm(grad.astype(float)), 1e-6)
+    assert norm.item() > 10
+
+
+def test_decoding_keeps_only_the_marked_elements_also_in_the_norm(device):
+    job, is_marked = Job(device, "binary", "momentum", 1, shapes=[(9000,)]), np.arange(9000) % 7 > 2
+    arrival = job.arrival(job.encode(job.grads(0, 0), 0), UP)
+    _, (plain,) = job.decode(arrival, "float32")
+    # Decoding has counted the step.
+    job.spans[0]["step"] = device.zeros(1, "int64")
+    (norm,), (grad,) = job.decode(arrival, "float32", marks=[marks_of(is_marked)])
+    np.testing.assert_array_equal(grad, plain * is_marked)
+    assert norm.item() == pytest.approx(np.linalg.norm(grad), 1e-5)
     assert norm.item() > 10
 
 

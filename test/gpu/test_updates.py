@@ -1,4 +1,6 @@
-"""ASGD and Adam, against the references that the CPU's tests use."""
+"""ASGD, Adam and Momentum, against references in NumPy."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -123,6 +125,21 @@ def test_adam(device, types, amsgrad):
     expected = [rule(x, weight_decay=0.1, amsgrad=amsgrad, **betas) for x in model.start]
     for step in range(5):
         follow(expected, model.step("adam", step, **betas, **{decay: 0.1}))
+    model.check(expected)
+
+
+@pytest.mark.parametrize("types", TYPES, ids=str)
+def test_momentum(device, types):
+    model = Model(device, types)
+    for t in model.tensors:
+        t["velocity"] = device.zeros(t["numel"], model.math)
+    rule = {"mu": 0.9, "weight_decay": 0.1, "rescale_grad": 1, "use_nesterov": True}
+    expected = [SimpleNamespace(x=x, velocity=0) for x in model.start]
+    for step in range(3):
+        for one, grad in zip(expected, model.step("plain_momentum", step, rule=rule), strict=True):
+            decayed = grad + 0.1 * one.x
+            one.velocity = 0.9 * one.velocity + decayed
+            one.x = one.x - 0.1 * (decayed + 0.9 * one.velocity)
     model.check(expected)
 
 

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from paddle_ext import _ops
-from paddle_ext.distributed._core import sketch, trial
+from paddle_ext.distributed._core import masks, sketch, trial
 from paddle_ext.distributed._core.fallback import Echo, Leak, Level
 from paddle_ext.distributed._core.masks import words_of
 from reference import randoms, stored
@@ -32,6 +32,44 @@ def test_only_marked_elements_are_kept(dynamic, numel, dtype):
         assert counts.tolist() == [[added, np.sum(~seen)]]
     _ops.keep_marked_(x=[kept], marks=marks)
     np.testing.assert_array_equal(kept.astype("float64"), x * seen)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sketching_can_mark_in_the_same_pass(dynamic, dtype):
+    grads = [tensor(x * (x > 0), dtype) for x in randoms(0, [(70_001,), (300,), (5,)], dtype)]
+    apart = list(map(masks.of_nonzero, grads))
+    marks = [paddle.zeros_like(apart[0]), paddle.zeros([0], "int32"), paddle.zeros_like(apart[2])]
+    table = sketch.table(grads, marks=marks, counts=(counts := paddle.zeros([3, 2], "int64")))
+    np.testing.assert_array_equal(table, sketch.table(grads))
+    for i in (0, 2):
+        np.testing.assert_array_equal(marks[i], apart[i])
+    found = masks.add_nonzero(grads, list(map(paddle.zeros_like, apart))).array
+    np.testing.assert_array_equal(counts, found * [[1], [0], [1]])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_decoding_can_mask_and_sketch_in_the_same_pass(dynamic, dtype):
+    values, numels = randoms(0, [(70_001,), (300,)], dtype), [70_001, 300]
+    marks = [masks.of_nonzero(tensor(values[0] > 0, "float32")), paddle.zeros([0], "int32")]
+    packets = paddle.zeros([1, 276, 34], "int32").astype("uint8")
+
+    def common():
+        steps = [paddle.zeros([1], "int64") for _ in values]
+        return {"packets": packets, "step": steps, "first_slot": [0, 274], "bits": 1}
+
+    def decoded(**given):
+        grads = [tensor(0 * x, dtype) for x in values]
+        _ops.decode_(grad=grads, numel=numels, first_shard=0, world_size=1, **common(), **given)
+        return grads
+
+    _ops.encode_(grad=[tensor(x, dtype) for x in values], **common())
+    _ops.keep_marked_(x=(wanted := decoded())[:1], marks=marks[:1])
+    sums, norms, room = paddle.zeros([2, 64]), paddle.zeros([2]), paddle.zeros([400], "float64")
+    found = decoded(marks=marks, sums=sums, decoded_norm=norms, workspace=room, index=[1, 0])
+    for one, other, norm in zip(found, wanted, norms.tolist()[::-1], strict=True):
+        np.testing.assert_array_equal(one, other)
+        assert norm == pytest.approx(np.linalg.norm(other.astype("float64")), 1e-3)
+    np.testing.assert_array_equal(sums, sketch.table(wanted[::-1]))
 
 
 def test_marks_of_another_size_are_refused(dynamic):

@@ -266,11 +266,11 @@ def beta2(optimizer: Any, group: Mapping[str, Any]) -> float:
 def l2_decays(optimizer: Any, of: Sequence[Tensor]) -> list[float | None]:
     """What each one's regularizer multiplies it by, or None where that is not L2 decay."""
     own = map(getattr, of, repeat("regularizer"), repeat(None))
-    usual = _l2_decay(optimizer.regularization)
-    return [usual if one is None else _l2_decay(one) for one in own]
+    usual = l2_decay(optimizer.regularization)
+    return [usual if one is None else l2_decay(one) for one in own]
 
 
-def _l2_decay(regularizer: Any) -> float | None:
+def l2_decay(regularizer: Any) -> float | None:
     is_l2 = regularizer is None or type(regularizer) is paddle.regularizer.L2Decay
     return coefficient(regularizer) if is_l2 else None
 

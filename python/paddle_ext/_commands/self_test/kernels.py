@@ -117,6 +117,28 @@ def _zeros() -> list[Array]:
     return [counts.numpy(), sketch.of(grads) / 100, *(one.numpy() for one in kept)]
 
 
+def _masked_mean() -> list[Array]:
+    """One pass adds to a mask as it sketches, and another decodes, masks and sketches."""
+    values = randoms(0)[0]
+    grad, (numel,) = paddle.to_tensor(values * (values > 0)), values.shape
+    marks, counts = [storage.scratch([words_of(numel)], "int32")], storage.scratch([1, 2], "int64")
+    before, after = sketch.table([grad], marks=marks, counts=counts), paddle.zeros([1, sketch.SUMS])
+    common: dict[str, Any] = {"step": [paddle.zeros([1], "int64")], "first_slot": [0], "bits": 32}
+    room = storage.scratch([1, blocks_of(numel), DENSE.packet_bytes], "uint8")
+    _ops.encode_(grad=[paddle.ones_like(grad)], packets=room, **common)
+    common |= {"numel": [numel], "first_shard": 0, "world_size": 1, "index": [0]}
+    workspace = paddle.zeros([numel], "float64")
+    _ops.decode_(packets=room, grad=[grad], marks=marks, sums=after, workspace=workspace, **common)
+    return [counts.numpy(), before.numpy() / 100, after.numpy() / 100, grad.numpy()]
+
+
+def _momentum() -> list[Array]:
+    params, grads, velocities = (list(map(paddle.to_tensor, randoms(seed))) for seed in range(3))
+    rate = paddle.full([1], 0.1)
+    _ops.momentum_(param=params, grad=grads, velocity=velocities, learning_rate=rate, momentum=0.9)
+    return [tensor.numpy() for tensor in params + velocities]
+
+
 def _follow() -> list[Array]:
     """A replica follows a sharded job's exact weights."""
     exact, replica = (paddle.to_tensor(randoms(seed)[0]) for seed in range(2))
@@ -198,6 +220,8 @@ def _cases() -> Iterator[_Case]:
         yield _Case(f"a vocabulary in {axis}", bind(_tokens, shape), 1e-4)
     yield _Case("a sharded job's weights", _follow, is_encoded=True)
     yield _Case("masks and sketches", _zeros)
+    yield _Case("a masked mean", _masked_mean)
+    yield _Case("Momentum", _momentum)
     yield _Case("the ranks' sketches and scales", _combine, 0)
     # The tolerance allows for TF32 matrix products.
     yield _Case("contrastive loss", bind(_contrast, paddle.clone), 2e-3)

@@ -19,6 +19,7 @@ from paddle_ext.distributed._comm.pipeline import Links, Stages
 from paddle_ext.distributed._core.codec import CHUNK, DENSE, Codec
 from paddle_ext.distributed._core.layout import DOWN, RESIDUALS, UP, Placement, Shards, Slots
 from paddle_ext.distributed._core.metadata import Metadata
+from paddle_ext.distributed._core.sketch import SUMS
 from paddle_ext.distributed._stats import Counters
 
 if TYPE_CHECKING:
@@ -222,14 +223,23 @@ class Bucket:
         """Returns packets that are the same on every rank."""
         return self.links.all_gather(packets)
 
-    def decode(self, packets: Tensor, work: Work, counts_step: bool = True) -> DecodedNorms:
-        """Writes the mean into the gradients."""
+    def decode(
+        self,
+        packets: Tensor,
+        work: Work,
+        *,
+        counts_step: bool = True,
+        marks: TensorList | None = None,
+        sums: Tensor = None,
+    ) -> DecodedNorms:
+        """Writes the mean into the gradients, where their masks allow it. `sums` is a table with a
+        row for each of the work's entries, and gets the sketches of what has been written."""
         # Decoding counts the step, and a deferred encode needs the count that it had.
         steps = work.writable(self._steps)
         if not counts_step:
             steps = TensorList(map(paddle.assign, steps))
-        grads = work.grads.take(self.index)
-        found = self.squares(packets, work, grad=grads, step=steps, first_shard=0, **self.arrival)
+        given = {"grad": work.grads.take(self.index), "step": steps, "marks": marks, "sums": sums}
+        found = self.squares(packets, work, first_shard=0, **given, **self.arrival)
         return self.norms_from(work, *found)
 
     def decoded_norms(self, packets: Tensor, work: Work) -> DecodedNorms:
@@ -238,13 +248,14 @@ class Bucket:
 
     def squares(self, packets: Tensor, work: Work, **given: Any) -> tuple[Tensor, Tensor]:
         """Runs `decode_`, and returns the tensors' norms and the tokens' squared norms."""
+        chunks, room = self._numel // CHUNK + len(self._steps), 0
         if self.is_sketched:
-            room = self._numel // CHUNK + len(self._steps) + self._token_room // 2
-            given |= {
-                "decoded_norm": storage.scratch([len(self._sketch_ends)], "float32"),
-                "workspace": storage.scratch([room], "float64"),
-                "index": self.index,
-            }
+            room += chunks + self._token_room // 2
+            given["decoded_norm"] = storage.scratch([len(self._sketch_ends)], "float32")
+        if given.get("sums") is not None:
+            room += chunks * SUMS // 2
+        if room:
+            given |= {"workspace": storage.scratch([room], "float64"), "index": self.index}
         if tokens := self._all_tokens + -self._all_tokens % self.mesh.world_size:
             given["token_squares"] = storage.scratch([tokens], "float32")
         return _ops.decode_(

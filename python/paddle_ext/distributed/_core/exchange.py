@@ -159,16 +159,15 @@ class Exchange:
         out of range does not skip the step, but travels as it is for a script to repair."""
         self.residuals.follow(positions, loss_scale)
         found = storage.scratch([1], "bool")
-        sketches = sketch.reading(grads, found=found, limit=limit)
+        sketches = self.masks.look_and_sketch(positions, grads, found=found, limit=limit)
         self.overlap.compare(positions, sketches)
-        self.masks.look(positions, grads, found)
         is_out_of_range = bool(Reading(found).array.item())
         norms, bad = sketch.norms(sketches.array), frozenset[int]()
         if is_out_of_range and passes_bad:
             # The estimate of a norm may be a little under a tensor's largest element.
             bad = frozenset(positions[~(2 * norms <= limit)].tolist())
-        if bad:
-            self.masks.look_again(positions, grads, bad)
+        if is_out_of_range:
+            self.masks.take_back(bad or set(positions.tolist()))
         norm = float(np.linalg.norm(norms[norms <= limit])) / loss_scale
         flags, skips = self._flags()._replace(non_finite=bad), is_out_of_range and not bad
         return Checked(positions, grads, skips, flags, loss_scale, sketches.array, norm)

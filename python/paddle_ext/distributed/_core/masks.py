@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import Any
 
 import numpy as np
 import paddle
@@ -19,6 +20,7 @@ from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import Index, TensorList
 from paddle_ext.distributed._comm.replicas import Replicas
+from paddle_ext.distributed._core import sketch
 from paddle_ext.distributed._core.codec import BLOCK, DENSE, blocks_of
 from paddle_ext.distributed._core.entries import Entries
 from paddle_ext.distributed._core.plan import Planner
@@ -85,6 +87,29 @@ class GradientMasks:
 
     def look(self, positions: Index, grads: TensorList, is_out_of_range: Tensor) -> None:
         """Adds this rank's gradients to its masks, unless the flag on the device is set."""
+        self._count_sample()
+        self._counts = self._add(_among(positions, grads, self._masks.keys()), is_out_of_range)
+
+    def look_and_sketch(self, positions: Index, grads: TensorList, **check: Any) -> Reading:
+        """Adds them whatever they are, in the pass that sketches them."""
+        self._count_sample()
+        self._counts = None
+        if (marks := self.of(positions)) is None:
+            return sketch.reading(grads, **check)
+        counts = storage.scratch([len(grads), 2], "int64")
+        sketches = sketch.reading(grads, marks=marks, counts=counts, **check)
+        self._counts = positions.tolist(), Reading(counts)
+        return sketches
+
+    def take_back(self, positions: Set[int]) -> None:
+        """These gradients are out of range, and a NaN must not keep a bit."""
+        for position in self._masks.keys() & positions:
+            self._masks[position] = storage.upload(self.agreed[position])
+        if self._counts:
+            own, counts = self._counts
+            counts.array[np.isin(own, list(positions))] = 0
+
+    def _count_sample(self) -> None:
         shared = self._entries.shared
         if self._sample is None or not np.array_equal(self._sample.shared, shared):
             # A sharded job needs no sample, and stage 3 keeps no weights to take one from.
@@ -93,10 +118,6 @@ class GradientMasks:
             wanted = np.array(list(filter(self._may_be_pruned, wholes)), np.int64)
             self._sample = _Sample(shared, wanted, self._entries.params.take(wanted))
         self._sample.count()
-        self._counts = self._add(_among(positions, grads, self._masks.keys()), is_out_of_range)
-
-    def look_again(self, positions: Index, grads: TensorList, but: Set[int]) -> None:
-        self._counts = self._add(_among(positions, grads, self._masks.keys() - but))
 
     def note_write(self, position: int) -> None:
         """The script has written to this entry. Any weight that it has made zero is pruned."""
@@ -111,8 +132,9 @@ class GradientMasks:
         assert self._sample
         self._pruned |= self._sample.newly_pruned()
         for position, (added, _) in _rows(self._counts):
-            if added:
-                self._grown.add(position)
+            if not added:
+                continue
+            self._grown.add(position)
             # Training that keeps a fixed number of weights drops some when it grows others.
             if added > self._entries[position].numel // BLOCK and self._sample.has_zeros(position):
                 self._pruned.add(position)
@@ -139,6 +161,14 @@ class GradientMasks:
             if group := self._entries[position].group:
                 changes = [changes[ranks.index(rank)] for rank in group.ranks]
             self._merge(position, changes)
+
+    def of(self, positions: Index, but: Set[int] = frozenset()) -> TensorList | None:
+        """Returns the masks, with an empty one for an entry that has none, or None if none has."""
+        wanted, own = self._masks.keys() - but, positions.tolist()
+        if wanted.isdisjoint(own):
+            return None
+        empty = storage.scratch([0], "int32")
+        return TensorList(self._masks[i] if i in wanted else empty for i in own)
 
     def masked(self, positions: Index, but: Set[int] = frozenset()) -> Index:
         """Says where the entries that have a mask stand among these."""

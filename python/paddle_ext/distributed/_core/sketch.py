@@ -6,7 +6,6 @@ only been multiplied.
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from paddle_ext import _ops
 from paddle_ext._paddle import gradients, storage
 from paddle_ext._paddle.modes import Array, Tensor
 from paddle_ext._paddle.readings import Reading
+from paddle_ext._paddle.tensor_list import TensorList
 from paddle_ext.distributed._core.codec import CHUNK
 
 SUMS = 64
@@ -27,21 +27,21 @@ _ROUNDING_OF_SUMS = 2**-14
 _SMALLEST_FLOAT16 = 2**-24
 
 
-def table(tensors: Sequence[Tensor], **check: Any) -> Tensor:
-    """Returns a row for each tensor. With `found` and `limit`, the pass also checks the range."""
-    # `Tensor.size` goes through NumPy, and is ten times as slow.
-    chunks = sum(math.prod(tensor.shape) for tensor in tensors) // CHUNK + len(tensors)
+def table(tensors: Sequence[Tensor], **more: Any) -> Tensor:
+    """Returns a row for each tensor. With `found` and `limit`, the pass also checks the range, and
+    with `marks` and `counts` it adds to masks."""
+    tensors = TensorList.of(tensors)
+    chunks = int(tensors.facts().numel.sum()) // CHUNK + len(tensors)
     return _ops.fingerprint_(
         x=tensors,
         sums=storage.scratch([len(tensors), SUMS], "float32"),
         workspace=storage.scratch([SUMS * chunks], "float32"),
-        key=storage.scratch([1], "int64"),
-        **check,
+        **more,
     )[0]
 
 
-def reading(tensors: Sequence[Tensor], **check: Any) -> Reading:
-    return Reading(table(tensors, **check) if tensors else storage.scratch([0, SUMS], "float32"))
+def reading(tensors: Sequence[Tensor], **more: Any) -> Reading:
+    return Reading(table(tensors, **more) if tensors else storage.scratch([0, SUMS], "float32"))
 
 
 def of(tensors: Sequence[Tensor]) -> Array:

@@ -75,14 +75,16 @@ class Averager:
             while (step := exchange.vote(own, flags, found_inf, self.rates())) is None:
                 self._compare()
             step = step if step.skipped else choose_precision(step, policies, has_sketches)
-            decoded = IntoGradients(exchange.entries, step)
+            may_echo = any(policy.may_echo(step) for policy in policies)
+            is_whole = not any(reducer.parameters.is_in_parts for reducer in reducers)
+            decoded = IntoGradients(exchange, step, takes_sketches=may_echo and is_whole)
             if not step.skipped:
                 with exchange.sending(step, observers_of(self._optimizers())):
                     for work in exchange.share_metadata(step):
                         if is_provisional:
                             decoded.make_provisional(work)
                         exchange.all_reduce(work, decoded.consume)
-                    decoded.apply_masks(exchange.masks)
+                    decoded.apply_masks()
                 self._audit(step)
             decoded.put_missing(held)
         for reducer in reducers:

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import _ops
-from paddle_ext._paddle import any_optimizer, devices, gradients, stock_adam, storage
+from paddle_ext._paddle import any_optimizer, devices, gradients, stock_update, storage
 from paddle_ext._paddle.modes import Pairs, Tensor
 from paddle_ext._paddle.readings import Reading
 from paddle_ext._paddle.tensor_list import Index, Mask, TensorList
@@ -54,7 +54,7 @@ class Correction:
         self._has_run = False
         # A dense exchange gives the dense job's very bits, and so leaves the update to stock.
         is_encoded = policy.encoding.codec != DENSE
-        self._is_fused = is_encoded and stock_adam.is_plain(parameters.optimizer)
+        self._is_fused = is_encoded and stock_update.is_plain(parameters.optimizer)
         self.is_needed = bool(policy.is_noisy or parameters.lazy_rows or self._is_fused)
 
     def apply(self, pairs: Pairs, group: Mapping[str, Any]) -> Pairs:
@@ -77,10 +77,10 @@ class Correction:
         return lazy_rows.sparse_again(pairs) if lazy_rows else pairs
 
     def run_fused(self, pairs: Pairs, group: Mapping[str, Any]) -> Pairs:
-        """Runs a stock Adam's update in our kernel. Returns the pairs that are left to stock."""
+        """Runs stock's update in our kernel. Returns the pairs that are left to stock."""
         if not self._is_fused:
             return pairs
-        return stock_adam.update(self._parameters.optimizer, pairs, group)
+        return stock_update.update(self._parameters.optimizer, pairs, group)
 
     def findings(self) -> Callable[[], Findings]:
         """Returns what reads them from the device. Gradients that the update has taken without this

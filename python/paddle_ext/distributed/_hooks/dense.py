@@ -54,7 +54,7 @@ class DenseClient(all_reduce.Client):
             while (step := exchange.vote(own, Flags(), found_inf, ())) is None:
                 exchange.compare(dict)
                 exchange.adopt(exchange.shared_params())
-            decoded = IntoGradients(exchange.entries, step)
+            decoded = IntoGradients(exchange, step)
             if not step.skipped:
                 with exchange.sending(step):
                     for work in exchange.share_metadata(step):

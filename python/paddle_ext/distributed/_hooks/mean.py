@@ -154,7 +154,7 @@ def receive_mean(
         is_own = [x.owner == (group.all.rank if group else 0) and not x.group for x in entries]
         policy.listen_for_echo(own, sketch.reading(step.grads.take(np.flatnonzero(is_own))))
     elif policy.may_echo(step) and params:
-        sketches = sketch.table(grads)
+        sketches = decoded.sketches(parameters.positions_of_wholes(params), grads)
         true_norm = policy.listen_for_echo(own, Reading(sketches))
         if ratios is None:
             is_noisy = policy.are_noisy(parameters.positions_of_wholes(params))

@@ -1,4 +1,4 @@
-"""Under `compress`, our kernel updates a plain stock Adam. Stock's own update is the reference."""
+"""Under `compress`, our kernels update a plain stock optimizer. Its own update is the reference."""
 
 import functools
 from unittest import mock
@@ -7,12 +7,12 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from paddle.optimizer import Adam, AdamW
+from paddle.optimizer import Adam, AdamW, Momentum
 from paddle.regularizer import L1Decay, L2Decay
 
 from flows import in_mode, snapshot
 from paddle_ext import _ops
-from paddle_ext._paddle import stock_adam
+from paddle_ext._paddle import stock_update
 from paddle_ext.distributed import compress
 from reference import assert_close, randoms
 
@@ -22,6 +22,7 @@ SHAPES, STEPS = [(40, 50), (300,), (17, 31), (5,)], 9
 
 def in_groups(params):
     own = {"beta1": 0.5, "beta2": 0.9, "epsilon": 0.1, "weight_decay": 0.3, "learning_rate": 2.0}
+    own["momentum"] = 0.5
     return [{"params": params[:2], **own}, {"params": params[2:]}]
 
 
@@ -48,13 +49,27 @@ CASES = {
         ),
         4,
     ),
+    "Momentum": (lambda p: Momentum(0.01, parameters=p, use_nesterov=True, weight_decay=0.1), 4),
+    "Momentum's groups": (lambda p: Momentum(0.01, parameters=in_groups(p), weight_decay=0.1), 4),
+    "Momentum's regularizers": (
+        lambda p: Momentum(0.01, parameters=with_regularizers(p), weight_decay=0.1),
+        3,
+    ),
+    "Momentum with L1 decay": (lambda p: Momentum(0.01, parameters=p, weight_decay=L1Decay(1)), 0),
+    "Momentum that rescales": (lambda p: Momentum(0.01, parameters=p, rescale_grad=0.5), 0),
+    "multi-tensor Momentum": (lambda p: Momentum(0.01, parameters=p, use_multi_tensor=True), 4),
+    "multi-tensor Momentum's regularizers": (
+        lambda p: Momentum(0.01, parameters=with_regularizers(p), use_multi_tensor=True),
+        0,
+    ),
     "a subclass": (lambda p: type("Own", (AdamW,), {})(0.01, parameters=p), 0),
 }
 
 
 def train(case, bits=None, prepare=None):
     """The weights and the state, and how many tensors our kernel has taken in a step."""
-    with in_mode("dynamic"), mock.patch.object(_ops, "adam_", wraps=_ops.adam_) as kernel:
+    op = "momentum_" if "Momentum" in case else "adam_"
+    with in_mode("dynamic"), mock.patch.object(_ops, op, wraps=getattr(_ops, op)) as kernel:
         paddle.seed(0)
         params = [paddle.create_parameter(shape, "float32") for shape in SHAPES]
         optimizer = CASES[case][0](params)
@@ -76,7 +91,7 @@ def train(case, bits=None, prepare=None):
 
 
 def train_as_stock(*arguments):
-    with mock.patch.object(stock_adam, "is_plain", lambda _: False):
+    with mock.patch.object(stock_update, "is_plain", lambda _: False):
         return train(*arguments)
 
 
@@ -85,13 +100,18 @@ def test_the_weights_and_the_state_are_stocks(ranks, case, bits):
     found, taken = ranks(2).run(train, case, bits)[0]
     wanted, _ = ranks(2).run(train_as_stock, case, bits)[0]
     assert taken == CASES[case][1]
-    assert len(found) >= 5 * len(SHAPES)
+    assert len(found) >= (2 if "Momentum" in case else 5) * len(SHAPES)
     assert_close(found, wanted)
 
 
 def patch_the_object(optimizer):
     stock = optimizer._append_optimize_op
     optimizer._append_optimize_op = functools.wraps(stock)(lambda *arguments: stock(*arguments))
+
+
+def step_on_zeros(optimizer):
+    sum(0 * param.sum() for param in optimizer._parameter_list).backward()
+    optimizer.step()
 
 
 def train_with_a_patched_op():
@@ -105,5 +125,7 @@ def test_a_patched_optimizer_and_a_dense_exchange_keep_stocks_update(ranks):
         (train, "AdamW", 1, patch_the_object),
         (train_with_a_patched_op,),
         (train, "AdamW", 32),
+        # Stock has listed the parameters by then.
+        (train, "multi-tensor Momentum", 1, step_on_zeros),
     ]:
         assert ranks(2).run(*arguments)[0][1] == 0
