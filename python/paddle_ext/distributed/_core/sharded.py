@@ -228,7 +228,8 @@ class AllGather:
         own_row = storage.scratch([1, length, width], "uint8")
         packets = storage.scratch([len(row_owners), length, width], "uint8")
         # A new seed in each step saves a count for each tensor.
-        steps = TensorList(storage.scratch([1], "int64") for _ in weights)
+        table, steps = _step_counts(len(weights), str(weights[0].place))
+        table.zero_()
         given: dict[str, Any] = {"bits": codec.bits, "seed": self._seed ^ step}
 
         def encode(chosen: Index) -> None:
@@ -274,7 +275,9 @@ class AllGather:
                 delta = storage.scratch(weight.shape, "bfloat16")
                 decode(np.array([place]), [delta], keep=0.0)
                 _ops.keep_marked_(x=[delta], marks=[masks[order[place]]])
-                add_negating([weight], [delta], [weight])
+                # Paddle can't add tensors of two types.
+                _ops.rescale_(x=[delta], factor=paddle.full([1], -1, "float32"))
+                _ops.difference_(x=[weight], y=[delta], gap=[weight])
 
         buckets = _buckets(slots, len(row_owners), self._bucket_numel)
         Pipeline(list(map(stages, buckets)), self._counters).finish()
@@ -295,6 +298,13 @@ class AllGather:
     def count_dense(self, weights: Sequence[Tensor]) -> None:
         size = sum(math.prod(weight.shape) * weight.element_size() for weight in weights)
         self._counters.count_dense((self._group.mesh.nodes - 1) * size // self._group.all.size)
+
+
+@functools.lru_cache(8)
+def _step_counts(count: int, _device: str) -> tuple[Tensor, TensorList]:
+    """Returns a table, and a view of each number. Making so many tensors in each step is slow."""
+    table = storage.scratch([count], "int64")
+    return table, TensorList(views.elements(table, i, [1]) for i in range(count))
 
 
 def _broadcasts(group: ShardingGroup, links: Links, by_owner: Mapping[int, Tensor]) -> Stages:
@@ -318,9 +328,3 @@ def deltas_of(targets: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tens
     deltas = [storage.empty(weight.shape, paddle.bfloat16, weight.place) for weight in weights]
     _ops.difference_(x=targets, y=weights, gap=deltas)
     return deltas
-
-
-def add_negating(first: Sequence[Tensor], second: Sequence[Tensor], sums: Sequence[Tensor]) -> None:
-    """Adds tensors of any floating types, which Paddle can't. `second` is left negated."""
-    _ops.rescale_(x=second, factor=paddle.full([len(second)], -1, "float32"))
-    _ops.difference_(x=first, y=second, gap=sums)

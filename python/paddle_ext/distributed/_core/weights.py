@@ -3,7 +3,7 @@
 The parameters are the model, and are the same on all ranks. An owner's optimizer updates a *target*
 in their place, which is the parameter plus the residual that earlier steps have not yet sent. The
 owner then encodes the *delta* from the parameter to the target, and all ranks decode and add it.
-Between two steps, the target's memory holds the residual.
+Between two steps, the target's memory holds the residual, negated so that one op restores it.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from paddle_ext.distributed._comm.watchdog import Call
 from paddle_ext.distributed._core import masks, sketch
 from paddle_ext.distributed._core.codec import DENSE
 from paddle_ext.distributed._core.entries import Entries
-from paddle_ext.distributed._core.sharded import AllGather, add_negating, deltas_of
+from paddle_ext.distributed._core.sharded import AllGather, deltas_of
 from paddle_ext.distributed._options import Options
 
 _NO_CHANGE = np.zeros(0, np.int64), np.zeros(0, np.int32)
@@ -90,7 +90,7 @@ class Weights:
             one.position: one.values for one in targets if one.position in self._residuals
         }:
             residuals = list(map(self._residuals.pop, owing))
-            add_negating([parts[position] for position in owing], residuals, list(owing.values()))
+            _ops.difference_(x=[parts[i] for i in owing], y=residuals, gap=list(owing.values()))
         return self._written
 
     def _by_group(self, parts: Parts) -> Iterator[tuple[Replicas, Parts]]:
@@ -127,7 +127,7 @@ class Weights:
         """Turns each target into a residual, which is all that the parameter lacks of it."""
         if targets:
             values = [target.values for target in targets]
-            _ops.difference_(x=values, y=[parts[one.position] for one in targets], gap=values)
+            _ops.difference_(x=[parts[one.position] for one in targets], y=values, gap=values)
         self._residuals |= {target.position: target.values for target in targets}
 
     def send(self, parts: Parts, targets: Sequence[Target], falls_back: bool, step: int) -> None:
@@ -179,12 +179,12 @@ class Weights:
         mask = self._masks.of(position)
         if position not in self._left or position not in self._residuals:
             return Saved(None, None, mask)
-        return Saved(self._residuals[position].clone(), self._last_sketch(position), mask)
+        return Saved(_negated(self._residuals[position].clone()), self._last_sketch(position), mask)
 
     def load(self, position: int, saved: Saved) -> None:
         """The entry must have been forgotten."""
         if saved.residual is not None and saved.sketch is not None:
-            self._residuals[position] = storage.upload(saved.residual)
+            self._residuals[position] = _negated(storage.upload(saved.residual))
             self._left[position] = Reading(storage.upload(saved.sketch[None])), 0
         if saved.mask is not None:
             self._masks.load(position, saved.mask)
@@ -194,6 +194,12 @@ class Weights:
             self._residuals.pop(position, None)
             self._left.pop(position, None)
             self._masks.forget(position)
+
+
+def _negated(tensor: Tensor) -> Tensor:
+    """It works in place, on any floating type."""
+    _ops.rescale_(x=[tensor], factor=paddle.full([1], -1, "float32"))
+    return tensor
 
 
 class _DeltaMasks:
