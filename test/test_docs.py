@@ -169,7 +169,7 @@ def numbers(text):
 def test_the_readmes_figures_are_those_of_the_benchmarks():
     readme = (ROOT / "README.md").read_text("utf-8")
     results = readme.partition("## How well does it work?")[2].partition("\n## ")[0]
-    claims = re.findall(r"(?ms)^- (.*?)(?=^- |\Z)", results)
+    claims = re.findall(r"(?m)^\| \[.*", results)
     page = (ROOT / "docs/benchmarks.md").read_text("utf-8")
     sections = {
         re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-"): text
