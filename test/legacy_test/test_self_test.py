@@ -27,7 +27,7 @@ def outcomes(dynamic, monkeypatch):
             if devices[-1] != "gpu":
                 return call(op, inputs, attrs)
             named = {slot.name: one for slot, one in zip(op.inputs, inputs, strict=True)}
-            name = op.name.removeprefix("paddle_ext_").removesuffix("_v2")
+            name = re.sub(r"^paddle_ext_|_v\d$", "", op.name)
             return on_gpu(name, named, lambda: call(op, inputs, attrs))
 
         monkeypatch.setattr(direct, "call", intercepted)
