@@ -176,7 +176,8 @@ def test_paddleformers_cli_starts_ranks_that_are_compressed(folder, monkeypatch)
     log = (output / "log").read_text()
     losses = list(map(float, re.findall(r"- loss: ([\d.]+)", log)))
     assert losses[-1] < 0.8 * losses[0]
-    assert saving_in(log, STEPS) >= 20
+    # The command trains a LoRA of rank 8 by default, whose scales take a third of its bytes.
+    assert saving_in(log, STEPS) >= 16
 
 
 @pytest.mark.parametrize("suite", SUITES)
