@@ -65,6 +65,7 @@ def wrapped_by_a_plain_job():
         rows = [row for row in wrapped.ROWS if row.when is not wrapped.When.MUON]
         return [pkgutil.resolve_name(row.path) for row in rows]
 
+    paddle.distributed.init_parallel_env()
     before = functions()
     with job(COMPRESS) as own:
         train(own, *own.start("AdamW", 0.002), range(2))
@@ -74,8 +75,9 @@ def wrapped_by_a_plain_job():
 
 
 @pytest.mark.gloo_only
-def test_a_plain_job_wraps_twelve_functions_and_gives_them_back(ranks):
-    assert ranks(2).run(wrapped_by_a_plain_job) == [12, 12]
+def test_a_plain_job_wraps_twelve_functions_and_gives_them_back(new_ranks):
+    # On shared ranks, an earlier test's compressed optimizer may still hold them.
+    assert new_ranks(2).run(wrapped_by_a_plain_job) == [12, 12]
 
 
 def after_first_steps(step, rank, shapes):
