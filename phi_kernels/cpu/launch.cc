@@ -64,15 +64,18 @@ void EndTokens(const Tensor& t) {
   for (int64_t token = 0; token < matrix.Tokens(); ++token) t.EndToken(token, totals[token]);
 }
 
-// Runs two loops on a range of chunks in turns, so that the second finds its elements in the cache.
+// Runs two loops on these tensors' chunks in turns, so that the second finds them in the cache.
 template <typename First, typename Second>
-void InTurns(int64_t begin, int64_t end, First first, Second second) {
+void RunInTurns(const std::vector<MeasureTensor>& sketches, First first, Second second) {
   constexpr int64_t kChunksInTurn = 4;
-  for (int64_t from = begin; from < end; from += kChunksInTurn) {
-    const int64_t to = Min(from + kChunksInTurn, end);
-    first(from, to);
-    second(from, to);
-  }
+  cpu::ParallelFor(ForEach(sketches, cpu::MeasureUnits), kChunkBlocks * kBlock,
+                   [&](size_t i, int64_t begin, int64_t end) {
+                     for (int64_t from = begin; from < end; from += kChunksInTurn) {
+                       const int64_t to = Min(from + kChunksInTurn, end);
+                       first(i, from, to);
+                       second(i, from, to);
+                     }
+                   });
 }
 
 void EndMeasure(const MeasureTensor& t) {
@@ -174,14 +177,12 @@ void LaunchDecodeAndSketch(Cpu, const std::vector<DecodeTensor>& tensors,
                            const DecodeOptions& options,
                            const std::vector<MeasureTensor>& sketches) {
   const cpu::Loops& loops = cpu::ActiveLoops();
-  cpu::ParallelFor(
-      ForEach(sketches, cpu::MeasureUnits), kChunkBlocks * kBlock,
-      [&](size_t i, int64_t begin, int64_t end) {
-        InTurns(
-            begin, end,
-            [&](int64_t from, int64_t to) { loops.DecodeChunks(tensors[i], options, from, to); },
-            [&](int64_t from, int64_t to) { loops.MeasurePieces(sketches[i], {}, from, to); });
-      });
+  RunInTurns(
+      sketches,
+      [&](size_t i, int64_t from, int64_t to) {
+        loops.DecodeChunks(tensors[i], options, from, to);
+      },
+      [&](size_t i, int64_t from, int64_t to) { loops.MeasurePieces(sketches[i], {}, from, to); });
   for (const DecodeTensor& t : tensors) EndChunks(t);
   for (const MeasureTensor& t : sketches) EndMeasure(t);
 }
@@ -230,16 +231,14 @@ void LaunchMeasure(Cpu, const std::vector<MeasureTensor>& tensors, const Measure
 void LaunchSketchAndMark(Cpu, const std::vector<MeasureTensor>& sketches,
                          const MeasureOptions& options, const std::vector<MarkTensor>& marks) {
   const cpu::Loops& loops = cpu::ActiveLoops();
-  cpu::ParallelFor(
-      ForEach(sketches, cpu::MeasureUnits), kChunkBlocks * kBlock,
-      [&](size_t i, int64_t begin, int64_t end) {
-        InTurns(
-            begin, end,
-            [&](int64_t from, int64_t to) { loops.MeasurePieces(sketches[i], options, from, to); },
-            [&](int64_t from, int64_t to) {
-              loops.MarkBlocks(marks[i], {}, from * kChunkBlocks,
-                               Min(to * kChunkBlocks, marks[i].Units()));
-            });
+  RunInTurns(
+      sketches,
+      [&](size_t i, int64_t from, int64_t to) {
+        loops.MeasurePieces(sketches[i], options, from, to);
+      },
+      [&](size_t i, int64_t from, int64_t to) {
+        loops.MarkBlocks(marks[i], {}, from * kChunkBlocks,
+                         Min(to * kChunkBlocks, marks[i].Units()));
       });
   for (const MeasureTensor& t : sketches) EndMeasure(t);
 }
