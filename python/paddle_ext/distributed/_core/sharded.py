@@ -163,7 +163,8 @@ class ReduceScatter:
             # The script may yet add to its gradients, so the node's mean is taken in copies.
             grads = TensorList(map(paddle.assign, grads))
             yield from _means(within, self._owners % within.size, grads.take(self._index))
-            kept, means = self._of_node, grads.take(self._of_node)
+            # A part of a TensorList would keep all the copies alive until the step.
+            kept, means = self._of_node, list(grads.take(self._of_node))
             work.later(lambda own: list(map(paddle.assign, means, own.take(kept))))
         encode = functools.partial(encoded.encode, packets=sent, **work.arguments)
         encode(grads=grads, writes_residual=False)
@@ -276,8 +277,7 @@ class AllGather:
                 decode(np.array([place]), [delta], keep=0.0)
                 _ops.keep_marked_(x=[delta], marks=[masks[order[place]]])
                 # Paddle can't add tensors of two types.
-                _ops.rescale_(x=[delta], factor=paddle.full([1], -1, "float32"))
-                _ops.difference_(x=[weight], y=[delta], gap=[weight])
+                _ops.difference_(x=[weight], y=[negated(delta)], gap=[weight])
 
         buckets = _buckets(slots, len(row_owners), self._bucket_numel)
         Pipeline(list(map(stages, buckets)), self._counters).finish()
@@ -328,3 +328,9 @@ def deltas_of(targets: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tens
     deltas = [storage.empty(weight.shape, paddle.bfloat16, weight.place) for weight in weights]
     _ops.difference_(x=targets, y=weights, gap=deltas)
     return deltas
+
+
+def negated(tensor: Tensor) -> Tensor:
+    """It works in place, on any floating type."""
+    _ops.rescale_(x=[tensor], factor=paddle.full([1], -1, "float32"))
+    return tensor

@@ -26,7 +26,7 @@ from paddle_ext.distributed._comm.watchdog import Call
 from paddle_ext.distributed._core import masks, sketch
 from paddle_ext.distributed._core.codec import DENSE
 from paddle_ext.distributed._core.entries import Entries
-from paddle_ext.distributed._core.sharded import AllGather, deltas_of
+from paddle_ext.distributed._core.sharded import AllGather, deltas_of, negated
 from paddle_ext.distributed._options import Options
 
 _NO_CHANGE = np.zeros(0, np.int64), np.zeros(0, np.int32)
@@ -179,12 +179,12 @@ class Weights:
         mask = self._masks.of(position)
         if position not in self._left or position not in self._residuals:
             return Saved(None, None, mask)
-        return Saved(_negated(self._residuals[position].clone()), self._last_sketch(position), mask)
+        return Saved(negated(self._residuals[position].clone()), self._last_sketch(position), mask)
 
     def load(self, position: int, saved: Saved) -> None:
         """The entry must have been forgotten."""
         if saved.residual is not None and saved.sketch is not None:
-            self._residuals[position] = _negated(storage.upload(saved.residual))
+            self._residuals[position] = negated(storage.upload(saved.residual))
             self._left[position] = Reading(storage.upload(saved.sketch[None])), 0
         if saved.mask is not None:
             self._masks.load(position, saved.mask)
@@ -194,12 +194,6 @@ class Weights:
             self._residuals.pop(position, None)
             self._left.pop(position, None)
             self._masks.forget(position)
-
-
-def _negated(tensor: Tensor) -> Tensor:
-    """It works in place, on any floating type."""
-    _ops.rescale_(x=[tensor], factor=paddle.full([1], -1, "float32"))
-    return tensor
 
 
 class _DeltaMasks:
