@@ -1,5 +1,8 @@
 # The one definition of every op, in the schema of Paddle's paddle/phi/ops/yaml/ops.yaml.
-# docs/architecture.md says what is generated from it, and what the packet arguments mean.
+# We use a subset of it. Every output is `inplace`, and attributes are bool, int64_t, double or
+# int64_t[]. An input in `support_trans_dtype` is cast to the kernel's math type, and any other of a
+# wrong type is an error. An entry may inherit from another with `<<`. Its `traits` are for Paddle's
+# own generators. phi_kernels/funcs/exchange.h says what the packet arguments mean.
 
 - op: asgd_
   args: (Tensor[] param, Tensor[] grad, Tensor learning_rate, Tensor[] d, Tensor[] y, Tensor[] m,

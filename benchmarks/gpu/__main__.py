@@ -1,4 +1,8 @@
-"""Times the CUDA ops on Transformer-base's 183 tensors, as shares of a copy's bandwidth."""
+"""Times the CUDA ops on Transformer-base's 183 tensors, as shares of a copy's bandwidth.
+
+To profile them, run this with `--no-peers --rounds 1 --repeats 1` under
+`ncu --set full -k regex:ProcessAll`.
+"""
 
 import argparse
 import statistics

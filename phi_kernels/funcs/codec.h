@@ -1,5 +1,9 @@
 // The wire format of a block, and the math that every device must do alike.
 // docs/compression-method.md derives it.
+//
+// A packet is 1, 2 or 4 planes of 32 bytes, and then the bfloat16 scale, little-endian. Bit i of a
+// plane is bit i % 8 of byte i / 8, and a set bit means -1. With two planes, q is their mean. With
+// four, it is their sum with the weights 1, 2, 4 and 8.
 #pragma once
 
 #include "phi_kernels/funcs/types.h"

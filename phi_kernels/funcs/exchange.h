@@ -6,7 +6,8 @@
 namespace paddle_ext {
 
 // A bucket's packets, [shards, length, bytes]. Slots are dealt to the shards in rotation, and each
-// shard has one owner, so a block keeps its owner whatever the bucket size.
+// shard has one owner, so a block keeps its owner whatever the bucket size. Block b of a tensor has
+// the slot first_slot + b, which lies in the shard slot % shards.
 struct Packets {
   uint8_t* data;
   int64_t shards;

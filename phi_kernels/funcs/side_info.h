@@ -1,6 +1,8 @@
 // What the ranks tell each other before they encode: each tensor's sketch, and each matrix's units.
 // A sketch is 64 sums of the gradient under random signs that all ranks share. Sketches add across
 // the ranks, and the norm of their mean estimates the norm of the mean gradient.
+// Both lie in one uint8 tensor: the sketches in the order of their `index`, then each matrix's
+// one-byte codes at its `unit_offset`, which a vocabulary matrix's token codes follow.
 #pragma once
 
 #include "phi_kernels/funcs/vocabulary.h"

@@ -28,8 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--bits",
         type=str.lower,
         choices=("1", "2", "4", "32", "auto"),
-        help="for each gradient element (default: 1 for SGD, Momentum, Adam and AdamW, else 4); "
-        "auto takes the most exact setting that is about as fast as the fastest",
+        help="for each gradient element (default: 1 for SGD, Momentum, Adam and AdamW, 32 for "
+        "LBFGS, else 4); auto takes the most exact setting that is about as fast as the fastest",
     )
     parser.add_argument(
         "--dense",

@@ -1,4 +1,8 @@
-"""Runs one of our ops, or appends it to a program."""
+"""Runs one of our ops, or appends it to a program.
+
+In PIR it is a custom op on lists, declared in place, which keeps its writes through pruning and
+passes. In the legacy IR it takes single tensors, since a list op fails when translated to PIR.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A list of tensors that an op takes, or takes a part of, without a Python loop over them."""
+"""A list of tensors that an op takes, or takes a part of, without a Python loop over them.
+
+The library still checks every tensor in every call, because Paddle may give a tensor other memory
+or another type at any time.
+"""
 
 from __future__ import annotations
 

@@ -8,6 +8,8 @@ from paddle.base import core
 # The headers of these agree on all that the library inlines, so one build serves them all.
 _ALIKE = {"3.0", "3.1", "3.2", "3.3"}
 # These have passed the tests. We rely on its private parts, so later ones are checked at load.
+# Before adding one, compare glue/gloo.cc and glue/tensor.cc with its gloo_comm_context.h,
+# process_group.h and paddle/utils/pybind.h.
 _TESTED = {"2.6", *_ALIKE}
 
 # Paddle 2.6 has the beginnings of PIR, but no custom ops in it.

@@ -1,4 +1,18 @@
-"""Fits a compressed optimizer's checkpoint to this rank, whose moments are whole or a shard."""
+"""Fits a compressed optimizer's checkpoint to this rank, whose moments are whole or a shard.
+
+Beside stock's states, a rank holds these for each parameter. A shard has n = ceil(blocks / W)
+blocks.
+
+    step                          [1], int64
+    moment1_share, moment2_share  [1, n, 256], in place of the moments if those are sharded
+    up_residual                   the parameter's shape, or [nodes, n, 256] in two levels
+    down_residual                 [1, n, 256], among three or more or with sharded moments
+
+"paddle_ext_layout_0" holds a `Layout`. Unless the moments are sharded, `state_dict` gives both
+residuals in the parameter's shape, with zeros where other ranks hold them, so its keys and shapes
+are the same in every job. A consolidated checkpoint has everything in the parameter's shape, a down
+residual only if the moments were sharded, and a layout that is 0 but for the format's number.
+"""
 
 from __future__ import annotations
 

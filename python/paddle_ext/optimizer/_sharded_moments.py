@@ -1,5 +1,8 @@
 """`shard_moments=True`: a block's owner keeps its moments, and sends Adam's direction to all.
 
+The down residual is then a part of that direction. It waits wherever the scale is 0, so rows with
+no gradient stay where they are.
+
 `_resharding.py` turns checkpoints with whole moments into sharded ones, and back.
 """
 

@@ -1,6 +1,6 @@
 // Just enough of CUDA to run the kernels' own source on a CPU, where there is no GPU. A thread
 // block's threads are coroutines, and each runs until its next shuffle or barrier. This checks the
-// logic, not the hardware.
+// logic, not the hardware. It traps misaligned loads, and divergent shuffles and barriers.
 #pragma once
 
 #include <ucontext.h>

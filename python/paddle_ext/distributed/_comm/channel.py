@@ -1,4 +1,8 @@
-"""The seam between the exchange and Paddle's collectives. `gloo.py` and `nccl.py` fill it in."""
+"""The seam between the exchange and Paddle's collectives. `gloo.py` and `nccl.py` fill it in.
+
+Gloo aborts the process when ranks send messages of different sizes. So every call that a script can
+make starts with `Channel.begin`, whose message has one size and names the call.
+"""
 
 from __future__ import annotations
 

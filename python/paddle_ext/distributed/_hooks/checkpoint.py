@@ -1,6 +1,17 @@
 """Turns an exchange's state into a `state_dict` and back. Every stored key is spelt out here.
 
-An entry's tensors have keys like "3.up_residual", which begin with its position.
+"paddle_ext_layout" holds a `Layout`, and "paddle_ext_memory" the bytes of the text of `_as_json`.
+An entry's keys begin with its position, as in "3.step". In a sharded job, the parameters' positions
+are followed by those of their parts, and the experts' come last. A shard has n = ceil(blocks / W)
+blocks.
+
+    step             [1], int64
+    up_residual      the parameter's shape, or [nodes, n, 256] in two levels unless consolidated
+    down_residual    [1, n, 256], where three or more exchange packets and unless consolidated
+    marks            int32: the gradient's mask, if it has one
+    weight_residual  on a part's owner, what it has not yet sent of the updates
+    weight_prints    on a part's owner, the sketch of its weights
+    weight_marks     int32: the mask of a part in which some weights stand still
 """
 
 from __future__ import annotations
