@@ -65,14 +65,16 @@ def model_folder(name: str) -> Path:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=100, help="of the optimizer")
     parser.add_argument("--batch-size", type=int, default=4, help="of each rank")
     parser.add_argument("--length", type=int, default=64, help="the tokens in one example")
-    parser.add_argument("--learning-rate", type=float, default=1e-4)
-    parser.add_argument("--output", default="finetuned.pdparams")
+    parser.add_argument("--learning-rate", type=float, default=1e-4, help="of AdamW")
+    parser.add_argument("--output", default="finetuned.pdparams", help="for the weights")
     args = parser.parse_args()
     text, folder = args.text.read_text("utf-8-sig"), model_folder(args.model)
     tokens = np.array(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)

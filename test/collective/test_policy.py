@@ -72,7 +72,13 @@ def lbfgs_under_run():
 
 def test_run_does_not_say_that_a_closure_has_averaged_nothing(ranks):
     (line,), _ = ranks(2).run(lbfgs_under_run)
-    assert "(LBFGS) to 32 bits" in line
+    assert "(LBFGS) exactly" in line
+
+
+def test_a_job_that_sends_exactly_counts_no_fallback(ranks):
+    result = ranks(2).run(run, habits.ALL[0], COMPRESS, 0, {"bits": 32})[0]
+    assert result.stats.steps > 0
+    assert result.stats.careful_steps == {}
 
 
 def divides_by_a_fixed_count(own):

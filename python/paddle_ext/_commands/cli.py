@@ -12,7 +12,8 @@ from paddle_ext.monitor import _compare
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="paddle-ext", description="Optimizers for PaddlePaddle.")
+    description = "Gradient compression and fast optimizers for PaddlePaddle."
+    parser = argparse.ArgumentParser(prog="paddle-ext", description=description)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in (
         ("run", run),

@@ -53,7 +53,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "NumPy", version("numpy")
     choices = ", ".join(_library.INSTRUCTION_SETS)
     yield "instruction set", f"{_library.INSTRUCTION_SET} (PADDLE_EXT_ISA picks from {choices})"
-    yield "threads", f"{_library.THREADS} (set by OMP_NUM_THREADS)"
+    yield "threads", f"{_library.THREADS} (OMP_NUM_THREADS changes that)"
     needs_cuda = paddle.is_compiled_with_cuda() and not _built_against.CUDA.startswith("on")
     is_mendable = needs_cuda and not paddle.is_compiled_with_rocm()
     yield "CUDA build", _built_against.CUDA + f". {support.REBUILD}" * is_mendable

@@ -128,7 +128,8 @@ _met: set[When] = set()
 class _Backward:
     """What is known about the coming backward pass."""
 
-    # Recomputation runs backward passes inside the outer one.
+    # Recomputation runs backward passes inside the outer one. Paddle's own final hooks fire after
+    # those too, which is why `backward` is wrapped.
     depth = 0
     # The DataParallel models that have run, and whether they are to all-reduce. As in Paddle, each
     # waits for a pass that reaches it: a GAN's generator sits out the discriminator's.

@@ -41,7 +41,7 @@ class Stats:
     #: The last mean gradient's norm before clipping, estimated; None if it had no sketch.
     gradient_norm: float | None = field(default=None, compare=False)
     #: How many steps went at 4 bits or more, by their reason: "start", "spike", "unstable",
-    #: "varying factor" or "not finite".
+    #: "varying factor" or "not finite". A job that sends every gradient exactly counts none.
     careful_steps: dict[str, int] = field(default_factory=dict, hash=False)
     #: How many tensors go at 4 bits because the script edits their gradients, or reads them
     #: between two backward passes of a step.

@@ -110,6 +110,7 @@ def run(args: argparse.Namespace) -> None:
         row = "{optimizer:15}{accuracy:10.2%}{bytes_sent:14,}{saving:8.1f}x{step_ms:9.1f} ms"
         print(row.format(**result))
     print("\nBytes are one rank's payload; without compression, that of a ring all-reduce.")
+    print("A saving above 1 marks a compressed run. On one machine, that saves no time.")
 
 
 def _events(options: dict[str, Any]) -> Iterator[dict[str, Any]]:

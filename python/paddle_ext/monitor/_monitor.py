@@ -25,8 +25,8 @@ from paddle_ext.monitor._residuals import ResidualReport
 class GradientMonitor:
     """Dumps statistics of the gradients that an optimizer is about to use.
 
-    They are taken after unscaling, and before clipping or compression. Each rank writes only the
-    gradients that it holds, in the format of mstt 8.3.3's ``grad_probe``;
+    They are taken after unscaling and before clipping, as the optimizer gets them. Each rank writes
+    only the gradients that it holds, in the format of mstt 8.3.3's ``grad_probe``;
     ``paddle-ext grad-compare`` compares two dumps. Training's results don't change.
 
     Args:

@@ -31,7 +31,7 @@ from paddle_ext.distributed._comm.pipeline import Pipeline, Stages
 from paddle_ext.distributed._comm.replicas import Replicas, Vote
 from paddle_ext.distributed._core import resharding, sketch
 from paddle_ext.distributed._core.bucket import AtOwner, Bucket, Consume, Work
-from paddle_ext.distributed._core.codec import Precision, blocks_of
+from paddle_ext.distributed._core.codec import DENSE, Precision, blocks_of
 from paddle_ext.distributed._core.entries import Entries, Observer, Residuals, Sent
 from paddle_ext.distributed._core.layout import UP
 from paddle_ext.distributed._core.masks import GradientMasks
@@ -250,8 +250,10 @@ class Exchange:
     @contextlib.contextmanager
     def sending(self, step: Step, observers: Sequence[Observer] = ()) -> Iterator[None]:
         """Goes around a step's works. A step that falls back sends no residual, and leaves none."""
-        self.counters.begin_exchange(step.loss_scale, step.fallback)
         dropped = step.positions.tolist() if step.fallback else []
+        # Gradients that always travel exactly have nothing to fall back from.
+        is_compressed = any(self.entries[i].encoding.codec != DENSE for i in dropped)
+        self.counters.begin_exchange(step.loss_scale, step.fallback if is_compressed else None)
         with self.replicas.together(), contextlib.ExitStack() as stack:
             for observer in observers:
                 stack.enter_context(observer.around(self._sent(step), step.loss_scale))

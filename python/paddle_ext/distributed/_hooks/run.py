@@ -28,6 +28,7 @@ from paddle_ext._paddle import (
 )
 from paddle_ext._paddle.modes import Tensor
 from paddle_ext._paddle.patches import STEP_ENTRIES, Patches
+from paddle_ext.distributed._core.codec import DENSE
 from paddle_ext.distributed._hooks.claim import compresses_itself
 from paddle_ext.distributed._hooks.hook import Hook
 from paddle_ext.distributed._hooks.parameters import Parameters, matching
@@ -262,11 +263,13 @@ class Automatic:
         is_two_level = any(mesh.outermost.within for mesh in meshes)
         what = "gradients and the updates" if meshes[0].sharding else "gradients"
         ranks = hooks[0].exchange.replicas.peers.replica_ranks or hooks[0].ranks
-        self._say(
-            f"compressing the {what} of {sum(math.prod(p.shape) for p in params):,} parameters "
-            f"({names}) to {bits} bit{'s' * (bits != '1')}, among {len(ranks)} "
-            f"ranks, in {'2 levels' if is_two_level else '1 level'}."
-        )
+        subject = f"the {what} of {sum(math.prod(p.shape) for p in params):,} parameters ({names})"
+        if bits == str(DENSE.bits):
+            action = f"sending {subject} exactly"
+        else:
+            action = f"compressing {subject} to {bits} bit{'s' * (bits != '1')}"
+        levels = "2 levels" if is_two_level else "1 level"
+        self._say(f"{action}, among {len(ranks)} ranks, in {levels}.")
 
     def _log_if_due(self) -> None:
         if self._log_seconds and time.monotonic() - self._last_log >= self._log_seconds:
