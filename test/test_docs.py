@@ -78,8 +78,8 @@ def test_a_pages_examples_run_in_order(page, sandbox):
         elif language == "json":
             Path("config.json").write_text(text)
         elif language == "diff":
-            modules = {"paddle": paddle, "paddle_ext": paddle_ext, "model": paddle.nn.Linear(2, 2)}
-            exec(re.sub(r"(?m)^[-+ ] ", "", text), modules)
+            script = {"paddle": paddle, "model": paddle.nn.Linear(2, 2)}
+            exec(re.sub(r"(?m)^[-+ ] ", "", text), script)
         elif language == "python":
             exec(compile(text, str(page), "exec"), names)
         elif language == "sh":
